@@ -7,7 +7,7 @@ from collections import defaultdict
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from runcontrol_server.errors import CODES
+from runcontrol_server.contract.errors import CODES
 
 REFUSALS = re.compile(r"\b([A-Z_]+): ([A-Z_]+(?:,\s+[A-Z_]+)*)")
 

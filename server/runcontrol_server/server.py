@@ -10,19 +10,19 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import memory
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.settings import Settings
 from runcontrol_server.control.callers import Callers
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.sessions import Policy, Sessions
 from runcontrol_server.control.upkeep import Upkeep
 from runcontrol_server.edges.gate import Gate
 from runcontrol_server.edges.grpc_edge import GrpcEdge
-from runcontrol_server.errors import StartupError
 from runcontrol_server.ledger.ledger import Ledger
-from runcontrol_server.settings import Settings
+from runcontrol_server.supervisor.pool import Pool
+from runcontrol_server.system import garbage
 from runcontrol_server.telemetry import observer
-from runcontrol_server.workers import wire
-from runcontrol_server.workers.pool import Pool
+from runcontrol_server.worker import wire
 
 if TYPE_CHECKING:
     from runcontrol_server.edges.http.edge import HttpEdge
@@ -114,7 +114,7 @@ async def serve(settings: Settings) -> None:
             await http.start()
             stack.push_async_callback(http.stop)
             addresses += f" and {http.url}"
-        memory.settle()
+        garbage.settle()
         print(f"Serving {', '.join(pool.agents)} on {addresses}", flush=True)
 
         healthy = True

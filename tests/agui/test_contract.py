@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from tests.agents.scripted import script
 from tests.agui.fronts import body, cancel, resolve, user
 from tests.harness import YES

@@ -7,7 +7,7 @@ import socket
 import httpx
 import pytest
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.testing import Server
 from tests.agents.scripted import script
 from tests.agui.fronts import body, events_of, user

@@ -16,7 +16,7 @@ from google.rpc import error_details_pb2
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as rpc
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from tests.agents.scripted import script
 from tests.harness import ROOT, require
 

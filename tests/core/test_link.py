@@ -4,9 +4,8 @@ import socket
 import time
 from queue import SimpleQueue
 
-from runcontrol_server.reports import Record
-from runcontrol_server.workers import wire
-from runcontrol_server.workers.child import link
+from runcontrol_server.contract.reports import Record
+from runcontrol_server.worker import link, wire
 
 
 class Preempted(SimpleQueue):

@@ -9,7 +9,7 @@ import pytest
 from grpc_reflection.v1alpha import reflection_pb2
 
 from runcontrol_server.commands.serve import serve
-from runcontrol_server.settings import Listen
+from runcontrol_server.contract.settings import Listen
 from runcontrol_server.testing import Server
 from tests.core.conftest import SCRIPTED
 from tests.harness import ROOT, Api, answer

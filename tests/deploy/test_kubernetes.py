@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from runcontrol import Client, Tls
 from runcontrol_server.commands.serve import serve
-from runcontrol_server.workers import wire
+from runcontrol_server.worker import wire
 from tests.agents.scripted import script
 from tests.auth.support import SCRIPTED, Authority, token_of, write_callers
 from tests.harness import ROOT, eventually

@@ -22,7 +22,7 @@ from runcontrol_server.agent.values import (
     ToolCall,
     ToolResult,
 )
-from runcontrol_server.reports import DECLINED, NOT_BEGUN
+from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
 
 __all__ = [
     "DECLINED",

@@ -5,7 +5,7 @@ from typing import Any
 
 from runcontrol_server.agent.run import Run
 from runcontrol_server.agent.values import Input, ToolResult
-from runcontrol_server.reports import NOT_BEGUN
+from runcontrol_server.contract.reports import NOT_BEGUN
 
 _MEMO = "runcontrol.document"
 _ABSENT: Any = object()

@@ -8,11 +8,11 @@ from uuid import uuid4
 import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.speech import printable
 from runcontrol_server.agent.values import Artifact, LimitExceeded, within
-from runcontrol_server.reports import PutBlob, ReadBlob, ReadVersions, SetArtifact
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import PutBlob, ReadBlob, ReadVersions, SetArtifact
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from runcontrol_server.reports import Question, Report
+from runcontrol_server.contract.reports import Question, Report
 
 Asking = Callable[[int], Question]
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent.values import Answer, ToolCall, within
+from runcontrol_server.contract import jsontext, limits
 
 # The `parameters` of an approval whose call cannot be edited: no arguments satisfy it.
 NO_EDITS: dict[str, Any] = {"not": {}}

@@ -12,7 +12,6 @@ from uuid import uuid4
 
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent.files import Artifacts, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
@@ -21,7 +20,8 @@ from runcontrol_server.agent.speech import Speech, printable
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.tools import ToolUse, send_result
 from runcontrol_server.agent.values import Blob, File, Input, Message, Outcome, PastRun, ToolResult, within
-from runcontrol_server.reports import CLIENT_TOOL, Did, Emit, Record, Seal, Spent, Start
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import CLIENT_TOOL, Did, Emit, Record, Seal, Spent, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 

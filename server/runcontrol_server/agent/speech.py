@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from itertools import count
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
 from runcontrol_server.agent.host import Host, OpenMessage
 from runcontrol_server.agent.values import within
-from runcontrol_server.reports import Emit
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.reports import Emit
 
 _LONGEST_DELTA = 64 * limits.KIB
 

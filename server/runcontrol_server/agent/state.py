@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.values import LimitExceeded, within
-from runcontrol_server.reports import SetState
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import SetState
 
 
 class State(MutableMapping[str, Any]):

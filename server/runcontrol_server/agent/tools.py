@@ -5,13 +5,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent.files import put_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.scope import RunStopped, Scope, current_call
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.values import OUTCOMES, AgentError, Outcome
-from runcontrol_server.reports import CUT_OFF, Admit, Emit
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import CUT_OFF, Admit, Emit
 
 _NUMBERS = {name: number for number, name in OUTCOMES.items()}
 

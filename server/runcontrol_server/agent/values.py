@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
-from runcontrol_server.reports import Past
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 Outcome = Literal["succeeded", "failed", "not_run", "unknown"]

@@ -12,7 +12,7 @@ import click
 
 from runcontrol.cli import terminal
 from runcontrol_server.commands.serve import db_option
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 
 if TYPE_CHECKING:
     from runcontrol_server.ledger.guest import Guest

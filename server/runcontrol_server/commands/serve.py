@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from runcontrol.cli.parameters import FILE, Decorator, Number, from_env
-from runcontrol_server import limits
-from runcontrol_server.errors import StartupError
-from runcontrol_server.settings import Listen, Settings, host_name, http_url, origin
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.settings import Listen, Settings, host_name, http_url, origin
 
 
 def option(name: str, help: str, **details: Any) -> Decorator:
@@ -120,7 +120,8 @@ def serve(**options: Any) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     import uvloop
 
-    from runcontrol_server import logs, server
+    from runcontrol_server import server
+    from runcontrol_server.telemetry import logs
 
     settings = Settings(**options)
     logs.choose(settings.log_format, settings.log_level, settings.log_content)

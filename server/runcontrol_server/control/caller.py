@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from runcontrol_server import jsontext
-from runcontrol_server.errors import Refused
+from runcontrol_server.contract import jsontext
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.sessions import Sessions
-from runcontrol_server.errors import Refused
 from runcontrol_server.ledger.database import REPLICAS, LedgerFailed, Row
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 _RETRY_SECONDS = 1.0
 

@@ -9,10 +9,10 @@ from uuid import uuid4
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import jsontext, limits
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.errors import Refused, no_run, no_session
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.sessions import Sessions
-from runcontrol_server.errors import Refused, no_run, no_session
 from runcontrol_server.ledger import conversation, lists, rows
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.fork import fork
@@ -22,7 +22,7 @@ from runcontrol_server.rules import fields
 from runcontrol_server.rules.change import Write
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 T = TypeVar("T")
 _STATUSES = frozenset(pb.RunStatus.values())

@@ -7,17 +7,17 @@ from functools import partial
 import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import reports
+from runcontrol_server.contract import reports
+from runcontrol_server.contract.errors import Refused
+from runcontrol_server.contract.reports import Done, Past, Question, Report, Start, Text
 from runcontrol_server.control.feed import Feed
 from runcontrol_server.control.journal import Journal
-from runcontrol_server.errors import Refused
-from runcontrol_server.reports import Done, Past, Question, Report, Start, Text
 from runcontrol_server.rules import lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import Active, Session
-from runcontrol_server.tasks import spawn
-from runcontrol_server.workers.pool import Pool
-from runcontrol_server.workers.worker import Execution
+from runcontrol_server.supervisor.pool import Pool
+from runcontrol_server.supervisor.worker import Execution
+from runcontrol_server.system.tasks import spawn
 
 Answers = list[tuple[bytes, bytes, bytes]]
 _MOST_HELD_CHARACTERS = 4096

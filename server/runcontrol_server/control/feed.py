@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.turns import Turn, Turns
-from runcontrol_server.errors import Refused
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Batch
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from runcontrol_server.errors import Refused
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.ledger.database import LedgerFailed, Row
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.control")
 

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused, no_run
+from runcontrol_server.contract.reports import Done
 from runcontrol_server.control.driver import Answers, Driver
 from runcontrol_server.control.journal import Journal
-from runcontrol_server.errors import Refused, no_run
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.reports import Done
 from runcontrol_server.rules import lifecycle, rewind, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import Active, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 if TYPE_CHECKING:
     from runcontrol_server.control.sessions import Seat, Sessions

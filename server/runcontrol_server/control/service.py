@@ -14,18 +14,18 @@ from uuid import uuid4
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.callers import Callers, Presence
 from runcontrol_server.control.catalog import Catalog
 from runcontrol_server.control.feed import Subscription
 from runcontrol_server.control.sessions import Sessions
-from runcontrol_server.errors import Refused, invalid
 from runcontrol_server.ledger import conversation
 from runcontrol_server.ledger.rows import topic
 from runcontrol_server.rules import fields, lifecycle
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
 
 log = logging.getLogger("runcontrol.control")

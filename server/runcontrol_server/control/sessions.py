@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused, invalid, no_session
 from runcontrol_server.control import starting, stopping
 from runcontrol_server.control.feed import Feed
 from runcontrol_server.control.mail import Mail
 from runcontrol_server.control.owner import Owner, Promise
-from runcontrol_server.errors import Refused, invalid, no_session
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.workers.pool import Pool
+from runcontrol_server.supervisor.pool import Pool
 
 Name = tuple[str, str]
 

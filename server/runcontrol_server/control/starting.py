@@ -2,10 +2,10 @@
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused, no_run
 from runcontrol_server.control import stopping
 from runcontrol_server.control.driver import Answers
 from runcontrol_server.control.owner import Owner
-from runcontrol_server.errors import Refused, no_run
 from runcontrol_server.rules import admission, fields, lifecycle, resume
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move

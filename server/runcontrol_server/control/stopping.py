@@ -2,8 +2,8 @@
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.owner import Owner, Promise
-from runcontrol_server.errors import Refused
 from runcontrol_server.rules import admission, fields, status
 from runcontrol_server.rules import rewind as moves
 from runcontrol_server.rules.rewind import Move

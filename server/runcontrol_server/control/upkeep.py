@@ -6,13 +6,13 @@ import time
 from typing import Any, NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.callers import Callers
 from runcontrol_server.control.sessions import Name, Sessions
-from runcontrol_server.errors import Refused
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.tasks import spawn
-from runcontrol_server.workers import wire
+from runcontrol_server.system.tasks import spawn
+from runcontrol_server.worker import wire
 
 log = logging.getLogger("runcontrol.control")
 

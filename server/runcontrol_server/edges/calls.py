@@ -10,9 +10,9 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.sessions import ledger_failed
-from runcontrol_server.errors import Refused
 from runcontrol_server.ledger.database import LedgerFailed
 from runcontrol_server.telemetry import observer
 

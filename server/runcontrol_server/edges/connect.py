@@ -23,12 +23,12 @@ from protobuf.wkt.google.protobuf.descriptor_pb import DescriptorProto
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from runcontrol_server import jsontext, limits
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.errors import invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.calls import SERVICE, Rpc, refusal, rpcs, status_of
 from runcontrol_server.edges.http.guard import caller_of, content_type_of
-from runcontrol_server.errors import invalid
 
 # The library gives a handler no way to reach the request's scope.
 _authenticated: ContextVar[Caller] = ContextVar("caller")

@@ -13,14 +13,14 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import cannot_listen, invalid
+from runcontrol_server.contract.settings import Listen
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.auth.tls import Tls
 from runcontrol_server.edges.calls import SERVICE, Rpc, refusal, rpcs, status_of
 from runcontrol_server.edges.gate import Gate
-from runcontrol_server.errors import cannot_listen, invalid
-from runcontrol_server.settings import Listen
 
 log = logging.getLogger("runcontrol.edge")
 

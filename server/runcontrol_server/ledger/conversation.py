@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.errors import invalid, no_run
+from runcontrol_server.contract.errors import invalid, no_run
 from runcontrol_server.ledger.ledger import Ledger, StoredSession
 from runcontrol_server.ledger.lists import LAST, fitting, page_token, read_token
 from runcontrol_server.rules import fields

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, Protocol
 
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 
 Row = Sequence[Any]
 # A statement from writes.sql, with the rows of parameters to run it for.

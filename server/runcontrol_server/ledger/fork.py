@@ -5,8 +5,8 @@ import time
 from msgspec.structs import replace
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
-from runcontrol_server.errors import no_session
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import no_session
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address, Batch

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runcontrol_server import limits
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
 from runcontrol_server.ledger.sqlite import numbered, upgrade_of
 

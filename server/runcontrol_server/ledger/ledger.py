@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
-from runcontrol_server.errors import Refused, StartupError
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused, StartupError
+from runcontrol_server.contract.reports import Past
 from runcontrol_server.ledger.database import READS, Database, Row
 from runcontrol_server.ledger.rows import ARTIFACT, BLOB_PART, REWOUND, STATE, Address, Batch
 from runcontrol_server.ledger.sqlite import Sqlite
 from runcontrol_server.ledger.writer import Writer
-from runcontrol_server.reports import Past
 from runcontrol_server.rules.rewind import Move, Step
 from runcontrol_server.rules.transcript import Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored

@@ -8,8 +8,8 @@ import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import limits
-from runcontrol_server.errors import invalid
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import invalid
 from runcontrol_server.ledger.database import Row
 from runcontrol_server.ledger.ledger import Ledger, record_of
 from runcontrol_server.ledger.rows import REWOUND

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import asyncpg
 
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import (
     CHANNEL,
     REPLICAS,

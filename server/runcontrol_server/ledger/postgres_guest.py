@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import asyncpg
 
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import postgres
 from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, LedgerFailed, Row, Statements
 from runcontrol_server.ledger.guest import Cursor, Guest, Table, require_current

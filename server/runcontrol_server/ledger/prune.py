@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import Enum
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.database import MAINTENANCE, Conflict
 from runcontrol_server.ledger.guest import Guest

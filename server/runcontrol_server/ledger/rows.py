@@ -9,7 +9,7 @@ from functools import cached_property
 import msgspec
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.ledger.database import Row
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.rules.change import Change, is_users

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from runcontrol_server import limits
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements, upgrade_script
 
 _BUSY_SECONDS = 5

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext
+from runcontrol_server.contract import jsontext
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.database import MAINTENANCE, Row
 from runcontrol_server.ledger.guest import Guest

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.ledger.database import CHANNEL, WRITES, Conflict, Database, Row
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
 
 log = logging.getLogger("runcontrol.ledger")

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.errors import Refused, invalid
+from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 

@@ -9,8 +9,8 @@ from google.protobuf.duration_pb2 import Duration
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import jsontext, limits
-from runcontrol_server.errors import invalid
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.errors import invalid
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import jsontext, limits
-from runcontrol_server.reports import CLIENT_TOOL, DECLINED, Done
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import CLIENT_TOOL, DECLINED, Done
 from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
 from runcontrol_server.rules.resume import denies

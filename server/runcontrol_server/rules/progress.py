@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits, reports
+from runcontrol_server.contract import limits, reports
 from runcontrol_server.rules import lifecycle, status
 from runcontrol_server.rules.change import NewBlob, Write, is_users
 from runcontrol_server.rules.session import Active, Session

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext
-from runcontrol_server.errors import Refused
+from runcontrol_server.contract import jsontext
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.rules.session import Session
 
 

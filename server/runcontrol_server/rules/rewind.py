@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.rules import progress
 from runcontrol_server.rules.session import Session
 from runcontrol_server.rules.transcript import add_effect

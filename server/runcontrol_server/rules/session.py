@@ -7,7 +7,7 @@ from typing import Self
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 from runcontrol_server.rules.change import Change, Segment
 from runcontrol_server.rules.transcript import Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored

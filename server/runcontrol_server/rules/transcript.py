@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
-from runcontrol_server.reports import CUT_OFF, DECLINED, DECLINED_INSIDE, NOT_BEGUN
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import CUT_OFF, DECLINED, DECLINED_INSIDE, NOT_BEGUN
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 

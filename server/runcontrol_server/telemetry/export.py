@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.trace import Status
 
-from runcontrol_server import logs
+from runcontrol_server.telemetry import logs
 
 # A worker can be killed at any time, so it must not sit on spans for long.
 _DELAY_MILLISECONDS = 200

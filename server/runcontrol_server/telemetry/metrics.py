@@ -17,8 +17,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.errors import cannot_listen
-from runcontrol_server.settings import Listen
+from runcontrol_server.contract.errors import cannot_listen
+from runcontrol_server.contract.settings import Listen
 from runcontrol_server.telemetry import facts
 
 _QUICK = 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 15

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 
-from runcontrol_server import logs
 from runcontrol_server.agent.scope import current_scope
-from runcontrol_server.telemetry import trace_context
+from runcontrol_server.telemetry import logs, trace_context
 
 _trace_id: ContextVar[str] = ContextVar("runcontrol_trace_id", default="")
 _at_exit: list[Callable[[], None]] = []

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import events, request
 from runcontrol_server.edges.agui.exchange import Exchange
@@ -16,7 +17,6 @@ from runcontrol_server.edges.agui.thread import Thread
 from runcontrol_server.edges.calls import refusal
 from runcontrol_server.edges.http.errors import error_response
 from runcontrol_server.edges.http.guard import caller_of
-from runcontrol_server.errors import Refused
 
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream"),

@@ -7,11 +7,11 @@ from typing import Any
 from ag_ui import core as ag
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext
+from runcontrol_server.contract import jsontext
+from runcontrol_server.contract.errors import Refused
+from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.agui.messages import Ids, blob_fields, tool_message
 from runcontrol_server.edges.agui.state import SharedState
-from runcontrol_server.errors import Refused
-from runcontrol_server.reports import CLIENT_TOOL
 
 
 class Translator:

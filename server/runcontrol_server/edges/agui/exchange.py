@@ -14,13 +14,13 @@ from ag_ui import core as ag
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import jsontext
+from runcontrol_server.contract import jsontext
+from runcontrol_server.contract.errors import Refused
+from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.agui import events, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
 from runcontrol_server.edges.agui.thread import Thread
 from runcontrol_server.edges.agui.transcript import Standing, Transcript
-from runcontrol_server.errors import Refused
-from runcontrol_server.reports import CLIENT_TOOL
 from runcontrol_server.rules import admission, resume
 
 # Takes the events that are ready. None at all is a heartbeat.

@@ -8,7 +8,7 @@ from typing import Any, Final
 from ag_ui import core as ag
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext
+from runcontrol_server.contract import jsontext
 from runcontrol_server.edges.agui.request import PROVIDER, MediaPart
 
 _PARTS: Final[dict[str, type[MediaPart]]] = {

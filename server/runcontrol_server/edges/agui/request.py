@@ -8,8 +8,8 @@ from ag_ui import core as ag
 from pydantic import ValidationError
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
-from runcontrol_server.errors import invalid
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.errors import invalid
 from runcontrol_server.rules import fields
 
 # The provider of a file handle whose value is the id of one of the thread's blobs.

@@ -9,12 +9,12 @@ from ag_ui import core as ag
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import jsontext, limits
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import request
-from runcontrol_server.errors import Refused, invalid
-from runcontrol_server.reports import CLIENT_TOOL
 
 # A client that drops a request and sends another can be heard in either order.
 _SECONDS_TO_NOTICE_A_DROP: Final = 1

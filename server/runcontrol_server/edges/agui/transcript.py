@@ -8,12 +8,12 @@ from typing import Final
 from ag_ui import core as ag
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import invalid
 from runcontrol_server.edges.agui import request
 from runcontrol_server.edges.agui.messages import Ids, render, with_files
 from runcontrol_server.edges.agui.request import text_of
 from runcontrol_server.edges.agui.thread import Thread
-from runcontrol_server.errors import invalid
 
 # Each run is labelled with a digest of the user's messages so far. A transcript that matches the head's
 # needs no comparing with the whole conversation.

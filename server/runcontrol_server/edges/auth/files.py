@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 
 log = logging.getLogger("runcontrol.auth")
 

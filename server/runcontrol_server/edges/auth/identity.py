@@ -3,8 +3,8 @@
 import hashlib
 from typing import NamedTuple
 
-from runcontrol_server import limits
-from runcontrol_server.errors import Refused
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused
 
 
 class Identity(NamedTuple):

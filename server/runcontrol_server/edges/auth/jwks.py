@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import jwt
 
+from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.edges.auth.files import Watched
-from runcontrol_server.errors import StartupError
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.auth")
 

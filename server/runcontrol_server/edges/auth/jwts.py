@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import jwt
 
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.edges.auth.identity import Identity, checked, digest_of, unauthenticated
 from runcontrol_server.edges.auth.jwks import KeyFile, KeyService
-from runcontrol_server.errors import StartupError
-from runcontrol_server.settings import Listen, Settings
 
 _LEEWAY_SECONDS = 30
 # Issuers differ in where they put permissions.

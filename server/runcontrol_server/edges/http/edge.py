@@ -13,15 +13,15 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import cannot_listen
+from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.gate import Gate
 from runcontrol_server.edges.http.guard import Authenticate, Guard
 from runcontrol_server.edges.http.routes import public_routes, routes
 from runcontrol_server.edges.http.tls import CertifiedProtocol
-from runcontrol_server.errors import cannot_listen
-from runcontrol_server.settings import Listen, Settings
-from runcontrol_server.tasks import spawn
+from runcontrol_server.system.tasks import spawn
 
 
 def _application(

@@ -5,8 +5,8 @@ from typing import Final
 
 from starlette.responses import JSONResponse
 
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.edges.calls import status_of
-from runcontrol_server.errors import Refused
 
 _STATUSES: Final = {
     "INVALID_ARGUMENT": 400,

@@ -8,13 +8,13 @@ from typing import Final
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.edges.calls import refusal
 from runcontrol_server.edges.gate import Gate
 from runcontrol_server.edges.http.errors import error_response
 from runcontrol_server.edges.http.tls import certificate_of
-from runcontrol_server.errors import Refused, invalid
 
 # A page can send none of these to another origin without a CORS preflight.
 _CONTENT_TYPES: Final = (

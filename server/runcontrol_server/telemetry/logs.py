@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 from types import CodeType
 from typing import Any
 
-from runcontrol_server.libraries import is_library
 from runcontrol_server.telemetry import redaction
+from runcontrol_server.telemetry.libraries import is_library
 
 log = logging.getLogger("runcontrol")
 

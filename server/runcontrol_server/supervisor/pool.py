@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.errors import StartupError
-from runcontrol_server.reports import Done, Report, Start
-from runcontrol_server.tasks import spawn
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.reports import Done, Report, Start
+from runcontrol_server.supervisor.forks import Forks
+from runcontrol_server.supervisor.worker import Execution, Worker
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
-from runcontrol_server.workers import targets, wire
-from runcontrol_server.workers.forks import Forks
-from runcontrol_server.workers.worker import Execution, Worker
+from runcontrol_server.worker import targets, wire
 
 log = logging.getLogger("runcontrol.pool")
 

@@ -16,10 +16,10 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
-from runcontrol_server import limits
 from runcontrol_server.agent.host import OpenMessage
-from runcontrol_server.reports import Report, Text
-from runcontrol_server.workers import wire
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.reports import Report, Text
+from runcontrol_server.worker import wire
 
 log = logging.getLogger("runcontrol.worker")
 

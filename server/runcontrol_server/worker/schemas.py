@@ -9,7 +9,7 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 
-from runcontrol_server import jsontext
+from runcontrol_server.contract import jsontext
 
 
 def _problem(schema_json: str, payload_json: str, secret: bool) -> str:

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, cast
 import psutil
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.reports import Done, Past, Question, Report, Shielded, Start
-from runcontrol_server.workers import wire
+from runcontrol_server.contract.reports import Done, Past, Question, Report, Shielded, Start
+from runcontrol_server.worker import wire
 
 if TYPE_CHECKING:
-    from runcontrol_server.workers.pool import Pool
+    from runcontrol_server.supervisor.pool import Pool
 
 # A worker whose loop has been silent for this long gets no new runs.
 STALLED = 0.3

@@ -16,10 +16,9 @@ from typing import Any
 
 import msgspec
 
-from runcontrol_server import logs
-from runcontrol_server.workers import wire
-from runcontrol_server.workers.child import hooks, schemas
-from runcontrol_server.workers.child.main import Worker
+from runcontrol_server.telemetry import logs
+from runcontrol_server.worker import hooks, schemas, wire
+from runcontrol_server.worker.main import Worker
 
 log = logging.getLogger("runcontrol.worker")
 

@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 from msgspec import Struct
 
-from runcontrol_server import reports as r
+from runcontrol_server.contract import reports as r
 
 LENGTH = struct.Struct("<I")
 TICKET = struct.Struct("<Q")

@@ -11,18 +11,18 @@ from itertools import count
 from typing import NoReturn
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server import memory
 from runcontrol_server.agent import Agent
-from runcontrol_server.errors import StartupError
-from runcontrol_server.reports import Start
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.reports import Start
+from runcontrol_server.system import garbage
 from runcontrol_server.telemetry import worker as telemetry
-from runcontrol_server.workers import wire
-from runcontrol_server.workers.child.hooks import Loop
-from runcontrol_server.workers.child.hosted import Hosted
-from runcontrol_server.workers.child.ladder import Ladder
-from runcontrol_server.workers.child.link import Link, die
-from runcontrol_server.workers.child.loading import Loader
-from runcontrol_server.workers.child.pasts import Pasts
+from runcontrol_server.worker import wire
+from runcontrol_server.worker.hooks import Loop
+from runcontrol_server.worker.hosted import Hosted
+from runcontrol_server.worker.ladder import Ladder
+from runcontrol_server.worker.link import Link, die
+from runcontrol_server.worker.loading import Loader
+from runcontrol_server.worker.pasts import Pasts
 
 log = logging.getLogger("runcontrol.worker")
 
@@ -61,7 +61,7 @@ class Worker:
         ]
         # The agent's module may have run and closed a loop of its own.
         asyncio.set_event_loop(self.loop)
-        memory.settle()
+        garbage.settle()
         self.link.put(
             0, wire.Ready([it.SerializeToString() for it in described], loader.modules), "", 0, True
         )

@@ -6,10 +6,10 @@ from functools import partial
 
 import msgspec
 
-from runcontrol_server import limits
 from runcontrol_server.agent import PastRun, RunStopped
 from runcontrol_server.agent.host import Host
-from runcontrol_server.reports import Past, ReadPast
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.reports import Past, ReadPast
 
 _MOST_SESSIONS = 2000
 _MOST_BYTES = 128 * limits.MIB

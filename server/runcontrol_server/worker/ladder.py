@@ -17,9 +17,9 @@ import psutil
 from runcontrol.signals import AbortController
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
-from runcontrol_server.workers import wire
-from runcontrol_server.workers.child.authorship import is_agents
-from runcontrol_server.workers.child.link import Link
+from runcontrol_server.worker import wire
+from runcontrol_server.worker.authorship import is_agents
+from runcontrol_server.worker.link import Link
 
 _TICK = 0.025
 # From here on, code that catches the exception is thrown out of its `except` block too.

@@ -9,20 +9,20 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server import jsontext, limits
 from runcontrol_server.agent import AgentError, Blob, ClientTool, File, Input, LimitExceeded, PastRun, Run
 from runcontrol_server.agent.files import read_blob
 from runcontrol_server.agent.host import Asking, OpenMessage
 from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
 from runcontrol_server.agent.speech import printable
-from runcontrol_server.reports import Done, Past, Report, Shielded, Start
+from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry.worker import continue_trace
-from runcontrol_server.workers.child import prices
-from runcontrol_server.workers.child.ladder import Descent
+from runcontrol_server.worker import prices
+from runcontrol_server.worker.ladder import Descent
 
 if TYPE_CHECKING:
-    from runcontrol_server.workers.child.main import Worker
+    from runcontrol_server.worker.main import Worker
 
 log = logging.getLogger("runcontrol.agent")
 

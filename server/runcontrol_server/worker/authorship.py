@@ -5,7 +5,7 @@ from types import ModuleType
 
 import runcontrol
 import runcontrol_server
-from runcontrol_server.libraries import is_library
+from runcontrol_server.telemetry.libraries import is_library
 
 # In an editable install these are not among the libraries.
 _OURS = tuple(f"{it.__path__[0]}/" for it in (runcontrol, runcontrol_server))

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from runcontrol_server.errors import Refused
+from runcontrol_server.contract.errors import Refused
 
 T = TypeVar("T")
 log = logging.getLogger("runcontrol")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
-from runcontrol_server.errors import StartupError
+from runcontrol_server.contract.errors import StartupError
 
 _NAMED = re.compile(r"([\w.-]+)=(.+)")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from runcontrol_server import limits
+from runcontrol_server.contract import limits
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

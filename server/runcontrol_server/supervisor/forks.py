@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from runcontrol_server.workers import wire
+from runcontrol_server.worker import wire
 
 
 class Forks:
@@ -55,7 +55,7 @@ class Forks:
                     [
                         sys.executable,
                         "-uPm",
-                        "runcontrol_server.workers.child.forkserver",
+                        "runcontrol_server.worker.forkserver",
                         str(theirs.fileno()),
                     ],
                     pass_fds=[theirs.fileno()],

@@ -9,10 +9,9 @@ from typing import Any
 
 from runcontrol_server.adapters import plain
 from runcontrol_server.agent import Agent, AgentError, import_source
-from runcontrol_server.errors import StartupError
-from runcontrol_server.libraries import is_library
-from runcontrol_server.workers import targets
-from runcontrol_server.workers.child import authorship
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.telemetry.libraries import is_library
+from runcontrol_server.worker import authorship, targets
 
 
 class Loader:

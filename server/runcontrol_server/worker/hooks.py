@@ -17,8 +17,8 @@ import anyio.to_thread
 import uvloop
 
 from runcontrol_server.agent.scope import current_scope
-from runcontrol_server.libraries import is_library
-from runcontrol_server.workers.child.authorship import is_agents
+from runcontrol_server.telemetry.libraries import is_library
+from runcontrol_server.worker.authorship import is_agents
 
 # Libraries that start a connection's tasks in whichever run needs it first, and then share it.
 _SHARING_LIBRARIES = ("mcp", "psycopg_pool", "logging_worker")

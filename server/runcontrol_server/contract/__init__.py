@@ -1,0 +1,1 @@
+"""What all parts agree on: errors, limits, settings, JSON, and the reports of a run."""
