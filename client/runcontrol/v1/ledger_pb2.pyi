@@ -382,17 +382,25 @@ class Failure(google.protobuf.message.Message):
 
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    HTTP_STATUS_FIELD_NUMBER: builtins.int
+    RETRYABLE_FIELD_NUMBER: builtins.int
     code: builtins.str
-    """AGENT_ERROR, WORKER_LOST, SERVER_LOST or LIMIT_EXCEEDED."""
+    """AGENT_ERROR, PROVIDER_ERROR, WORKER_LOST, SERVER_LOST or LIMIT_EXCEEDED."""
     message: builtins.str
     """Safe to show to the caller. The traceback is in the server's log."""
+    http_status: builtins.int
+    """For PROVIDER_ERROR: the HTTP status that the model's provider gave, or 0 if it gave none."""
+    retryable: builtins.bool
+    """For PROVIDER_ERROR: the same request may succeed later, as after a rate limit or an outage."""
     def __init__(
         self,
         *,
         code: builtins.str = ...,
         message: builtins.str = ...,
+        http_status: builtins.int = ...,
+        retryable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "http_status", b"http_status", "message", b"message", "retryable", b"retryable"]) -> None: ...
 
 global___Failure = Failure
 
@@ -436,13 +444,21 @@ class Input(google.protobuf.message.Message):
     DATA_JSON_FIELD_NUMBER: builtins.int
     MESSAGE_ID_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    SETTINGS_JSON_FIELD_NUMBER: builtins.int
     text: builtins.str
+    """Text that is only white space counts as none."""
     state_json: builtins.str
     """A JSON object of keys to set before the agent starts. It is rewound with the run."""
     data_json: builtins.str
     """Structured input, for an agent that takes a JSON value rather than a message."""
     message_id: builtins.str
     """The id that the user's message gets in the conversation; generated if empty."""
+    settings_json: builtins.str
+    """A JSON object of settings for this run, such as a model's name. It is stored with the run, and is
+    not state. A resume that gives none has those of the run that it resumes. Keys that name a user,
+    a session or a checkpoint are refused, and a caller that is tied to an end user may set only the
+    keys that the server lists with --user-setting.
+    """
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]: ...
     @property
@@ -465,8 +481,9 @@ class Input(google.protobuf.message.Message):
         data_json: builtins.str = ...,
         message_id: builtins.str = ...,
         tools: collections.abc.Iterable[global___ClientTool] | None = ...,
+        settings_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "resume", b"resume", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
 
 global___Input = Input
 
@@ -600,7 +617,9 @@ class ResumeEntry(google.protobuf.message.Message):
     status: global___ResumeStatus.ValueType
     """Required."""
     payload_json: builtins.str
-    """For a tool approval: {"approved": true}, with optional "editedArgs" that replace the arguments."""
+    """For a tool approval: {"approved": true}, with optional "editedArgs" that replace the arguments,
+    or {"approved": false}, with an optional "reason" that the model is told.
+    """
     def __init__(
         self,
         *,
@@ -720,12 +739,15 @@ class RunAccepted(google.protobuf.message.Message):
     DATA_JSON_FIELD_NUMBER: builtins.int
     MESSAGE_ID_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    SETTINGS_JSON_FIELD_NUMBER: builtins.int
     text: builtins.str
     queued: builtins.bool
     state_json: builtins.str
     data_json: builtins.str
     message_id: builtins.str
     """The id of the user's message. Empty for a resume."""
+    settings_json: builtins.str
+    """The run's settings, whether given or inherited."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Blob]: ...
     @property
@@ -745,8 +767,9 @@ class RunAccepted(google.protobuf.message.Message):
         data_json: builtins.str = ...,
         message_id: builtins.str = ...,
         tools: collections.abc.Iterable[global___ClientTool] | None = ...,
+        settings_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "queued", b"queued", "resume", b"resume", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "queued", b"queued", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
 
 global___RunAccepted = RunAccepted
 
@@ -798,20 +821,26 @@ class MessageEnded(google.protobuf.message.Message):
     MESSAGE_ID_FIELD_NUMBER: builtins.int
     INCOMPLETE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    WITHDRAWN_FIELD_NUMBER: builtins.int
     message_id: builtins.str
     incomplete: builtins.bool
     """The run ended before the message did."""
     text: builtins.str
     """Set when the final text differs from the deltas, as after a guardrail. It replaces them."""
+    withdrawn: builtins.bool
+    """The agent discarded the message, as when a validator has the model try again. It is in neither the
+    answer nor the conversation, so remove what was shown of it. `text` is set, and empty.
+    """
     def __init__(
         self,
         *,
         message_id: builtins.str = ...,
         incomplete: builtins.bool = ...,
         text: builtins.str | None = ...,
+        withdrawn: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_text", b"_text", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_text", b"_text", "incomplete", b"incomplete", "message_id", b"message_id", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_text", b"_text", "incomplete", b"incomplete", "message_id", b"message_id", "text", b"text", "withdrawn", b"withdrawn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
 
 global___MessageEnded = MessageEnded

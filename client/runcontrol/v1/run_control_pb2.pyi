@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Streaming:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _StreamingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Streaming.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    STREAMING_UNSPECIFIED: _Streaming.ValueType  # 0
+    """StartRun takes the agent's `default_streaming`. ExecuteRun gives messages."""
+    STREAMING_TOKENS: _Streaming.ValueType  # 1
+    """Text is sent as the model writes it, before any check that the agent makes of it."""
+    STREAMING_MESSAGES: _Streaming.ValueType  # 2
+    """The framework runs as it does without streaming, and a message is sent once its checks have passed.
+    It comes as text deltas and a MessageEnded. A message that is withdrawn or cut off is never stored.
+    """
+
+class Streaming(_Streaming, metaclass=_StreamingEnumTypeWrapper):
+    """When the text of a run's messages is stored and sent."""
+
+STREAMING_UNSPECIFIED: Streaming.ValueType  # 0
+"""StartRun takes the agent's `default_streaming`. ExecuteRun gives messages."""
+STREAMING_TOKENS: Streaming.ValueType  # 1
+"""Text is sent as the model writes it, before any check that the agent makes of it."""
+STREAMING_MESSAGES: Streaming.ValueType  # 2
+"""The framework runs as it does without streaming, and a message is sent once its checks have passed.
+It comes as text deltas and a MessageEnded. A message that is withdrawn or cut off is never stored.
+"""
+global___Streaming = Streaming
+
 class _OnDisconnect:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -112,6 +140,7 @@ class StartRunRequest(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     AFTER_SEQUENCE_FIELD_NUMBER: builtins.int
     EXPECTED_HEAD_RUN_ID_FIELD_NUMBER: builtins.int
+    STREAMING_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Created if it does not exist; generated if empty."""
     run_id: builtins.str
@@ -133,6 +162,8 @@ class StartRunRequest(google.protobuf.message.Message):
     """When joining a run again, skips the events up to this one."""
     expected_head_run_id: builtins.str
     """Refuses the request if the session's head is another run."""
+    streaming: global___Streaming.ValueType
+    """It holds for this run, queued or not. A resume chooses afresh, and joining a run changes nothing."""
     @property
     def input(self) -> runcontrol.v1.ledger_pb2.Input: ...
     @property
@@ -159,9 +190,10 @@ class StartRunRequest(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         after_sequence: builtins.int = ...,
         expected_head_run_id: builtins.str | None = ...,
+        streaming: global___Streaming.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "streaming", b"streaming", "user_id", b"user_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_expected_head_run_id", b"_expected_head_run_id"]) -> typing.Literal["expected_head_run_id"] | None: ...
 
 global___StartRunRequest = StartRunRequest
@@ -899,11 +931,16 @@ class Agent(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     FRAMEWORK_FIELD_NUMBER: builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: builtins.int
+    DEFAULT_STREAMING_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     framework: builtins.str
     client_tools: builtins.bool
     """Whether the agent can be given `Input.tools`."""
+    default_streaming: global___Streaming.ValueType
+    """What StartRun gives when `streaming` is unset. Unless the server's --streaming says otherwise, it is
+    messages for an agent that can check or rewrite its replies, and tokens for any other.
+    """
     def __init__(
         self,
         *,
@@ -911,7 +948,8 @@ class Agent(google.protobuf.message.Message):
         description: builtins.str = ...,
         framework: builtins.str = ...,
         client_tools: builtins.bool = ...,
+        default_streaming: global___Streaming.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client_tools", b"client_tools", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
 
 global___Agent = Agent

@@ -87,6 +87,7 @@ class RunRecord(google.protobuf.message.Message):
     RELEASES_QUEUE_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     SECRET_INTERRUPT_IDS_FIELD_NUMBER: builtins.int
+    STREAMING_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -102,6 +103,8 @@ class RunRecord(google.protobuf.message.Message):
     """The sequence of the InterruptsDeclined that closed its interrupts."""
     releases_queue: builtins.bool
     """It began while the queue was held, so its completion lets the queue go on."""
+    streaming: runcontrol.v1.run_control_pb2.Streaming.ValueType
+    """What the request asked for, or else the default that applied when the run was accepted."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
@@ -146,9 +149,10 @@ class RunRecord(google.protobuf.message.Message):
         releases_queue: builtins.bool = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         secret_interrupt_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        streaming: runcontrol.v1.run_control_pb2.Streaming.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_disconnect", b"on_disconnect", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "secret_interrupt_ids", b"secret_interrupt_ids", "trace", b"trace", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_disconnect", b"on_disconnect", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 
