@@ -16,8 +16,8 @@ from runcontrol_server.control.callers import Callers
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.sessions import Policy, Sessions
 from runcontrol_server.control.upkeep import Upkeep
-from runcontrol_server.edges.gate import Gate
-from runcontrol_server.edges.grpc_edge import GrpcEdge
+from runcontrol_server.edges.auth.authenticator import Gate
+from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.system import garbage
@@ -25,7 +25,7 @@ from runcontrol_server.telemetry import observer
 from runcontrol_server.worker import wire
 
 if TYPE_CHECKING:
-    from runcontrol_server.edges.http.edge import HttpEdge
+    from runcontrol_server.edges.web.edge import HttpEdge
 
 log = logging.getLogger("runcontrol")
 
@@ -44,7 +44,7 @@ def _http_edge(service: Service, gate: Gate, settings: Settings) -> "HttpEdge | 
     if not settings.http:
         return None
     try:
-        from runcontrol_server.edges.http.edge import HttpEdge
+        from runcontrol_server.edges.web.edge import HttpEdge
 
         return HttpEdge(service, gate, settings.http, settings)
     except ModuleNotFoundError as error:

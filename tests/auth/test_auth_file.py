@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from runcontrol import Client, errors
-from runcontrol_server.edges.auth.roster import Roster
+from runcontrol_server.edges.auth.auth_file import Roster
 from tests.auth.support import SCRIPTED, replace, startup_error, token_of, write_callers
 from tests.harness import eventually
 

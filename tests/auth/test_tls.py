@@ -15,7 +15,7 @@ from runcontrol import Client, Tls, errors
 from runcontrol_server.commands.serve import serve
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings
-from runcontrol_server.edges.gate import Gate
+from runcontrol_server.edges.auth.authenticator import Gate
 from tests.agents.scripted import script
 from tests.auth.support import SCRIPTED, Authority, replace, startup_error, token_of, write_callers
 from tests.harness import eventually

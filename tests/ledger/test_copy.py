@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from runcontrol_server.ledger.copy import columns_by_table
+from runcontrol_server.ledger.admin.copy import columns_by_table
 from tests.agents.scripted import script
 from tests.harness import new_id
 from tests.ledger import sample

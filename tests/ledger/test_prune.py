@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.ledger import prune
+from runcontrol_server.ledger.admin import prune
 from runcontrol_server.ledger.rows import key_at
 from tests.agents.scripted import script
 from tests.harness import error_info, refused

@@ -15,7 +15,7 @@ from runcontrol_server.commands.serve import db_option
 from runcontrol_server.contract.errors import StartupError
 
 if TYPE_CHECKING:
-    from runcontrol_server.ledger.guest import Guest
+    from runcontrol_server.ledger.admin.connection import Guest
 
 T = TypeVar("T")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -36,14 +36,14 @@ def _visit(location: str, work: Callable[["Guest"], Awaitable[T]]) -> T:
     # The ledger's modules are slow to import, and `runcontrol --help` imports this one.
     from google.protobuf.message import DecodeError
 
+    from runcontrol_server.ledger.admin.connection import Guest, SqliteGuest
     from runcontrol_server.ledger.database import Conflict, LedgerFailed
-    from runcontrol_server.ledger.guest import Guest, SqliteGuest
     from runcontrol_server.ledger.ledger import is_postgres
 
     async def visit() -> T:
         guest: Guest
         if is_postgres(location):
-            from runcontrol_server.ledger.postgres_guest import PostgresGuest
+            from runcontrol_server.ledger.admin.postgres import PostgresGuest
 
             guest = await PostgresGuest.open(location)
         else:
@@ -66,7 +66,7 @@ def _visit(location: str, work: Callable[["Guest"], Awaitable[T]]) -> T:
 
 
 async def _copy(guest: "Guest", target: str) -> None:
-    from runcontrol_server.ledger.copy import copy
+    from runcontrol_server.ledger.admin.copy import copy
 
     copied = await copy(guest, target)
     terminal.say(f"Copied {_count(copied['sessions'], 'session')} with {_count(copied['runs'], 'run')}")
@@ -123,7 +123,7 @@ def verify(db: str) -> None:
 
     It changes nothing, and servers can go on. The exit status is 1 if it finds damage.
     """
-    from runcontrol_server.ledger.verify import verify
+    from runcontrol_server.ledger.admin.verify import verify
 
     counts = Counter[str]()
 
@@ -155,7 +155,7 @@ def prune(older_than: float, include_waiting: bool, dry_run: bool, db: str) -> N
 
     A session with an active or queued run is always kept, and servers can go on.
     """
-    from runcontrol_server.ledger.prune import prune
+    from runcontrol_server.ledger.admin.prune import prune
 
     counts, verb = Counter[str](), "Would erase" if dry_run else "Erased"
 

@@ -12,9 +12,9 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, StartupError
 from runcontrol_server.contract.reports import Past
+from runcontrol_server.ledger.backends.sqlite import Sqlite
 from runcontrol_server.ledger.database import READS, Database, Row
 from runcontrol_server.ledger.rows import ARTIFACT, BLOB_PART, REWOUND, STATE, Address, Batch
-from runcontrol_server.ledger.sqlite import Sqlite
 from runcontrol_server.ledger.writer import Writer
 from runcontrol_server.rules.rewind import Move, Step
 from runcontrol_server.rules.transcript import Transcript
@@ -55,7 +55,7 @@ class Ledger:
     @classmethod
     async def open(cls, location: str) -> Self:
         if is_postgres(location):
-            from runcontrol_server.ledger.postgres import Postgres
+            from runcontrol_server.ledger.backends.postgres import Postgres
 
             return cls(await Postgres.open(location))
         return cls(Sqlite(Path(location)))

@@ -14,7 +14,7 @@ from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import events, request
 from runcontrol_server.edges.agui.exchange import Exchange
 from runcontrol_server.edges.agui.thread import Thread
-from runcontrol_server.edges.calls import refusal
+from runcontrol_server.edges.common.calls import refusal
 from runcontrol_server.edges.http.errors import error_response
 from runcontrol_server.edges.http.guard import caller_of
 

@@ -1,1 +1,1 @@
-"""The credentials that `edges.gate` accepts, and TLS."""
+"""Who is calling: the kinds of credential, TLS, and the `authenticator` that every call passes."""

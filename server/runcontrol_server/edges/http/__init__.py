@@ -1,1 +1,1 @@
-"""The HTTP server. `routes` lists what it serves, and `guard` stands before all of it."""
+"""What the edges that speak HTTP share: checks on every request, the caller, and errors as responses."""

@@ -6,7 +6,7 @@ from typing import Final
 from starlette.responses import JSONResponse
 
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.edges.calls import status_of
+from runcontrol_server.edges.common.calls import status_of
 
 _STATUSES: Final = {
     "INVALID_ARGUMENT": 400,

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
-from runcontrol_server.edges.calls import refusal
-from runcontrol_server.edges.gate import Gate
+from runcontrol_server.edges.auth.authenticator import Gate
+from runcontrol_server.edges.common.calls import refusal
 from runcontrol_server.edges.http.errors import error_response
 from runcontrol_server.edges.http.tls import certificate_of
 

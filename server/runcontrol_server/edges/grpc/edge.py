@@ -18,9 +18,9 @@ from runcontrol_server.contract.errors import cannot_listen, invalid
 from runcontrol_server.contract.settings import Listen
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
+from runcontrol_server.edges.auth.authenticator import Gate
 from runcontrol_server.edges.auth.tls import Tls
-from runcontrol_server.edges.calls import SERVICE, Rpc, refusal, rpcs, status_of
-from runcontrol_server.edges.gate import Gate
+from runcontrol_server.edges.common.calls import SERVICE, Rpc, refusal, rpcs, status_of
 
 log = logging.getLogger("runcontrol.edge")
 

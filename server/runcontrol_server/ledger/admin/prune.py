@@ -8,8 +8,8 @@ from enum import Enum
 
 from runcontrol_server.contract import limits
 from runcontrol_server.ledger import rows
+from runcontrol_server.ledger.admin.connection import Guest
 from runcontrol_server.ledger.database import MAINTENANCE, Conflict
-from runcontrol_server.ledger.guest import Guest
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.ledger.writer import Writer
 from runcontrol_server.stored.v1 import stored_pb2 as stored

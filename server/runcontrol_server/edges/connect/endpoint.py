@@ -27,7 +27,7 @@ from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.errors import invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.calls import SERVICE, Rpc, refusal, rpcs, status_of
+from runcontrol_server.edges.common.calls import SERVICE, Rpc, refusal, rpcs, status_of
 from runcontrol_server.edges.http.guard import caller_of, content_type_of
 
 # The library gives a handler no way to reach the request's scope.

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import closing
 from pathlib import Path
 
+from runcontrol_server.ledger.admin.connection import Guest, Table, fill_sqlite
+from runcontrol_server.ledger.backends.sqlite import upgrade_of
 from runcontrol_server.ledger.database import Row
-from runcontrol_server.ledger.guest import Guest, Table, fill_sqlite
 from runcontrol_server.ledger.ledger import is_postgres
-from runcontrol_server.ledger.sqlite import upgrade_of
 
 # Without its replicas, a copy's busy sessions are recovered as after a crash.
 _LEFT_OUT = {"runcontrol_format", "replicas", "commits", "mail"}
@@ -39,7 +39,7 @@ async def copy(source: Guest, target: str) -> Counter[str]:
     await source.snapshot()
     tables = [Table(name, columns, rows(name, columns)) for name, columns in columns_by_table().items()]
     if is_postgres(target):
-        from runcontrol_server.ledger.postgres_guest import fill_postgres
+        from runcontrol_server.ledger.admin.postgres import fill_postgres
 
         await fill_postgres(target, tables)
     else:

@@ -13,8 +13,8 @@ from typing import Any
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.ledger.backends.sqlite import numbered, upgrade_of
 from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
-from runcontrol_server.ledger.sqlite import numbered, upgrade_of
 
 Cursor = Callable[[int], Awaitable[Sequence[Row]]]
 

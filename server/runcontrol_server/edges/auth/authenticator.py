@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Self
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.caller import Caller
+from runcontrol_server.edges.auth.auth_file import Roster
 from runcontrol_server.edges.auth.files import Watched
 from runcontrol_server.edges.auth.identity import Identity, unauthenticated
-from runcontrol_server.edges.auth.roster import Roster
 from runcontrol_server.edges.auth.tls import Tls
 from runcontrol_server.telemetry import trace_context
 

@@ -4,7 +4,7 @@ from starlette.routing import BaseRoute, Route
 
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui.endpoint import AgUiEndpoint
-from runcontrol_server.edges.connect import connect_route
+from runcontrol_server.edges.connect.endpoint import connect_route
 from runcontrol_server.edges.console.pages import console_routes
 
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import asyncpg
 
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger import postgres
+from runcontrol_server.ledger.admin.connection import Cursor, Guest, Table, require_current
+from runcontrol_server.ledger.backends import postgres
 from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, LedgerFailed, Row, Statements
-from runcontrol_server.ledger.guest import Cursor, Guest, Table, require_current
 
 # A tool reads whole tables, and may leave its snapshot idle while it writes elsewhere.
 _SETTINGS = {

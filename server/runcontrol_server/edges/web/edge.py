@@ -17,10 +17,10 @@ from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import cannot_listen
 from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.gate import Gate
+from runcontrol_server.edges.auth.authenticator import Gate
 from runcontrol_server.edges.http.guard import Authenticate, Guard
-from runcontrol_server.edges.http.routes import public_routes, routes
 from runcontrol_server.edges.http.tls import CertifiedProtocol
+from runcontrol_server.edges.web.routes import public_routes, routes
 from runcontrol_server.system.tasks import spawn
 
 

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext
 from runcontrol_server.ledger import rows
+from runcontrol_server.ledger.admin.connection import Guest
 from runcontrol_server.ledger.database import MAINTENANCE, Row
-from runcontrol_server.ledger.guest import Guest
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules import status

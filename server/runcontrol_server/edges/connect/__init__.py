@@ -1,0 +1,1 @@
+"""Every RPC over HTTP, as JSON or protobuf, by the Connect protocol."""
