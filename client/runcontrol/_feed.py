@@ -26,7 +26,7 @@ class Feed:
         self._closing = AbortController()
         self._retries = Retries(connection, reconnect, self._closing.signal)
         self._error: Exception | None = None
-        self._idle: Reader | None = None
+        self._readable: Reader | None = None
         # A call whose read was interrupted cannot be read again. It stays open all the same, because
         # closing it would tell the server that the caller has gone.
         self._open: list[Reader] = []
@@ -52,7 +52,7 @@ class Feed:
                 return response
 
     async def _read(self) -> Any:
-        reader, self._idle = self._idle, None
+        reader, self._readable = self._readable, None
         if reader is None:
             self.request.after_sequence = self.cursor
             rpc = "Watch" if isinstance(self.request, api.WatchRequest) else "StartRun"
@@ -65,12 +65,12 @@ class Feed:
         except errors.RunControlError:
             self._open.remove(reader)
             raise
-        self._idle = reader
+        self._readable = reader
         return response
 
     async def finish(self) -> None:
         """Reads the status that follows the last event, so that the call does not count as cancelled."""
-        if self._idle:
+        if self._readable:
             with contextlib.suppress(errors.RunControlError):
                 await self._read()
 

@@ -17,10 +17,10 @@ from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
 
 # How long a caller who wants to stop waits for a server that has not yet accepted the run.
-_PATIENCE = 3.0
+_ACCEPT_WAIT_SECONDS = 3.0
 
 
-def _fit(reason: str) -> str:
+def _valid_reason(reason: str) -> str:
     """A signal's reason can be any value, and the stop must not be refused because of it."""
     return str(reason or "")[:1000].encode(errors="replace").decode().replace("\0", "")
 
@@ -50,10 +50,10 @@ class RunCall:
         self._entered = True
         if self.signal.aborted:
             run, self._ended = self.result.run, True
-            run.status, run.stop.reason = ledger.RUN_STATUS_CANCELLED, _fit(self.signal.reason)
+            run.status, run.stop.reason = ledger.RUN_STATUS_CANCELLED, _valid_reason(self.signal.reason)
             run.stop.cause, run.stop.method = ledger.STOP_CAUSE_REQUESTED, ledger.STOP_METHOD_NOT_STARTED
             return
-        if self.feed.cursor:  # The caller has seen this run, which may now stay quiet for long.
+        if self.feed.cursor:  # A caller with a cursor is rejoining a run that was accepted earlier.
             self._accepted = True
             self._answered.abort()
         self._unlisten = self._connection.on_abort(self.signal, self._abort)
@@ -62,7 +62,8 @@ class RunCall:
             self._accepted = True
         except BaseException as error:
             self._close()
-            # The server may have accepted it unseen. An id of the caller's could be another's run.
+            # The server may have accepted the run without our hearing of it, so it is stopped. That is
+            # safe only for an id that was made here: one that the caller chose may name another's run.
             if self._own_id and not self._continues and not isinstance(error, Exception):
                 with self._connection.shield(), contextlib.suppress(errors.RunControlError):
                     await self._stop_once()
@@ -125,7 +126,7 @@ class RunCall:
         self._unlisten()
         try:
             with self._connection.shield():
-                await self._settle(lost=isinstance(error, errors.Unavailable))
+                await self._stop_if_unfinished(lost=isinstance(error, errors.Unavailable))
         except errors.RunControlError as failure:
             if error is None:
                 raise
@@ -133,7 +134,7 @@ class RunCall:
         finally:
             self._close()
 
-    async def _settle(self, lost: bool) -> None:
+    async def _stop_if_unfinished(self, lost: bool) -> None:
         if not self._accepted:
             return
         # A run that ended unseen is rewound too, so that the outcome does not depend on timing.
@@ -156,7 +157,7 @@ class RunCall:
     async def _abort(self) -> None:
         self._abort_handled = AbortController()
         try:
-            if not await self._connection.wait(self._answered.signal, _PATIENCE):
+            if not await self._connection.wait(self._answered.signal, _ACCEPT_WAIT_SECONDS):
                 self.feed.close(AbortError(self.signal.reason))
             elif self._accepted and not self._ended:
                 await self._stop(self.signal.reason)
@@ -168,7 +169,7 @@ class RunCall:
     async def _stop(self, reason: str) -> None:
         # Each of these says that the run has ended already.
         with contextlib.suppress(errors.NotFound, errors.RunNotLatest):
-            await self.cancel(self._rewinds, None, _fit(reason))
+            await self.cancel(self._rewinds, None, _valid_reason(reason))
 
     async def _stop_once(self) -> None:
         request = api.CancelRequest(
@@ -177,15 +178,15 @@ class RunCall:
             rewind=self._rewinds,
             request_id=new_id(),
         )
-        self.result.run = (await self._connection.call_once("Cancel", request, _PATIENCE)).run
+        self.result.run = (await self._connection.call_once("Cancel", request, _ACCEPT_WAIT_SECONDS)).run
 
     def _close(self) -> None:
         self._left = True
         self._unlisten()
         self.feed.close()
 
-    async def lose(self, reason: str) -> None:
-        """Takes back what a run that ended by itself in a lost race still holds."""
+    async def withdraw_from_race(self, reason: str) -> None:
+        """For a losing run that ended by itself: declines its interrupts, or rewinds it if asked to."""
         waiting = self.result.run.status == ledger.RUN_STATUS_INPUT_REQUIRED
         if self._accepted and (waiting or (self._rewinds and not self.result.run.rewound)):
             await self._stop(reason)
@@ -256,5 +257,5 @@ async def race(
         raise errors.NoWinner(outcomes)
     for call, outcome in zip(calls, outcomes, strict=True):
         if call is not completed[0] and isinstance(outcome, Result | errors.RunFailed):
-            await call.lose(reason)
+            await call.withdraw_from_race(reason)
     return completed[0].result

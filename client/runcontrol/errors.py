@@ -242,5 +242,5 @@ class NoWinner(RunControlError):
         self.outcomes = outcomes
 
     def __str__(self) -> str:
-        each = (str(one) if isinstance(one, Exception) else one.status for one in self.outcomes)
-        return f"no run completed: {'; '.join(each)}"
+        ends = (str(end) if isinstance(end, Exception) else end.status for end in self.outcomes)
+        return f"no run completed: {'; '.join(ends)}"

@@ -77,7 +77,7 @@ def duration(name: str, seconds: float | None) -> Duration | None:
 
 def enum_name(name: str, choice: str | None, names: list[str], prefix: str) -> Any:
     """The protobuf name for a lower-case choice."""
-    choices = [each.removeprefix(prefix).lower() for each in names[1:]]
+    choices = [member.removeprefix(prefix).lower() for member in names[1:]]
     if choice and choice not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {choice!r}")
     return prefix + choice.upper() if choice else None

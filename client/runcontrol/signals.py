@@ -101,7 +101,7 @@ class AbortSignal:
         if self._abort is None:
             for source in self._sources:
                 if source.poll():
-                    self._abort = min(filter(None, (each.poll() for each in self._sources)))
+                    self._abort = min(filter(None, (other.poll() for other in self._sources)))
                     break
         return self._abort is not None
 

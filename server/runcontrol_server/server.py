@@ -16,7 +16,7 @@ from runcontrol_server.control.callers import Callers
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.sessions import Policy, Sessions
 from runcontrol_server.control.upkeep import Upkeep
-from runcontrol_server.edges.auth.authenticator import Gate
+from runcontrol_server.edges.auth.authenticator import Authenticator as Gate
 from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool

@@ -45,7 +45,7 @@ class Events(list):
 
     @property
     def warnings(self):
-        return [it["code"] for it in self.custom("runcontrol.warning")]
+        return [warning["code"] for warning in self.custom("runcontrol.warning")]
 
 
 class Page:

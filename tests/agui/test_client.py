@@ -21,20 +21,31 @@ def test_text_is_streamed_under_the_clients_ids(page, api):
     assert events[-1]["usage"] == [{"inputTokens": 5, "outputTokens": 7, "totalTokens": 12}]
     assert page.texts[1:] == ["é\r\n" * 3]
     stored = api.messages(page.thread)
-    assert [(it.message_id, it.run_id) for it in stored] == [(it["id"], "first") for it in page.messages]
+    assert [(message.message_id, message.run_id) for message in stored] == [
+        (message["id"], "first") for message in page.messages
+    ]
 
 
 def test_a_transcript_that_is_up_to_date_is_neither_stored_again_nor_restated(page, api):
     for content in "one", script(["think", "hm"], ["tool", "look", {"n": 1}]), "three", "four":
         assert "MESSAGES_SNAPSHOT" not in page.say(content).types
-    assert [it.text for it in api.messages(page.thread) if it.role == pb.ROLE_USER][::3] == ["one", "four"]
+    assert [message.text for message in api.messages(page.thread) if message.role == pb.ROLE_USER][::3] == [
+        "one",
+        "four",
+    ]
     assert len(api.ListRuns(session_id=page.thread).runs) == 4
 
 
 def test_a_reload_gives_the_messages_and_state_that_were_streamed(page, api):
     page.say(script(["think", "hm"], ["say", "Looking"], ["tool", "look", {"n": 1}], ["set", "a/b", [1]]))
     page.say("two")
-    assert [it["role"] for it in page.messages[:5]] == ["user", "reasoning", "assistant", "assistant", "tool"]
+    assert [message["role"] for message in page.messages[:5]] == [
+        "user",
+        "reasoning",
+        "assistant",
+        "assistant",
+        "tool",
+    ]
     assert page.messages[3]["toolCalls"][0]["function"] == {"name": "look", "arguments": '{"name":"look"}'}
     assert page.messages[4]["content"] == '{"n":1}'
     again = page.reloaded()
@@ -137,7 +148,7 @@ def test_an_approval_survives_a_reload_and_runs_its_tool_with_edited_arguments(p
     page = page.reloaded()
     assert page.interrupts == [interrupt]
     events = page.run(resume=[resolve(interrupt, {"approved": True, "editedArgs": {"line": "edited"}})])
-    assert [it for it in events.types if it.startswith("TOOL")] == ["TOOL_CALL_RESULT"]
+    assert [kind for kind in events.types if kind.startswith("TOOL")] == ["TOOL_CALL_RESULT"]
     assert "MESSAGES_SNAPSHOT" not in events.types
     assert (lines.read_text(), page.texts[2:], page.interrupts) == ("edited\n", ["appended", "done"], [])
     assert page.reloaded().messages == page.messages
@@ -150,7 +161,8 @@ def test_of_two_approvals_one_can_be_denied_under_a_reused_run_id(page, lines):
         runId="r", resume=[resolve(first, {"approved": True}), resolve(second, {"approved": False})]
     )
     results = {
-        it["toolCallId"]: it["metadata"]["runcontrol"]["outcome"] for it in events.of("TOOL_CALL_RESULT")
+        event["toolCallId"]: event["metadata"]["runcontrol"]["outcome"]
+        for event in events.of("TOOL_CALL_RESULT")
     }
     assert results == {first["toolCallId"]: "succeeded", second["toolCallId"]: "not_run"}
     assert (lines.read_text(), events[-1]["runId"]) == ("original\n", "r")
@@ -243,7 +255,10 @@ def test_a_front_end_call_and_an_approval_are_answered_together(page, lines):
     answer_call(page, events.of("TOOL_CALL_START")[0]["toolCallId"])
     for _ in range(2):
         assert page.run(resume=[resolve(interrupt, {"approved": True})]).text == "got red"
-        assert [it["content"] for it in page.messages if it["role"] == "tool"] == ["red", "appended"]
+        assert [message["content"] for message in page.messages if message["role"] == "tool"] == [
+            "red",
+            "appended",
+        ]
     assert lines.read_text() == "original\n"
 
 

@@ -16,25 +16,31 @@ pytestmark = pytest.mark.xdist_group("agui")
 
 
 def test_each_violation_has_its_code_and_leaves_the_interrupts_open(post, lines):
-    gate, expired = post(user(script(["gate", str(lines)], ["ask", None, {"expires": -1}]))).outcome[
+    approval, expired = post(user(script(["gate", str(lines)], ["ask", None, {"expires": -1}]))).outcome[
         "interrupts"
     ]
     assert expired["expiresAt"].endswith("Z")
-    good = [resolve(gate, YES), cancel(expired)]
+    good = [resolve(approval, YES), cancel(expired)]
     for code, resume in {
         "RESUME_INCOMPLETE": good[:1],
         "RESUME_DUPLICATE": [*good, good[0]],
         "INTERRUPT_UNKNOWN": [*good, cancel({"id": "made-up"})],
         "INTERRUPT_EXPIRED": [good[0], resolve(expired, 1)],
-        "RESUME_PAYLOAD_INVALID": [resolve(gate, {**YES, "editedArgs": {"line": 1}}), good[1]],
+        "RESUME_PAYLOAD_INVALID": [resolve(approval, {**YES, "editedArgs": {"line": 1}}), good[1]],
     }.items():
         events = post(resume=resume)
         assert (events.types, events.error) == (["RUN_ERROR"], code)
-        assert events[0]["metadata"]["runcontrol"]["interrupt_id"] in (gate["id"], expired["id"], "made-up")
+        assert events[0]["metadata"]["runcontrol"]["interrupt_id"] in (
+            approval["id"],
+            expired["id"],
+            "made-up",
+        )
     assert post(user("something else")).error == "RESUME_REQUIRED"
     assert lines.read_text() == ""
     assert post(resume=good).outcome == post(resume=good[::-1]).outcome == {"type": "success"}
-    assert post(resume=[resolve(gate, {"approved": False}), good[1]]).error == "INTERRUPT_ALREADY_ANSWERED"
+    assert (
+        post(resume=[resolve(approval, {"approved": False}), good[1]]).error == "INTERRUPT_ALREADY_ANSWERED"
+    )
     assert lines.read_text() == "original\n"
 
 
@@ -55,7 +61,7 @@ def test_racing_identical_resumes_all_see_the_one_run(post, lines):
     [interrupt] = post(user(script(["gate", str(lines), ["say", "done"]]))).outcome["interrupts"]
     with ThreadPoolExecutor(8) as pool:
         streams = list(pool.map(lambda _: post(resume=[resolve(interrupt, YES)]), range(8)))
-    assert [(it.text, it.outcome) for it in streams] == [("done", {"type": "success"})] * 8
+    assert [(stream.text, stream.outcome) for stream in streams] == [("done", {"type": "success"})] * 8
     assert lines.read_text() == "original\n"
 
 
@@ -147,7 +153,7 @@ def test_malformed_input_is_an_http_error_that_names_the_cause(http, api, cause)
     response = http.post("/agui/main", content=content, headers={"content-type": "application/json"})
     assert (response.status_code, response.json()["reason"]) == (400, "INVALID_FIELD")
     assert cause in response.json()["message"]
-    assert "t" not in [it.session_id for it in api.ListSessions().sessions]
+    assert "t" not in [found.session_id for found in api.ListSessions().sessions]
 
 
 def test_a_body_may_start_with_a_byte_order_mark(http, session):

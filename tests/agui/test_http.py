@@ -1,4 +1,4 @@
-"""The HTTP server: its guard, its start and its end."""
+"""The HTTP server: its checks on requests, its start and its end."""
 
 import json
 import signal
@@ -26,7 +26,7 @@ def status(http, api, session):
     def send(**headers):
         headers = {**JSON, **{name.replace("_", "-"): value for name, value in headers.items()}}
         response = http.post("/agui/main", content=json.dumps(body(session, user("hi"))), headers=headers)
-        assert (session in [it.session_id for it in api.ListSessions().sessions]) == response.is_success
+        assert (session in [found.session_id for found in api.ListSessions().sessions]) == response.is_success
         return response.status_code
 
     return send
@@ -74,9 +74,10 @@ def test_cors_is_only_for_an_allowed_origin(http, session):
     for origin, allowed in ("https://app.test", "https://app.test"), ("https://other.test", None):
         preflight = http.options("/agui/main", headers={"origin": origin, **asking})
         response = http.post("/agui/main", json=body(session), headers={"origin": origin})
-        for it in preflight, response:
-            assert (it.is_success, it.headers.get("access-control-allow-origin")) == (bool(allowed), allowed)
-            assert "access-control-allow-credentials" not in it.headers
+        for answer in preflight, response:
+            assert answer.is_success == bool(allowed)
+            assert answer.headers.get("access-control-allow-origin") == allowed
+            assert "access-control-allow-credentials" not in answer.headers
 
 
 def test_a_body_that_is_declared_too_large_is_refused_unread(server):
@@ -121,9 +122,9 @@ def test_a_stream_lasts_through_the_drain_and_a_second_signal_cancels_its_run(tm
         Server(AGENT, "--http", "127.0.0.1:0", "--drain", "100") as server,
         httpx.stream(
             "POST", f"{server.http}/agui/main", json=body("t", message), trust_env=False, timeout=60
-        ) as it,
+        ) as streaming,
     ):
-        for event in (json.loads(line[6:]) for line in it.iter_lines() if line.startswith("data: ")):
+        for event in (json.loads(line[6:]) for line in streaming.iter_lines() if line.startswith("data: ")):
             if event["type"] == "TEXT_MESSAGE_CONTENT":
                 server.process.send_signal(signal.SIGTERM)
                 eventually(lambda: "Draining" in server.log)

@@ -10,11 +10,11 @@ pytestmark = pytest.mark.xdist_group("agui")
 
 
 def said(api, page):
-    return [it.text for it in api.messages(page.thread) if it.role == pb.ROLE_USER]
+    return [message.text for message in api.messages(page.thread) if message.role == pb.ROLE_USER]
 
 
 def echoes(*texts):
-    return [it for text in texts for it in (text, f"echo: {text}")]
+    return [said for text in texts for said in (text, f"echo: {text}")]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_an_edit_rewinds_and_resubmits(chat, api, kept):
     assert chat.run().text == "echo: 2"
     assert chat.texts == chat.reloaded().texts == echoes("one", "2")
     runs = api.ListRuns(session_id=chat.thread, include_rewound=True).runs
-    assert [it.rewound for it in runs] == [False, True, True, False]
+    assert [run.rewound for run in runs] == [False, True, True, False]
     assert "MESSAGES_SNAPSHOT" not in chat.say("four").types
 
 
@@ -111,14 +111,14 @@ def test_regenerating_must_be_asked_for(chat, api):
 def test_a_run_that_failed_before_it_said_anything_can_be_tried_again(page, api):
     assert page.say(script(["fail", True])).error == page.run().error == "AGENT_ERROR"
     runs = api.ListRuns(session_id=page.thread, include_rewound=True).runs
-    assert [it.rewound for it in runs] == [False, True]
+    assert [run.rewound for run in runs] == [False, True]
 
 
 def test_a_client_may_send_only_its_new_message(post, api, session):
     post(user("one"))
     events = post(user(script(["prompt"])), state={"a": 1})
     [prompt] = events.custom("prompt")
-    assert ([it[1] for it in prompt["history"]], prompt["state"]) == (echoes("one"), {"a": 1})
+    assert ([message[1] for message in prompt["history"]], prompt["state"]) == (echoes("one"), {"a": 1})
     assert "MESSAGES_SNAPSHOT" not in events.types
 
 

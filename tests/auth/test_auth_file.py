@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from runcontrol import Client, errors
-from runcontrol_server.edges.auth.auth_file import Roster
+from runcontrol_server.edges.auth.auth_file import AuthFile
 from tests.auth.support import SCRIPTED, replace, startup_error, token_of, write_callers
 from tests.harness import eventually
 
@@ -53,7 +53,7 @@ def test_a_changed_file_takes_effect_and_a_broken_one_does_not(serve_agents, tmp
 )
 def test_a_mistake_is_named_without_quoting_the_token(tmp_path, entry, cause):
     with pytest.raises(ValueError, match=cause) as caught:
-        Roster(replace(tmp_path / "callers.toml", f"[[caller]]\n{entry}"))
+        AuthFile(replace(tmp_path / "callers.toml", f"[[caller]]\n{entry}"))
     assert TOKEN not in str(caught.value)
 
 
@@ -66,4 +66,4 @@ def test_a_server_does_not_start_on_a_broken_file(tmp_path):
 def test_a_byte_order_mark_and_crlf_are_taken(tmp_path):
     path = write_callers(tmp_path / "callers.toml", alice={})
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    assert Roster(path).by_token(token_of("alice")).name == "alice"
+    assert AuthFile(path).by_token(token_of("alice")).name == "alice"

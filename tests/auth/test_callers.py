@@ -40,7 +40,7 @@ def as_(servers):
 def seen_by(client, **options):
     """The state and artifacts that the agent has in a new session."""
     with client.stream(script(["prompt"]), **options) as stream:
-        (prompt,) = [json.loads(it.custom.value_json) for it in stream if it.HasField("custom")]
+        (prompt,) = [json.loads(event.custom.value_json) for event in stream if event.HasField("custom")]
     return prompt["state"], prompt["artifacts"]
 
 
@@ -95,7 +95,7 @@ def test_lists_hold_only_what_the_caller_may_see(as_):
         "tenantless": {"tenantless"},
     }.items():
         for found in as_[name].list_runs(labels=label), as_[name].list_runs(), as_[name].list_sessions():
-            assert {made[it.session_id] for it in found if it.session_id in made} == expected
+            assert {made[session.session_id] for session in found if session.session_id in made} == expected
 
 
 @pytest.mark.parametrize("how", ["cancel", "rewind", "supersede"])
@@ -121,7 +121,7 @@ def test_stops_and_rewinds_record_who_asked(as_, session, how):
 def test_the_log_says_who_deleted_a_session(servers, as_):
     session_id = as_["alice"].create_session().session_id
     as_["alice"].delete_session(session_id)
-    (line,) = [json.loads(it) for it in servers[-1].log.splitlines() if session_id in it]
+    (line,) = [json.loads(line) for line in servers[-1].log.splitlines() if session_id in line]
     assert (line["message"], line["requested_by"], line["tenant"]) == ("Session deleted", "alice", "acme")
 
 
@@ -142,7 +142,9 @@ def test_health_is_open_and_reflection_is_not(servers):
             next(reflect(iter(asking)))
         assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
         answer = next(reflect(iter(asking), metadata=[("authorization", f"bearer {token_of('auditor')}")]))
-        assert "runcontrol.v1.RunControl" in [it.name for it in answer.list_services_response.service]
+        assert "runcontrol.v1.RunControl" in [
+            service.name for service in answer.list_services_response.service
+        ]
 
 
 async def test_the_async_client_and_the_commands_send_their_token(servers):

@@ -36,7 +36,7 @@ CALLERS = {
     "rivals_alice": {"tenant": "other", "user_id": "alice"},
     "tenantless": {},
 }
-every_rpc = pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda it: it.name)
+every_rpc = pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,9 @@ def request_for(method, target, session_id=None):
     if method.name != "Cancel":
         values["run_id"] = target.run_id
     known = method.input_type.fields_by_name
-    return GetMessageClass(method.input_type)(**{name: it for name, it in values.items() if name in known})
+    return GetMessageClass(method.input_type)(
+        **{name: value for name, value in values.items() if name in known}
+    )
 
 
 def outcome(edge, method, request, caller):

@@ -46,7 +46,9 @@ def mint(key="rsa", kid=None, **claims):
     claims = {**usual, "exp": time.time() + 600, **claims}
     algorithm, secret = KEYS.get(key, ("none", None))
     headers = {} if kid == "" else {"kid": kid or key}
-    return jwt.encode({name: it for name, it in claims.items() if it is not None}, secret, algorithm, headers)
+    return jwt.encode(
+        {name: value for name, value in claims.items() if value is not None}, secret, algorithm, headers
+    )
 
 
 class Issuer(ThreadingHTTPServer):
@@ -93,10 +95,12 @@ def test_a_jwt_gives_a_name_a_tenant_and_a_user(server, key, kid):
 
     run = call(server, mint(key, kid, aud=["other", AUDIENCE], user_id="alice"), stop_own_run)
     assert (run.stop.requested_by, run.user_id) == ("svc", "alice")
-    assert call(server, token_of("listed"), lambda it: it.get_session(run.session_id)).user_id == "alice"
+    assert (
+        call(server, token_of("listed"), lambda client: client.get_session(run.session_id)).user_id == "alice"
+    )
     for other in mint(tenant="other"), mint(user_id="bob"):
         with pytest.raises(errors.NotFound):
-            call(server, other, lambda it: it.get_session(run.session_id))
+            call(server, other, lambda client: client.get_session(run.session_id))
 
 
 @pytest.mark.parametrize(
@@ -146,9 +150,10 @@ def test_http_takes_the_same_jwts_and_refuses_malformed_ones(server):
     tokens = mint().encode(), b"..", b"a.b.c", b"\xff.\xfe.\xfd", deep + b".e30.", b"a." * 10_000
     with httpx.Client(base_url=f"{server.http}/runcontrol.v1.RunControl", trust_env=False) as http:
         answers = [
-            http.post("ListAgents", json={}, headers={"authorization": b"Bearer " + it}) for it in tokens
+            http.post("ListAgents", json={}, headers={"authorization": b"Bearer " + token})
+            for token in tokens
         ]
-    assert [it.status_code for it in answers] == [200, 401, 401, 401, 401, 401]
+    assert [answer.status_code for answer in answers] == [200, 401, 401, 401, 401, 401]
 
 
 def test_a_long_jwt_works_every_time(server):
@@ -176,7 +181,7 @@ def test_a_new_key_is_fetched_once_while_other_calls_go_on(serve_agents):
         old = mint("ec")
         assert call(server, old).run_id
         issuer.may_answer.set()
-        assert all(it.result().run_id for it in waiting)
+        assert all(future.result().run_id for future in waiting)
         for retired in old, mint("ec", "unknown"):
             with pytest.raises(errors.Unauthenticated):
                 call(server, retired)

@@ -15,7 +15,7 @@ from runcontrol import Client, Tls, errors
 from runcontrol_server.commands.serve import serve
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings
-from runcontrol_server.edges.auth.authenticator import Gate
+from runcontrol_server.edges.auth.authenticator import Authenticator
 from tests.agents.scripted import script
 from tests.auth.support import SCRIPTED, Authority, replace, startup_error, token_of, write_callers
 from tests.harness import eventually
@@ -147,21 +147,23 @@ def test_new_files_take_effect_without_a_restart_or_a_lost_run(serve_agents, tmp
     install(old)
     server = serve_agents(SCRIPTED, *tls_options(*files), "--http", "0")
     cert, key = old.issue("client")
-    gate = tmp_path / "gate"
+    release = tmp_path / "release"
     with (
         Client(server.address, tls=Tls(ca=old.ca, cert=cert, key=key)) as client,
-        client.stream(script(["wait_for", str(gate)], ["say", "done"])) as stream,
+        client.stream(script(["wait_for", str(release)], ["say", "done"])) as stream,
     ):
         install(new)
         eventually(lambda: connects(over_grpc, new, new))
         assert connects(over_http, new, new)
         assert not connects(over_grpc, new, old) and not connects(over_http, new, old)
-        gate.touch()
+        release.touch()
         assert stream.wait().text == "done"
 
 
-def gate_for(*arguments):
-    return Gate(Settings(**serve.make_context("serve", [SCRIPTED, *map(os.fspath, arguments)]).params))
+def authenticator_for(*arguments):
+    return Authenticator(
+        Settings(**serve.make_context("serve", [SCRIPTED, *map(os.fspath, arguments)]).params)
+    )
 
 
 def test_another_machine_is_served_only_with_both_tls_and_authentication(authority, tmp_path):
@@ -172,12 +174,12 @@ def test_another_machine_is_served_only_with_both_tls_and_authentication(authori
         tls_options(*pair, authority.ca),
         (*tokens, "--trust-network"),
     ):
-        gate_for(*options).check_address(anywhere)
+        authenticator_for(*options).check_address(anywhere)
     for options, cause in (tls_options(*pair), "Anyone who can reach"), (tokens, "in clear text"):
         with pytest.raises(StartupError, match=cause):
-            gate_for(*options).check_address(anywhere)
+            authenticator_for(*options).check_address(anywhere)
     with pytest.raises(StartupError, match="https://"):
-        gate_for("--jwks", "http://issuer.test/keys", "--jwt-issuer", "a", "--jwt-audience", "b")
+        authenticator_for("--jwks", "http://issuer.test/keys", "--jwt-issuer", "a", "--jwt-audience", "b")
 
 
 def test_unusable_files_are_named(authority, tmp_path):
@@ -190,7 +192,7 @@ def test_unusable_files_are_named(authority, tmp_path):
         (("--tls-cert", cert), "needs both"),
     ):
         with pytest.raises(StartupError, match=cause):
-            gate_for(*options)
+            authenticator_for(*options)
     assert "needs both" in startup_error(tmp_path, "--tls-client-ca", cert)
 
 
@@ -218,10 +220,10 @@ def test_a_client_names_its_own_unusable_files(authority):
 def test_a_file_may_be_named_from_the_home_folder(authority, monkeypatch):
     cert, key = authority.issue_server()
     monkeypatch.setenv("HOME", str(cert.parent))
-    assert gate_for(f"--tls-cert=~/{cert.name}", f"--tls-key=~/{key.name}").tls
+    assert authenticator_for(f"--tls-cert=~/{cert.name}", f"--tls-key=~/{key.name}").tls
 
 
 def test_a_key_given_in_place_of_its_path_is_not_quoted(authority):
     cert, key = authority.issue_server()
     with pytest.raises(click.BadParameter, match=r"^give the path of a file, not its contents$"):
-        gate_for(*tls_options(cert, key.read_text()))
+        authenticator_for(*tls_options(cert, key.read_text()))

@@ -58,7 +58,7 @@ def relay(server):
 
 
 class Gate:
-    """Holds the agent `gated`."""
+    """A file that the agent `gated` waits for."""
 
     def __init__(self, path):
         self.text = str(path)

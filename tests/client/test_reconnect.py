@@ -93,7 +93,7 @@ def test_closing_the_client_ends_a_stream_that_would_reconnect(connect, server, 
 
 
 def test_a_signal_gives_up_on_a_server_that_never_answers(connect, monkeypatch):
-    monkeypatch.setattr(_run, "_PATIENCE", 0.05)
+    monkeypatch.setattr(_run, "_ACCEPT_WAIT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = connect(f"127.0.0.1:{silent.getsockname()[1]}", reconnect=3600)
         controller, held = AbortController(), []

@@ -30,9 +30,11 @@ def mirror(credentials=None):
     server = grpc.server(ThreadPoolExecutor(2))
     handlers = {
         "ListAgents": grpc.unary_unary_rpc_method_handler(
-            list_agents, None, lambda it: it.SerializeToString()
+            list_agents, None, lambda message: message.SerializeToString()
         ),
-        "StartRun": grpc.unary_stream_rpc_method_handler(start_run, None, lambda it: it.SerializeToString()),
+        "StartRun": grpc.unary_stream_rpc_method_handler(
+            start_run, None, lambda message: message.SerializeToString()
+        ),
     }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler("runcontrol.v1.RunControl", handlers)]

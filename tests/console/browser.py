@@ -30,7 +30,7 @@ class Console:
         self.errors = []
         page.on("pageerror", lambda error: error.name == "RpcError" or self.errors.append(error.stack))
         page.on("console", lambda line: "Policy" in line.text and self.errors.append(line.text))
-        page.on("request", lambda it: self.server.http in it.url or self.errors.append(it.url))
+        page.on("request", lambda request: self.server.http in request.url or self.errors.append(request.url))
         self.conversation = page.get_by_role("region", name="Conversation")
         self.texts = self.conversation.locator(".text")
         self.rows = page.get_by_role("treeitem")

@@ -56,7 +56,7 @@ def streamed(http, method, request, **headers):
     return list(unwrap(http.post(method, content=envelope(request), headers=headers).content))
 
 
-@pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda it: it.name)
+@pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
 def test_every_rpc_answers_an_empty_request_as_grpc_does(http, api, method):
     try:
         answer, expected = getattr(api, method.name)(), None
@@ -75,8 +75,8 @@ def test_every_rpc_answers_an_empty_request_as_grpc_does(http, api, method):
 def test_a_stream_gives_the_run_as_json(http, session):
     *responses, end = streamed(http, "StartRun", start(session, "héllo ✓"))
     events = [event for response in responses for event in response["events"]]
-    assert [it["sequence"] for it in events] == [str(it + 1) for it in range(len(events))]
-    assert [it["textDelta"]["text"] for it in events if "textDelta" in it] == ["echo: héllo ✓"]
+    assert [event["sequence"] for event in events] == [str(index + 1) for index in range(len(events))]
+    assert [event["textDelta"]["text"] for event in events if "textDelta" in event] == ["echo: héllo ✓"]
     assert events[-1]["runEnded"]["status"] == "RUN_STATUS_COMPLETED"
     assert end == {}
 
@@ -150,7 +150,7 @@ def test_an_error_has_its_http_status_and_readable_details(http):
         (b'{"reason": [' + b'"",' * 1_000_000, "128 KiB of JSON outside its strings"),
         (b'{"reason": "' + b'\\"' * 1_000_000, "Unterminated string"),
     ],
-    ids=lambda it: it if isinstance(it, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_json_is_refused_with_its_cause(http, body, cause):
     error = http.post("Cancel", content=body).json()
@@ -173,9 +173,9 @@ def test_a_file_that_is_not_base64_is_refused_rather_than_garbled(http, session,
 def test_base64_may_be_wrapped_or_url_safe(http, api, session):
     data = bytes(range(256))
     forms = base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")
-    files = [{"data": it.decode()} for it in forms]
+    files = [{"data": form.decode()} for form in forms]
     http.post("ExecuteRun", json={"start": start(session, "", input={"files": files})})
-    assert [api.blob(session, it.blob_id) for it in api.messages(session)[0].files] == [data, data]
+    assert [api.blob(session, blob.blob_id) for blob in api.messages(session)[0].files] == [data, data]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ DETACHED = {"on_disconnect": rpc.ON_DISCONNECT_CONTINUE}
 
 
 def said(api, session):
-    return [it.text for it in api.messages(session) if it.role == pb.ROLE_USER]
+    return [message.text for message in api.messages(session) if message.role == pb.ROLE_USER]
 
 
 def turns(api, session, *texts):
@@ -356,7 +356,7 @@ def test_a_hidden_tab_gives_up_its_connection_and_catches_up(console, api, sessi
     turns(api, session, "one")
     with page.expect_request("**/Watch"):
         console.open(session)
-    with page.expect_event("requestfailed", lambda it: it.url.endswith("/Watch")):
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/Watch")):
         page.evaluate(switch, True)
     turns(api, session, "two")
     page.evaluate(switch, False)

@@ -5,7 +5,7 @@ from runcontrol_server.commands.ledger import ledger
 
 def ledger_command(*arguments):
     """`runcontrol ledger`, in this process."""
-    return CliRunner().invoke(ledger, [str(it) for it in arguments], catch_exceptions=False)
+    return CliRunner().invoke(ledger, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
 def succeeds(*arguments):

@@ -82,7 +82,9 @@ def populate(connection):
     connection.run("waiting", script(["gate", os.devnull]), run_id="asks")
 
     calls = [_begin(connection, "held", "stopped", hang)]
-    calls += [_begin(connection, "held", it, it, **enqueue, **stays) for it in ("dropped", "queued")]
+    calls += [
+        _begin(connection, "held", run_id, run_id, **enqueue, **stays) for run_id in ("dropped", "queued")
+    ]
     connection.Cancel(session_id="held", run_id="dropped")
     connection.Cancel(session_id="held")
 
@@ -107,8 +109,8 @@ def view(connection, session_id):
     blobs = [
         *session.artifacts,
         *watcher.of("artifact_saved"),
-        *(file for it in watcher.of("run_accepted") for file in it.files),
-        *(it.result_blob for it in watcher.of("tool_result") if it.result_blob.blob_id),
+        *(file for accepted in watcher.of("run_accepted") for file in accepted.files),
+        *(result.result_blob for result in watcher.of("tool_result") if result.result_blob.blob_id),
     ]
     runs = connection.ListRuns(session_id=session_id, include_rewound=True).runs
     return {
@@ -117,13 +119,14 @@ def view(connection, session_id):
         "messages": [*map(MessageToDict, connection.messages(session_id))],
         "events": [*map(MessageToDict, watcher.events)],
         "blobs": {
-            it.blob_id: hashlib.sha256(connection.blob(session_id, it.blob_id)).hexdigest() for it in blobs
+            blob.blob_id: hashlib.sha256(connection.blob(session_id, blob.blob_id)).hexdigest()
+            for blob in blobs
         },
     }
 
 
 def views(connection):
-    return {it: view(connection, it) for it in AT_REST}
+    return {session_id: view(connection, session_id) for session_id in AT_REST}
 
 
 def make(db):

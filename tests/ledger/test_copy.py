@@ -30,13 +30,13 @@ def test_a_backup_of_a_busy_server_is_whole_and_only_copy_refuses_it(db, tmp_pat
         steps = [["tool", "work", 1, ["say", "word"], ["set", "n", 1], ["save", "file", "x"]]] * 5000
         streams = [replica.api.start(new_id(), script(*steps)) for _ in range(3)]
         for number in range(3):
-            seen = [it.until("tool_result").sequence for it in streams]
+            seen = [stream.until("tool_result").sequence for stream in streams]
             backup = tmp_path / f"{number}.db"
             succeeds("backup", backup, "--db", db)
             assert succeeds("verify", "--db", backup).endswith(": 0 problems\n")
         assert succeeds("verify", "--db", db).endswith(": 0 problems\n")
         assert "is being served" in fails("copy", tmp_path / "copy.db", "--db", db)
-        assert all(replica.api.Cancel(session_id=it.session_id).stopped for it in streams)
+        assert all(replica.api.Cancel(session_id=stream.session_id).stopped for stream in streams)
     assert backup.stat().st_mode & 0o777 == 0o600
     with sample.serving(backup) as (restored,):
         for stream, sequence in zip(streams, seen, strict=True):

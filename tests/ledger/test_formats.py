@@ -51,7 +51,7 @@ def test_it_opens_whole_and_its_sessions_go_on(saved, new_ledger):
     with sample.serving(db) as (replica,):
         api = replica.api
         assert sample.views(api) == seen
-        assert [it.session_id for it in api.ListRuns(labels={"team": "a"}).runs] == ["forked", "talk"]
+        assert [run.session_id for run in api.ListRuns(labels={"team": "a"}).runs] == ["forked", "talk"]
 
         assert api.watch("active", "lost").finish().failure.code == "SERVER_LOST"
         assert api.watch("active", "impatient").finish().stop.cause == pb.STOP_CAUSE_DISCONNECTED
@@ -69,7 +69,7 @@ def test_it_opens_whole_and_its_sessions_go_on(saved, new_ledger):
 
         api.Rewind(session_id="talk", to_run_id="undone")
         going_on = api.run("talk", script(["prompt"], ["load", "notes", 0], ["set", "plan", "new"]))
-        records, prompt, loaded = (json.loads(it.value_json) for it in going_on.of("custom"))
+        records, prompt, loaded = (json.loads(event.value_json) for event in going_on.of("custom"))
         assert records == ["first began", "", "second began", "", "undone began", ""]
         shared = {"user:name": "Ada", "app:visits": 1, "app:left": "behind"}
         assert prompt["state"] == {"plan": "paid", "exact": 1.1, **shared}

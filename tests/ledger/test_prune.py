@@ -60,11 +60,11 @@ def test_runs_that_race_with_it_are_unharmed_and_watchers_hear(new_ledger, monke
         watcher = connection.watch("watched")
         watcher.until("run_ended")
 
-        async def wake_first(writer, old):
-            if old.address.session_id == "wakes":
+        async def wake_first(writer, idle):
+            if idle.address.session_id == "wakes":
                 woken.append(connection.start("wakes", script(["say", "up"], ["hang"])))
                 woken[0].until("text_delta")
-            await erase(writer, old)
+            await erase(writer, idle)
 
         with monkeypatch.context() as patch:
             patch.setattr(prune, "_erase", wake_first)
@@ -84,7 +84,7 @@ def test_runs_that_race_with_it_are_unharmed_and_watchers_hear(new_ledger, monke
 
         with ThreadPoolExecutor(4) as pool:
             talks = [pool.submit(converse, f"s{number}") for number in range(4)]
-            while not all(it.done() for it in talks):
+            while not all(talk.done() for talk in talks):
                 succeeds("prune", "--older-than", "0s", "--db", db)
             for talk in talks:
                 talk.result()

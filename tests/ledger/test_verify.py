@@ -50,7 +50,7 @@ def file(original, tmp_path):
     return tmp_path / "ledger.db"
 
 
-@pytest.mark.parametrize(("statement", "finding"), DAMAGE, ids=[it[1] for it in DAMAGE])
+@pytest.mark.parametrize(("statement", "finding"), DAMAGE, ids=[damage[1] for damage in DAMAGE])
 def test_damage_is_found_and_named(file, statement, finding):
     with closing(sqlite3.connect(file)) as connection, connection:
         connection.execute(statement)
@@ -61,7 +61,7 @@ def test_damage_is_found_and_named(file, statement, finding):
 
 def test_all_the_damage_is_reported_on_either_database(db, sql):
     words = "private record", "did not move", "not whole", "lost its content", "no owner"
-    chosen = [it for it in DAMAGE if any(word in it[1] for word in words)]
+    chosen = [damage for damage in DAMAGE if any(word in damage[1] for word in words)]
     for statement, _ in chosen:
         sql(statement)
     sql("DELETE FROM sessions WHERE session_id = 'forked'")

@@ -140,8 +140,8 @@ def _show(session: ledger.Session) -> None:
         ("Head", session.head_run_id),
         ("Changed", describe.when(session.update_time)),
         *(("Queued", run_id) for run_id in session.queued_run_ids),
-        *(("Interrupt", f"{each.id}: {describe.interrupt(each)}") for each in session.open_interrupts),
-        *(("Artifact", describe.blob(each)) for each in session.artifacts),
+        *(("Interrupt", f"{asked.id}: {describe.interrupt(asked)}") for asked in session.open_interrupts),
+        *(("Artifact", describe.blob(blob)) for blob in session.artifacts),
         ("State", session.state_json),
     ]
     for name, value in rows:
@@ -186,5 +186,5 @@ def agents(client: Client, as_json: bool) -> None:
     if as_json:
         _emit_all(hosted)
     else:
-        rows = ([each.name, each.framework, describe.short(each.description, 80)] for each in hosted)
+        rows = ([agent.name, agent.framework, describe.short(agent.description, 80)] for agent in hosted)
         terminal.table(["AGENT", "FRAMEWORK", "DESCRIPTION"], rows)

@@ -27,7 +27,9 @@ SECONDS: dict[str, Any] = {"type": Number(0), "metavar": "SECONDS"}
 
 
 def stack(*decorators: Decorator) -> Decorator:
-    return lambda function: functools.reduce(lambda inner, each: each(inner), reversed(decorators), function)
+    return lambda function: functools.reduce(
+        lambda inner, outer: outer(inner), reversed(decorators), function
+    )
 
 
 def parse_json(text: str) -> Any:

@@ -199,8 +199,8 @@ def resume(
     answers = [
         *map(inputs.approve, approve),
         *map(inputs.deny, deny),
-        *(inputs.approve(*each) for each in edit),
-        *(inputs.answer(*each) for each in answer),
+        *(inputs.approve(interrupt_id, args) for interrupt_id, args in edit),
+        *(inputs.answer(interrupt_id, value) for interrupt_id, value in answer),
         *map(inputs.decline, decline),
     ]
     if not answers:

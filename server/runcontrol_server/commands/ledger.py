@@ -15,7 +15,7 @@ from runcontrol_server.commands.serve import db_option
 from runcontrol_server.contract.errors import StartupError
 
 if TYPE_CHECKING:
-    from runcontrol_server.ledger.admin.connection import Guest
+    from runcontrol_server.ledger.admin.connection import AdminConnection
 
 T = TypeVar("T")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -32,31 +32,31 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _visit(location: str, work: Callable[["Guest"], Awaitable[T]]) -> T:
+def _with_ledger(location: str, work: Callable[["AdminConnection"], Awaitable[T]]) -> T:
     # The ledger's modules are slow to import, and `runcontrol --help` imports this one.
     from google.protobuf.message import DecodeError
 
-    from runcontrol_server.ledger.admin.connection import Guest, SqliteGuest
+    from runcontrol_server.ledger.admin.sqlite import SqliteAdmin
     from runcontrol_server.ledger.database import Conflict, LedgerFailed
     from runcontrol_server.ledger.ledger import is_postgres
 
-    async def visit() -> T:
-        guest: Guest
+    async def connect_and_work() -> T:
+        connection: AdminConnection
         if is_postgres(location):
-            from runcontrol_server.ledger.admin.postgres import PostgresGuest
+            from runcontrol_server.ledger.admin.postgres import PostgresAdmin
 
-            guest = await PostgresGuest.open(location)
+            connection = await PostgresAdmin.open(location)
         else:
-            guest = SqliteGuest(Path(location))
+            connection = SqliteAdmin(Path(location))
         try:
-            return await work(guest)
+            return await work(connection)
         finally:
-            await guest.close()
+            await connection.close()
 
     # The writer logs the error that is reported here.
     logging.getLogger("runcontrol.ledger").addHandler(logging.NullHandler())
     try:
-        return asyncio.run(visit())
+        return asyncio.run(connect_and_work())
     except BrokenPipeError:
         raise  # click ends quietly on this.
     except (StartupError, OSError) as error:
@@ -65,10 +65,10 @@ def _visit(location: str, work: Callable[["Guest"], Awaitable[T]]) -> T:
         raise click.ClickException(terminal.line(f"The ledger failed: {error}")) from None
 
 
-async def _copy(guest: "Guest", target: str) -> None:
+async def _copy(connection: "AdminConnection", target: str) -> None:
     from runcontrol_server.ledger.admin.copy import copy
 
-    copied = await copy(guest, target)
+    copied = await copy(connection, target)
     terminal.say(f"Copied {_count(copied['sessions'], 'session')} with {_count(copied['runs'], 'run')}")
 
 
@@ -90,15 +90,15 @@ def copy(target: str, db: str) -> None:
     or none. Stop the ledger's servers first.
     """
 
-    async def work(guest: "Guest") -> None:
-        if await guest.is_served():
+    async def work(connection: "AdminConnection") -> None:
+        if await connection.is_served():
             raise StartupError(
-                f"{guest.where} is being served, so the copy would fall behind. "
+                f"{connection.where} is being served, so the copy would fall behind. "
                 "Stop its servers first, or take a `runcontrol ledger backup`"
             )
-        await _copy(guest, target)
+        await _copy(connection, target)
 
-    _visit(db, work)
+    _with_ledger(db, work)
 
 
 @ledger.command()
@@ -113,7 +113,7 @@ def backup(file: str, db: str) -> None:
         raise click.BadParameter(
             "a backup is a file. `runcontrol ledger copy` takes a URL", param_hint="FILE"
         )
-    _visit(db, lambda guest: _copy(guest, file))
+    _with_ledger(db, lambda connection: _copy(connection, file))
 
 
 @ledger.command()
@@ -127,12 +127,12 @@ def verify(db: str) -> None:
 
     counts = Counter[str]()
 
-    async def work(guest: "Guest") -> None:
-        async for finding in verify(guest, counts):
+    async def work(connection: "AdminConnection") -> None:
+        async for finding in verify(connection, counts):
             counts["problems"] += 1
             terminal.say(finding)
 
-    _visit(db, work)
+    _with_ledger(db, work)
     checked = ", ".join(_count(counts[f"{noun}s"], noun) for noun in ("session", "run", "event"))
     terminal.say(f"Checked {checked}: {_count(counts['problems'], 'problem')}")
     if counts["problems"]:
@@ -159,15 +159,15 @@ def prune(older_than: float, include_waiting: bool, dry_run: bool, db: str) -> N
 
     counts, verb = Counter[str](), "Would erase" if dry_run else "Erased"
 
-    async def work(guest: "Guest") -> None:
-        async for old in prune(guest, older_than, include_waiting, dry_run):
-            if old.kept:
+    async def work(connection: "AdminConnection") -> None:
+        async for idle in prune(connection, older_than, include_waiting, dry_run):
+            if idle.kept:
                 counts["kept"] += 1
-                terminal.say(f"Kept {old.address}: {old.kept.value}")
+                terminal.say(f"Kept {idle.address}: {idle.kept.value}")
             else:
-                counts.update(erased=1, size=old.size)
-                terminal.say(f"{verb} {old.address}")
+                counts.update(erased=1, size=idle.size)
+                terminal.say(f"{verb} {idle.address}")
 
-    _visit(db, work)
+    _with_ledger(db, work)
     erased = f"{_count(counts['erased'], 'session')} ({counts['size'] / 2**20:,.1f} MiB)"
     terminal.say(f"{verb} {erased} in all; {_count(counts['kept'], 'old session')} kept")

@@ -44,7 +44,7 @@ class _Listing:
         self._head = head
         self._cursor = cursor
         self._backwards = backwards
-        self._words = (
+        self._sql_words = (
             {"direction": "DESC", "beyond": "<"} if backwards else {"direction": "ASC", "beyond": ">"}
         )
 
@@ -53,21 +53,23 @@ class _Listing:
         head, cursor = self._head, self._cursor
         stored_head = bool(head.depth and 0 < head.last_sequence <= cursor.sequence)
         highest = head.depth if stored_head else head.depth - 1
-        loose = await self._loose(stored_head) if not self._backwards or cursor.depth == head.depth else []
-        items = loose[::-1] if self._backwards else []
+        unstored = (
+            await self._unstored(stored_head) if not self._backwards or cursor.depth == head.depth else []
+        )
+        items = unstored[::-1] if self._backwards else []
         low, high = (lowest, min(cursor.depth, highest)) if self._backwards else (cursor.depth, highest)
         while low <= high and len(items) < wanted:
             count = min(wanted - len(items), _RUNS_AT_ONCE, high - low + 1)
             first = high - count + 1 if self._backwards else low
             numbers = await self._ledger.lineage(self._key, head.number, first, first + count - 1)
             rows = await self._ledger.read_runs(
-                "message_index", numbers, self._key, cursor.depth, cursor.position, wanted, **self._words
+                "message_index", numbers, self._key, cursor.depth, cursor.position, wanted, **self._sql_words
             )
             items += [_Item(*row) for row in rows]
             low, high = (low, high - count) if self._backwards else (low + count, high)
-        return items if self._backwards else items + loose
+        return items if self._backwards else items + unstored
 
-    async def _loose(self, stored_head: bool) -> list[_Item]:
+    async def _unstored(self, stored_head: bool) -> list[_Item]:
         """The head's messages that have no rows: all while it is active, or those that a decline adds."""
         head, cursor = self._head, self._cursor
         messages: list[pb.Message] = []
@@ -82,21 +84,21 @@ class _Listing:
         if cursor.depth != head.depth:
             return items
         return [
-            it
-            for it in items
-            if (it.position < cursor.position if self._backwards else it.position > cursor.position)
+            item
+            for item in items
+            if (item.position < cursor.position if self._backwards else item.position > cursor.position)
         ]
 
     async def fetch(self, items: list[_Item]) -> list[pb.Message]:
-        loose = [it.message for it in items if it.message]
-        places = sorted((it.depth, it.position) for it in items if not it.message)
+        unstored = [item.message for item in items if item.message]
+        places = sorted((item.depth, item.position) for item in items if not item.message)
         if not places:
-            return loose
-        numbers = {it.run for it in items}
+            return unstored
+        numbers = {item.run for item in items}
         rows = await self._ledger.read_runs("message_range", numbers, self._key, *places[0], *places[-1])
         ordered = sorted(rows, key=lambda row: (row[0], row[1]), reverse=self._backwards)
         found = [pb.Message.FromString(row[2]) for row in ordered]
-        return loose + found if self._backwards else found + loose
+        return unstored + found if self._backwards else found + unstored
 
 
 async def messages(
@@ -124,10 +126,10 @@ async def messages(
         raise invalid("page_token", "is not one that this list gave")
     listing, most = _Listing(ledger, key, head, cursor, backwards), fields.page_size(request.page_size)
     index = await listing.index(lowest, most + 1)
-    page = index[: fitting([it.size for it in index], most)]
+    page = index[: fitting([item.size for item in index], most)]
     found = await listing.fetch(page)
     # A run's rows begin with the results of the calls declined before it, which belong to the run before.
-    response.messages.extend(it for it in found if request.run_id in ("", it.run_id))
+    response.messages.extend(message for message in found if request.run_id in ("", message.run_id))
     if len(index) > len(page):
         cursor.depth, cursor.position = page[-1].depth, page[-1].position
         response.next_page_token = page_token(kind, *astuple(cursor))

@@ -29,7 +29,9 @@ WRITES = _named("writes.sql")
 REPLICAS = _named("replicas.sql")
 MAINTENANCE = _named("maintenance.sql")
 # Migration N takes a ledger from format N - 1 to format N.
-MIGRATIONS = [it.read_text() for it in sorted((_SQL / "migrations").iterdir(), key=lambda it: it.name)]
+MIGRATIONS = [
+    file.read_text() for file in sorted((_SQL / "migrations").iterdir(), key=lambda file: file.name)
+]
 FORMAT = len(MIGRATIONS)
 
 
@@ -70,6 +72,6 @@ class Database(Protocol):
         """Runs one durable transaction of about `size` bytes. Calls never overlap."""
 
     async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
-        """Keeps the lease and passes on notices, until cancelled. An empty one means some were missed."""
+        """Keeps the lease and passes on notices, until cancelled. An empty notice says some were missed."""
 
     async def close(self) -> None: ...

@@ -37,7 +37,7 @@ def record_of(row: Row) -> stored.RunRecord:
 
 
 def is_postgres(location: str) -> bool:
-    """Otherwise it is a SQLite file. Raises for a location that cannot be opened as either."""
+    """True for a PostgreSQL URL and False for a SQLite file. Raises for a location that is neither."""
     if location.startswith(("postgresql://", "postgres://")):
         if not find_spec("asyncpg"):
             raise StartupError("PostgreSQL needs asyncpg: pip install 'runcontrol[postgres]'")
@@ -111,14 +111,14 @@ class Ledger:
         return [Batch(key, *row) for row in rows], index[taken - 1][1]
 
     async def batches_of_run(self, key: int, record: stored.RunRecord, until: int) -> AsyncIterator[Batch]:
-        """Those that begin no later than the sequence `until`."""
+        """The run's batches that begin no later than the sequence `until`."""
         cursor, reached = -1, record.first_sequence - 1
         while cursor < reached < min(until, record.last_sequence or until):
             cursor = reached
             batches, reached = await self.batches(key, cursor, record.number, until)
             for batch in batches:
                 yield batch
-            # SQLite's short reads never yield, and a long run takes many.
+            # SQLite's short reads never yield, so a long run would block the loop.
             await asyncio.sleep(0)
 
     async def accepted(self, key: int, record: stored.RunRecord) -> pb.RunAccepted:

@@ -64,7 +64,7 @@ class Address:
     def scopes(self) -> tuple[str, str, str]:
         """The session's own scope, its user's and its agent's. Without a user, the second stays empty."""
         shared = (self.tenant, self.agent, self.user_id), (self.tenant, self.agent)
-        user, agent = (msgspec.json.encode(it).decode() for it in shared)
+        user, agent = (msgspec.json.encode(names).decode() for names in shared)
         return str(self.key), user, agent
 
     def scope_of(self, key: str, artifact: bool) -> str:
@@ -91,10 +91,10 @@ class Batch(msgspec.Struct, frozen=True, gc=False):
 def batches_of(address: Address, change: Change) -> list[Batch]:
     return [
         Batch(
-            address.key, it.first, it.first + len(it.body.events) - 1,
-            it.run, it.run_id, it.final, it.body.SerializeToString(),
+            address.key, segment.first, segment.first + len(segment.body.events) - 1,
+            segment.run, segment.run_id, segment.final, segment.body.SerializeToString(),
         )
-        for it in change.segments
+        for segment in change.segments
     ]  # fmt: skip
 
 
@@ -117,7 +117,9 @@ def transaction_of(
 ) -> Transaction:
     key = address.key
     rows: dict[str, list[Row]] = {
-        "insert_batch": [(key, it.first, it.last, it.run, int(it.final), it.data) for it in batches]
+        "insert_batch": [
+            (key, batch.first, batch.last, batch.run, int(batch.final), batch.data) for batch in batches
+        ]
     }
     if new or change.summary_changed:
         values = owner, new_key(), summary.session.last_sequence, summary.SerializeToString()
@@ -128,19 +130,19 @@ def transaction_of(
         else:
             rows["update_session"] = [(key, *values)]
     if change.runs:
-        effects = {it.record.number: it.effects.SerializeToString() for it in change.endings}
+        effects = {ending.record.number: ending.effects.SerializeToString() for ending in change.endings}
         rows["put_run"] = [
-            run_row(address, it, effects.get(number, b"")) for number, it in change.runs.items()
+            run_row(address, record, effects.get(number, b"")) for number, record in change.runs.items()
         ]
         rows["insert_label"] = [
-            (key, it.number, *label) for it in change.accepted for label in it.run.labels.items()
+            (key, record.number, *label) for record in change.accepted for label in record.run.labels.items()
         ]
-        rows["insert_caller"] = [(key, *it) for it in change.callers]
-        rows["delete_callers"] = [(key, it.record.number) for it in change.endings]
+        rows["insert_caller"] = [(key, *caller) for caller in change.callers]
+        rows["delete_callers"] = [(key, ending.record.number) for ending in change.endings]
         rows["insert_message"] = [
-            (key, it.record.number, it.record.depth, *message)
-            for it in change.endings
-            for message in enumerate(it.messages)
+            (key, ending.record.number, ending.record.depth, *message)
+            for ending in change.endings
+            for message in enumerate(ending.messages)
         ]
     if change.moves:
         rows["move_run"] = [(key, run, IN_CONVERSATION if live else REWOUND) for run, live in change.moves]
@@ -148,32 +150,34 @@ def transaction_of(
     if change.writes:
         rows["insert_write"] = [
             (
-                address.scope_of(it.key, it.artifact), (ARTIFACT if it.artifact else STATE) + it.key.encode(),
-                key, it.run, it.blob_id, it.value,
+                address.scope_of(write.key, write.artifact),
+                (ARTIFACT if write.artifact else STATE) + write.key.encode(),
+                key, write.run, write.blob_id, write.value,
             )
-            for it in change.writes
+            for write in change.writes
         ]  # fmt: skip
     if change.records:
-        rows["insert_record"] = [(key, *it) for it in change.records]
+        rows["insert_record"] = [(key, *record) for record in change.records]
     if change.blobs:
         # The last part is always short, so a reader can tell a whole blob from one deleted under it.
         rows["insert_blob"] = [
             (
-                address.scope_of(it.artifact_name, True), it.blob_id, part, key, it.run,
-                memoryview(it.data)[part * BLOB_PART : (part + 1) * BLOB_PART],
+                address.scope_of(blob.artifact_name, True), blob.blob_id, part, key, blob.run,
+                memoryview(blob.data)[part * BLOB_PART : (part + 1) * BLOB_PART],
             )
-            for it in change.blobs
-            for part in range(len(it.data) // BLOB_PART + 1)
+            for blob in change.blobs
+            for part in range(len(blob.data) // BLOB_PART + 1)
         ]  # fmt: skip
     if change.receipts:
-        rows["insert_receipt"] = [(key, *it) for it in change.receipts]
+        rows["insert_receipt"] = [(key, *receipt) for receipt in change.receipts]
     return Transaction(rows, change.size + 64 * len(change.moves), [address.topic] if batches else [])
 
 
 def deletion_of(address: Address, last_sequence: int) -> Transaction:
     key = address.key
     rows: dict[str, list[Row]] = {
-        # It is deleted with the rest, but conflicts with a run that another replica has just started.
+        # This empty batch is deleted with the rest. It makes the deletion conflict with a run that another
+        # replica has just started.
         "insert_batch": [(key, last_sequence + 1, last_sequence + 1, 0, 0, b"")],
         "delete_session": [(key,)],
         "delete_writes": [(key, address.scopes[0])],

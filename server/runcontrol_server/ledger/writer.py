@@ -25,12 +25,15 @@ class Transaction:
     # Parameters by the name of their statement.
     rows: dict[str, list[Row]]
     size: int = 0
-    # Words for the other replicas: a session's topic, or the name of a replica that has mail.
+    # What the other replicas are notified of: a session's topic, or a replica that has a message to read.
     notices: list[str] = field(default_factory=list)
 
 
 class Source(Protocol):
-    """It is asked for its transaction at the last moment, so it never has two under way."""
+    """Something with changes to store, such as a session.
+
+    The writer takes its transaction just before a commit, so it never has two under way.
+    """
 
     def take(self) -> Transaction | None: ...
 
@@ -38,7 +41,7 @@ class Source(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class _Single:
+class _OneTransaction:
     transaction: Transaction
     result: asyncio.Future[None]
 
@@ -53,7 +56,8 @@ class _Single:
 class Writer:
     def __init__(self, database: Database) -> None:
         self.throttle: Callable[[bool], None] = lambda paused: None
-        # Of the latest ones, in seconds. The others waited for the loop as well as for the disk.
+        # The shortest of the latest commits, in seconds. It is the best measure of the disk, since the
+        # longer ones also waited for the loop.
         self.fastest_commit = 0.0
         self._database = database
         self._ready: dict[Source, None] = {}
@@ -65,7 +69,7 @@ class Writer:
 
     @property
     def sources(self) -> int:
-        """How many are in a commit, or wait for one."""
+        """The number of sources that are in a commit, or wait for one."""
         return len(self._ready) + self._committing
 
     def submit(self, source: Source, size: int = 0) -> None:
@@ -78,7 +82,7 @@ class Writer:
             self._task = spawn(self._drain())
 
     async def write(self, transaction: Transaction) -> None:
-        single = _Single(transaction, asyncio.get_running_loop().create_future())
+        single = _OneTransaction(transaction, asyncio.get_running_loop().create_future())
         self.submit(single)
         await single.result
 
@@ -104,8 +108,8 @@ class Writer:
     async def _commit(self, group: list[tuple[Source, Transaction]]) -> None:
         rows: dict[str, list[Row]] = {}
         for _, transaction in group:
-            for name, some in transaction.rows.items():
-                rows.setdefault(name, []).extend(some)
+            for name, parameters in transaction.rows.items():
+                rows.setdefault(name, []).extend(parameters)
         if self._database.shared:
             notices = [notice for _, transaction in group for notice in transaction.notices]
             rows["notify"] = [

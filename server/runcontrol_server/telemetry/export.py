@@ -23,11 +23,11 @@ def _without_exception_text(span: ReadableSpan) -> ReadableSpan:
         return span
     events = [
         Event(
-            it.name,
-            {key: value for key, value in (it.attributes or {}).items() if key not in _EXCEPTION_TEXT},
-            it.timestamp,
+            event.name,
+            {key: value for key, value in (event.attributes or {}).items() if key not in _EXCEPTION_TEXT},
+            event.timestamp,
         )
-        for it in span.events
+        for event in span.events
     ]
     return ReadableSpan(
         span.name, span.context, span.parent, span.resource, span.attributes, events, span.links, span.kind,
@@ -36,14 +36,14 @@ def _without_exception_text(span: ReadableSpan) -> ReadableSpan:
     )  # fmt: skip
 
 
-class _DiscreetExporter(OTLPSpanExporter):
+class _RedactingExporter(OTLPSpanExporter):
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         return super().export([_without_exception_text(span) for span in spans])
 
 
 def pipeline(endpoint: str) -> tuple[TracerProvider, BatchSpanProcessor]:
     url = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
-    exporter = (OTLPSpanExporter if logs.shows_content() else _DiscreetExporter)(url)
+    exporter = (OTLPSpanExporter if logs.shows_content() else _RedactingExporter)(url)
     processor = BatchSpanProcessor(exporter, schedule_delay_millis=_DELAY_MILLISECONDS)
     service = OTELResourceDetector().detect().attributes.get(SERVICE_NAME, "runcontrol")
     resource = Resource.create({SERVICE_NAME: service, "process.pid": os.getpid()})

@@ -20,8 +20,8 @@ log = logging.getLogger("runcontrol")
 
 # The options reach the workers through the environment.
 _FORMAT, _LEVEL, _CONTENT = "RUNCONTROL_LOG_FORMAT", "RUNCONTROL_LOG_LEVEL", "RUNCONTROL_LOG_CONTENT"
-# These loggers say nothing of a run's content.
-_DISCREET = "runcontrol", "opentelemetry.exporter"
+# These loggers never log a run's content, so their messages are not masked.
+_WITHOUT_CONTENT = "runcontrol", "opentelemetry.exporter"
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _LONGEST = 32 * 1024
 _UNFORMATTABLE = "A log record could not be written"
@@ -35,7 +35,9 @@ def shows_content() -> bool:
 
 
 def _calling_code(wanted: Callable[[CodeType], bool]) -> CodeType | None:
-    return next((it.f_code for it, _ in traceback.walk_stack(sys._getframe(1)) if wanted(it.f_code)), None)
+    return next(
+        (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)) if wanted(frame.f_code)), None
+    )
 
 
 def _short(text: str) -> str:
@@ -45,7 +47,11 @@ def _short(text: str) -> str:
 
 def _escaped(text: str) -> str:
     """No line break or terminal control gets through."""
-    return text if text.isprintable() else "".join(it if it.isprintable() else repr(it)[1:-1] for it in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    )
 
 
 class _Formatter(logging.Formatter):
@@ -64,7 +70,7 @@ class _Formatter(logging.Formatter):
 
     def _fields(self, record: logging.LogRecord) -> dict[str, Any]:
         # What the agent's own code logs is its author's choice. A library logs whatever passes through it.
-        whole = self._content or record.name.startswith(_DISCREET) or not _from_library(record)
+        whole = self._content or record.name.startswith(_WITHOUT_CONTENT) or not _from_library(record)
         fields: dict[str, Any] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
@@ -92,7 +98,9 @@ def _literal_message(record: logging.LogRecord) -> str:
     if record.name == "asyncio":
         # Its messages are put together far from the call, and start with their fixed part.
         return f"{re.split(r'[^A-Za-z ]', str(record.msg), maxsplit=1)[0].strip()} {redaction.MASK}"
-    code = _calling_code(lambda it: (it.co_filename, it.co_name) == (record.pathname, record.funcName))
+    code = _calling_code(
+        lambda caller: (caller.co_filename, caller.co_name) == (record.pathname, record.funcName)
+    )
     return redaction.literal_part(record.getMessage(), code)
 
 
@@ -106,7 +114,9 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
 def _log_warning(message: Warning | str, category: type[Warning], filename: str, line: int, *_: Any) -> None:
     text = str(message)
     if not shows_content():
-        code = _calling_code(lambda it: it.co_filename != __file__ and "warnings.py" not in it.co_filename)
+        code = _calling_code(
+            lambda caller: caller.co_filename != __file__ and "warnings.py" not in caller.co_filename
+        )
         text = redaction.literal_part(text, code)
     log.warning("%s: %s", category.__name__, text, extra={"source": f"{filename}:{line}"})
 

@@ -14,7 +14,7 @@ from types import CodeType, TracebackType
 MASK = "[...]"
 _LONGEST = 4000
 _MOST_EXCEPTIONS = 20
-# From these instructions, these exceptions name only types, attributes and modules.
+# When one of `_OPERATIONS` raises one of these, its text names only types, attributes and modules.
 _ABOUT_CODE = (
     AttributeError, ImportError, IndexError, ModuleNotFoundError, NameError, TypeError,
     UnboundLocalError, ZeroDivisionError,
@@ -29,12 +29,17 @@ _PLACEHOLDER = re.compile(r"%(?:\(\w+\))?[-#0 +.\d]*[sdrfgx]|\{[\w!:.]*\}")
 def literal_part(text: str, code: CodeType | None) -> str:
     """Only phrases count as written in the code, since a single word there may be a password."""
     text = text[:_LONGEST]
-    constants = [it for it in code.co_consts if isinstance(it, str)] if code else []
-    phrases = {part for it in constants for part in _PLACEHOLDER.split(it) if " " in part and part.strip()}
+    constants = [value for value in code.co_consts if isinstance(value, str)] if code else []
+    phrases = {
+        part
+        for constant in constants
+        for part in _PLACEHOLDER.split(constant)
+        if " " in part and part.strip()
+    }
     known = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
     pieces = re.split(f"({known})", text) if known else [text]
     # What the pattern matched is at the odd positions.
-    return "".join(it if index % 2 or not it else MASK for index, it in enumerate(pieces))
+    return "".join(piece if index % 2 or not piece else MASK for index, piece in enumerate(pieces))
 
 
 def _is_about_code(error: BaseException, text: str, origin: TracebackType) -> bool:

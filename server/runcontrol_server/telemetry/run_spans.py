@@ -32,10 +32,10 @@ class RunSpans:
         self._provider, self._processor = export.pipeline(endpoint)
         self._tracer = self._provider.get_tracer(_SCOPE.name)
 
-    def begin(self, callers: Mapping[str, str]) -> Mapping[str, str]:
-        # This one is never ended. It gives the ids and the sampler's decision.
-        span = self._tracer.start_span("run", _W3C.extract(callers), trace.SpanKind.SERVER)
-        carrier = {_CALLER: callers.get("traceparent", "")}
+    def begin(self, callers_context: Mapping[str, str]) -> Mapping[str, str]:
+        # This span is never ended or sent. It only provides the ids and the sampler's decision.
+        span = self._tracer.start_span("run", _W3C.extract(callers_context), trace.SpanKind.SERVER)
+        carrier = {_CALLER: callers_context.get("traceparent", "")}
         _W3C.inject(carrier, trace.set_span_in_context(span))
         return carrier
 
@@ -43,7 +43,9 @@ class RunSpans:
         run, carrier = record.run, dict(record.trace)
         if _CALLER not in carrier or not (own := _span_context(carrier)).trace_flags.sampled:
             return
-        attributes: dict[str, Any] = {f"runcontrol.{key}": it for key, it in facts.of(tenant, run).items()}
+        attributes: dict[str, Any] = {
+            f"runcontrol.{key}": value for key, value in facts.of(tenant, run).items()
+        }
         attributes["runcontrol.input_tokens"] = run.usage.input_tokens
         attributes["runcontrol.output_tokens"] = run.usage.output_tokens
         started = [Event("started", timestamp=run.start_time.ToNanoseconds())] if record.depth else []

@@ -14,9 +14,9 @@ from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import events, request
 from runcontrol_server.edges.agui.exchange import Exchange
 from runcontrol_server.edges.agui.thread import Thread
-from runcontrol_server.edges.common.calls import refusal
+from runcontrol_server.edges.common.errors import refusal
+from runcontrol_server.edges.http.authentication import caller_of
 from runcontrol_server.edges.http.errors import error_response
-from runcontrol_server.edges.http.guard import caller_of
 
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream"),
@@ -70,7 +70,7 @@ class AgUiEndpoint:
         stream, caller, name = _EventStream(send), caller_of(scope), scope["path_params"]["agent"]
         try:
             agents = (await self._service.list_agents(api.ListAgentsRequest(), caller)).agents
-            if not (agent := next((it for it in agents if it.name == name), None)):
+            if not (agent := next((hosted for hosted in agents if hosted.name == name), None)):
                 raise Refused("AGENT_NOT_FOUND", f"There is no agent {name!r}")
             input = request.parse(body)
             await Exchange(Thread(self._service, caller, input.thread_id), agent, input, stream.send).run()

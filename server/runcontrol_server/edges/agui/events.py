@@ -10,7 +10,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.reports import CLIENT_TOOL
-from runcontrol_server.edges.agui.messages import Ids, blob_fields, tool_message
+from runcontrol_server.edges.agui.messages import MessageIds, blob_fields, tool_message
 from runcontrol_server.edges.agui.state import SharedState
 
 
@@ -20,13 +20,13 @@ class Translator:
     def __init__(self, run_id: str, state: SharedState, calls: dict[str, bool]) -> None:
         self.ended = pb.Run()
         # Whether the events leave the client with wrong messages, which only a snapshot can correct.
-        self.misleading = False
+        self.needs_snapshot = False
         self._run_id = run_id
         self._state = state
         self._calls = calls
-        self._ids = Ids()
+        self._ids = MessageIds()
         # Each open message: whether it is reasoning, and its text so far.
-        self._speaking: dict[str, tuple[bool, list[str]]] = {}
+        self._open_messages: dict[str, tuple[bool, list[str]]] = {}
 
     def translate(self, events: Iterable[pb.Event]) -> list[ag.Event]:
         translated: list[ag.Event] = []
@@ -43,8 +43,8 @@ class Translator:
         first, text = deltas[0], "".join(delta.text for delta in deltas)
         id = first.message_id
         events: list[ag.Event] = []
-        if id not in self._speaking:
-            self._speaking[id] = first.reasoning, []
+        if id not in self._open_messages:
+            self._open_messages[id] = first.reasoning, []
             if first.reasoning:
                 events += [
                     ag.ReasoningStartEvent(message_id=id),
@@ -54,7 +54,7 @@ class Translator:
                 events.append(
                     ag.TextMessageStartEvent(message_id=id, role="assistant", name=first.author or None)
                 )
-        self._speaking[id][1].append(text)
+        self._open_messages[id][1].append(text)
         content = ag.ReasoningMessageContentEvent if first.reasoning else ag.TextMessageContentEvent
         return [*events, content(message_id=id, delta=text)]
 
@@ -80,8 +80,8 @@ class Translator:
 
     def _message_ended(self, ended: pb.MessageEnded) -> list[ag.Event]:
         id = ended.message_id
-        reasoning, pieces = self._speaking.pop(id)
-        self.misleading |= ended.HasField("text") and ended.text != "".join(pieces)
+        reasoning, pieces = self._open_messages.pop(id)
+        self.needs_snapshot |= ended.HasField("text") and ended.text != "".join(pieces)
         if reasoning:
             return [ag.ReasoningMessageEndEvent(message_id=id), ag.ReasoningEndEvent(message_id=id)]
         return [ag.TextMessageEndEvent(message_id=id)]
@@ -92,7 +92,7 @@ class Translator:
         if self._calls.get(id):
             return []
         # Some models use an id again, and the client takes that for more of the earlier call.
-        self.misleading |= id in self._calls
+        self.needs_snapshot |= id in self._calls
         self._calls[id] = True
         parent = self._ids.call(self._run_id, call)
         return [
@@ -102,18 +102,18 @@ class Translator:
         ]
 
     def _result(self, result: pb.ToolResult) -> list[ag.Event]:
-        it = tool_message(self._ids.result(self._run_id, result), result)
+        message = tool_message(self._ids.result(self._run_id, result), result)
         # The client gave this result itself.
-        if not self._calls.get(it.tool_call_id):
+        if not self._calls.get(message.tool_call_id):
             return []
-        self._calls[it.tool_call_id] = False
+        self._calls[message.tool_call_id] = False
         return [
             ag.ToolCallResultEvent(
-                message_id=it.id,
-                tool_call_id=it.tool_call_id,
-                content=it.content,
+                message_id=message.id,
+                tool_call_id=message.tool_call_id,
+                content=message.content,
                 role="tool",
-                metadata=it.metadata,
+                metadata=message.metadata,
             )
         ]
 
@@ -140,20 +140,23 @@ def refused(error: Refused) -> ag.Event:
 def finished(input: ag.RunAgentInput, runs: Sequence[pb.Run], waiting: Sequence[pb.Interrupt]) -> ag.Event:
     """How the last of the streamed `runs` ended, unless the thread is `waiting`."""
     run = runs[-1] if runs else pb.Run()
-    read, written = sum(it.usage.input_tokens for it in runs), sum(it.usage.output_tokens for it in runs)
+    read, written = (
+        sum(ended.usage.input_tokens for ended in runs),
+        sum(ended.usage.output_tokens for ended in runs),
+    )
     tokens = ag.TokenUsage(input_tokens=read, output_tokens=written, total_tokens=read + written)
     usage = [tokens] if read or written else None
     if run.status == pb.RUN_STATUS_FAILED and not waiting:
         return ag.RunErrorEvent(code=run.failure.code, message=run.failure.message, usage=usage)
     event = ag.RunFinishedEvent(thread_id=input.thread_id, run_id=input.run_id, usage=usage)
-    if interrupts := [_interrupt(it) for it in waiting if it.reason != CLIENT_TOOL]:
+    if interrupts := [_interrupt(interrupt) for interrupt in waiting if interrupt.reason != CLIENT_TOOL]:
         event.outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
     elif run.status == pb.RUN_STATUS_CANCELLED and not waiting:
         event.outcome = ag.RunFinishedCancelledOutcome()
         cause = pb.StopCause.Name(run.stop.cause).removeprefix("STOP_CAUSE_")
         event.metadata = {"runcontrol": {"cause": cause, "reason": run.stop.reason}}
     else:
-        pending = [it.tool_call.tool_call_id for it in waiting]
+        pending = [interrupt.tool_call.tool_call_id for interrupt in waiting]
         event.outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
         event.result = jsontext.loads(run.output_json)
     return event

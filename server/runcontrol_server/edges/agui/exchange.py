@@ -20,7 +20,7 @@ from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.agui import events, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
 from runcontrol_server.edges.agui.thread import Thread
-from runcontrol_server.edges.agui.transcript import Standing, Transcript
+from runcontrol_server.edges.agui.transcript import ClientTranscript, Comparison
 from runcontrol_server.rules import admission, resume
 
 # Takes the events that are ready. None at all is a heartbeat.
@@ -29,7 +29,7 @@ Send = Callable[[list[ag.Event]], Awaitable[None]]
 
 def _resume_id(entries: list[pb.ResumeEntry]) -> str:
     """An interrupt is answered once, so its id finds the run again whatever `runId` a repeat has."""
-    ids = jsontext.dumps([it.interrupt_id for it in entries])
+    ids = jsontext.dumps([entry.interrupt_id for entry in entries])
     return f"resume-{hashlib.sha256(ids.encode()).hexdigest()[:24]}"
 
 
@@ -39,14 +39,14 @@ class Exchange:
         self._agent = agent
         self._input = input
         self._send = send
-        self._transcript = Transcript(thread, input)
+        self._transcript = ClientTranscript(thread, input)
         self._state = state.SharedState()
-        self._standing = Standing()
+        self._comparison = Comparison()
         self._state_json: str | None = None
         # Events that are held back until the next run is accepted.
         self._opening: list[ag.Event] = []
         self._runs: list[pb.Run] = []
-        self._misled = False
+        self._needs_snapshot = False
 
     async def run(self) -> None:
         """Raises `Refused`, before or after it has sent events."""
@@ -55,46 +55,48 @@ class Exchange:
         if (
             thread.session.active_run_id not in ("", input.run_id)
             and self._transcript.ends_with_user
-            and not (self._standing.replaced or (input.resume and not self._standing.unsent))
+            and not (self._comparison.replaced or (input.resume and not self._comparison.unsent))
             and await thread.wait_if_stopping()
         ):
             await self._compare()
-        standing = self._standing
-        if not standing.replaced and await self._answer():
+        comparison = self._comparison
+        if not comparison.replaced and await self._answer():
             return
-        while standing.unsent and (not self._runs or _gives_way(self._runs[-1])):
-            await self._say()
+        while comparison.unsent and (not self._runs or _lets_next_run(self._runs[-1])):
+            await self._run_next_message()
         if self._runs:
             await self._finish()
-        elif run_id := input.run_id if standing.repeated == input.run_id else thread.session.active_run_id:
+        elif run_id := input.run_id if comparison.repeated == input.run_id else thread.session.active_run_id:
             await self._replay(run_id, thread.watch(run_id))
         else:
-            await self._send([events.started(input, ""), *await self._how_it_stands()])
+            await self._send([events.started(input, ""), *await self._closing_events()])
 
     async def _compare(self) -> None:
         await self._thread.load()
         if self._thread.exists:
             admission.check_session(self._thread.session, api.StartRunRequest(agent=self._agent.name))
-        self._standing = await self._transcript.compare()
+        self._comparison = await self._transcript.compare()
 
     async def _answer(self) -> bool:
         """Runs the request's resume and front-end results, if any. True if it was a repeat, now replayed."""
-        thread, unsent = self._thread, self._standing.unsent
+        thread, unsent = self._thread, self._comparison.unsent
         entries = request.resume_entries(self._input)
         answers = request.tool_answers(self._input.messages, thread.pending_calls)
         results = [
-            request.resolved(it.id, request.tool_payload(answers[it.id]))
-            if it.id in answers
-            else request.cancelled(it.id)
-            for it in thread.pending_calls
-            if it.id in answers or unsent
+            request.resolved(call.id, request.tool_payload(answers[call.id]))
+            if call.id in answers
+            else request.cancelled(call.id)
+            for call in thread.pending_calls
+            if call.id in answers or unsent
         ]
         if entries:
             earlier = await thread.run(_resume_id(entries))
             try:
                 if earlier is None:
-                    named = {it.interrupt_id for it in entries}
-                    await self._resume(entries, [it for it in results if it.interrupt_id not in named])
+                    named = {entry.interrupt_id for entry in entries}
+                    await self._resume(
+                        entries, [result for result in results if result.interrupt_id not in named]
+                    )
                     return False
                 if earlier.rewound or unsent or answers:
                     raise resume.not_open(entries[0].interrupt_id, once_open=True)
@@ -117,17 +119,17 @@ class Exchange:
 
     async def _resume_again(self, run_id: str, entries: list[pb.ResumeEntry]) -> None:
         """Joins the run if the answers are the same. The rest of its input depended on when it was sent."""
-        accepted, named = await self._thread.accepted(run_id), {it.interrupt_id for it in entries}
+        accepted, named = await self._thread.accepted(run_id), {entry.interrupt_id for entry in entries}
         input = pb.Input(
-            resume=[*entries, *(it for it in accepted.resume if it.interrupt_id not in named)],
+            resume=[*entries, *(entry for entry in accepted.resume if entry.interrupt_id not in named)],
             state_json=accepted.state_json,
             tools=accepted.tools,
         )
         await self._replay(run_id, self._thread.start(api.StartRunRequest(run_id=run_id, input=input)))
 
-    async def _say(self) -> None:
+    async def _run_next_message(self) -> None:
         """Runs the first unsent message."""
-        thread, message, run_id = self._thread, self._standing.unsent[0], self._input.run_id
+        thread, message, run_id = self._thread, self._comparison.unsent[0], self._input.run_id
         input = pb.Input(
             message_id=message.id, text=request.text_of(message), files=await thread.files(message)
         )
@@ -135,9 +137,9 @@ class Exchange:
             self._opening.append(warning("PART_SKIPPED", "Files at a URL or a model provider are not read"))
         if self._runs:
             await thread.load()
-        if namesake := await thread.run(run_id):
+        if same_id := await thread.run(run_id):
             # A late copy of a request must not undo the edit or rewind that came after it.
-            if namesake.rewound and not request.wants_regeneration(self._input):
+            if same_id.rewound and not request.wants_regeneration(self._input):
                 accepted = await thread.accepted(run_id)
                 if (accepted.message_id, accepted.text) == (input.message_id, input.text):
                     raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} has been rewound since")
@@ -146,12 +148,12 @@ class Exchange:
             api.StartRunRequest(
                 run_id=run_id,
                 input=input,
-                replace_run_id="" if self._runs else self._standing.replaced,
+                replace_run_id="" if self._runs else self._comparison.replaced,
                 # The transcript was compared with this conversation, and no other.
                 expected_head_run_id=self._runs[-1].run_id if self._runs else thread.session.head_run_id,
             )
         )
-        self._standing.unsent.pop(0)
+        self._comparison.unsent.pop(0)
 
     async def _start(self, asked: api.StartRunRequest) -> None:
         if self._state_json is None:
@@ -160,19 +162,19 @@ class Exchange:
         asked.input.state_json = "" if self._runs else self._state_json
         if self._agent.client_tools:
             asked.input.tools.extend(map(request.client_tool, self._input.tools or []))
-        if not self._standing.bare:
+        if not self._comparison.keeps_no_copy:
             asked.labels.update(
-                self._transcript.label(self._standing.unsent[0 if asked.input.resume else 1 :])
+                self._transcript.label(self._comparison.unsent[0 if asked.input.resume else 1 :])
             )
         await self._relay(asked.run_id, self._thread.start(asked), bool(asked.replace_run_id))
 
     async def _prepare(self) -> str:
         """Brings the client up to date for the first run, and gives that run's `state_json`."""
-        thread, standing, opening = self._thread, self._standing, self._opening
-        if standing.correction is not None:
-            opening += await self._transcript.restate(standing.correction, standing.unsent)
-        values, warnings = await state.for_run(thread, self._input, standing)
-        if not standing.replaced:
+        thread, comparison, opening = self._thread, self._comparison, self._opening
+        if comparison.correction is not None:
+            opening += await self._transcript.restate(comparison.correction, comparison.unsent)
+        values, warnings = await state.for_run(thread, self._input, comparison)
+        if not comparison.replaced:
             opening.append(self._state.snapshot(thread.state | values))
         opening += [warning("STATE_IGNORED", message) for message in warnings]
         if self._input.tools and not self._agent.client_tools:
@@ -187,54 +189,61 @@ class Exchange:
         self, run_id: str, responses: AsyncGenerator[bytes, None], rewinds: bool = False
     ) -> None:
         thread, opening = self._thread, self._opening
-        gated = {
-            it.tool_call.tool_call_id for it in thread.session.open_interrupts if it.reason != CLIENT_TOOL
+        awaiting_approval = {
+            interrupt.tool_call.tool_call_id
+            for interrupt in thread.session.open_interrupts
+            if interrupt.reason != CLIENT_TOOL
         }
-        translator = Translator(run_id, self._state, self._transcript.calls() | dict.fromkeys(gated, True))
+        translator = Translator(
+            run_id, self._state, self._transcript.calls() | dict.fromkeys(awaiting_approval, True)
+        )
         start = [] if self._runs else [events.started(self._input, run_id)]
         async with aclosing(responses):
             async for response in responses:
                 batch = api.WatchResponse.FromString(response).events
-                if rewinds and any(it.HasField("run_started") for it in batch):
+                if rewinds and any(event.HasField("run_started") for event in batch):
                     await thread.load()
                     opening.append(self._state.snapshot(thread.state))
                 await self._send([*start, *opening, *translator.translate(batch)])
                 del start[:], opening[:]
         self._runs.append(translator.ended)
-        self._misled |= translator.misleading
+        self._needs_snapshot |= translator.needs_snapshot
 
     async def _replay(self, run_id: str, responses: AsyncGenerator[bytes, None]) -> None:
         """Takes the client back to the run's start, since it may hold a part of the run, and streams it."""
         thread = self._thread
         entries = self._transcript.entries(await thread.conversation())
-        before = takewhile(lambda it: it.source.run_id != run_id or it.message.role == "user", entries)
+        before = takewhile(
+            lambda entry: entry.source.run_id != run_id or entry.message.role == "user", entries
+        )
         self._opening += await self._transcript.restate(list(before), [])
         self._opening.append(self._state.snapshot(thread.state))
-        # Any that are open came later, and are no business of this run.
+        # Any open interrupts were raised after this run began, so they must not hide its tool calls.
         del thread.session.open_interrupts[:]
         await self._relay(run_id, responses)
         await thread.load()
-        await self._send(await self._how_it_stands())
+        await self._send(await self._closing_events())
 
     async def _finish(self) -> None:
         run = self._runs[-1]
-        if self._misled or run.stop.rewind or len(self._runs) > 1 or self._standing.unsent:
+        if self._needs_snapshot or run.stop.rewind or len(self._runs) > 1 or self._comparison.unsent:
             await self._thread.load()
-            await self._send(await self._how_it_stands())
+            await self._send(await self._closing_events())
         else:
             await self._send([events.finished(self._input, self._runs, run.interrupts)])
 
-    async def _how_it_stands(self) -> list[ag.Event]:
+    async def _closing_events(self) -> list[ag.Event]:
+        """Snapshots of the thread as it is now, and the event that ends the stream."""
         transcript, thread = self._transcript, self._thread
         entries = transcript.entries(await thread.conversation())
-        closing = await transcript.restate(entries, self._standing.unsent, afresh=self._misled)
+        closing = await transcript.restate(entries, self._comparison.unsent, afresh=self._needs_snapshot)
         if thread.exists:
             closing.append(self._state.snapshot(thread.state))
-        if self._standing.unsent:
+        if self._comparison.unsent:
             closing.append(warning("MESSAGE_NOT_RUN", "The run before it did not complete. Send it again"))
         return [*closing, events.finished(self._input, self._runs, thread.session.open_interrupts)]
 
 
-def _gives_way(run: pb.Run) -> bool:
+def _lets_next_run(run: pb.Run) -> bool:
     """Whether the request's next message may follow this run."""
     return run.status == pb.RUN_STATUS_COMPLETED or run.stop.cause == pb.STOP_CAUSE_DECLINED

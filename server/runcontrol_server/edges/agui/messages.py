@@ -18,7 +18,7 @@ _PARTS: Final[dict[str, type[MediaPart]]] = {
 }
 
 
-class Ids:
+class MessageIds:
     """Events carry no message id for a call or a result, so each gets a message named for its call."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ def with_files(message: pb.Message, data: Mapping[str, bytes]) -> list[ag.Conten
     return parts
 
 
-def render(message: pb.Message, ids: Ids) -> list[ag.Message]:
+def render(message: pb.Message, ids: MessageIds) -> list[ag.Message]:
     """Without a user's files."""
     if message.role == pb.ROLE_USER:
         return [ag.UserMessage(id=ids.unique(message.message_id), content=user_text(message))]

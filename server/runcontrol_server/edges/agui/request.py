@@ -18,7 +18,7 @@ MediaPart = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
 
 
 def parse(body: bytes) -> ag.RunAgentInput:
-    # Decoding holds the loop for as long as there are values, and these marks bound their number.
+    # Decoding blocks the loop for a time that grows with the number of values, which these marks bound.
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.AGUI_MARKS:
         raise invalid("body", f"has over {limits.AGUI_MARKS} commas and opening brackets")
     try:
@@ -35,7 +35,9 @@ def parse(body: bytes) -> ag.RunAgentInput:
         input = ag.RunAgentInput.model_validate(value)
     except ValidationError as error:
         # Each member of a union has an error, and the one that got furthest is the one that was meant.
-        cause = max(error.errors(include_input=False, include_url=False), key=lambda it: len(it["loc"]))
+        cause = max(
+            error.errors(include_input=False, include_url=False), key=lambda problem: len(problem["loc"])
+        )
         path = ".".join(str(step) for step in cause["loc"] if "[" not in str(step))
         raise invalid(path or "body", f"is not valid: {cause['msg']}") from None
     fields.required("threadId", input.thread_id)
@@ -112,14 +114,16 @@ def cancelled(interrupt_id: str) -> pb.ResumeEntry:
 def resume_entries(input: ag.RunAgentInput) -> list[pb.ResumeEntry]:
     """In a fixed order, so that a repeated resume is the same request."""
     return [
-        resolved(it.interrupt_id, it.payload) if it.status == "resolved" else cancelled(it.interrupt_id)
-        for it in sorted(input.resume or [], key=lambda it: it.interrupt_id)
+        resolved(entry.interrupt_id, entry.payload)
+        if entry.status == "resolved"
+        else cancelled(entry.interrupt_id)
+        for entry in sorted(input.resume or [], key=lambda entry: entry.interrupt_id)
     ]
 
 
 def tool_answers(messages: Sequence[ag.Message], waiting: list[pb.Interrupt]) -> dict[str, ag.ToolMessage]:
     """The results that the client gives for front-end calls, by the id of each call's interrupt."""
-    calls = {it.tool_call.tool_call_id: it.id for it in waiting}
+    calls = {interrupt.tool_call.tool_call_id: interrupt.id for interrupt in waiting}
     answers = {}
     for message in reversed(messages):
         if not calls:

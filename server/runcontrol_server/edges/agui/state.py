@@ -9,7 +9,7 @@ from ag_ui import core as ag
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext
 from runcontrol_server.edges.agui.thread import Thread
-from runcontrol_server.edges.agui.transcript import Standing
+from runcontrol_server.edges.agui.transcript import Comparison
 
 # The state key in which the agent finds the input's `context`. The client's state does not show it.
 CONTEXT: Final = "agui_context"
@@ -32,30 +32,33 @@ def _changes(given: Mapping[str, Any], current: Mapping[str, str]) -> dict[str, 
 
 
 async def for_run(
-    thread: Thread, input: ag.RunAgentInput, standing: Standing
+    thread: Thread, input: ag.RunAgentInput, comparison: Comparison
 ) -> tuple[dict[str, str], list[str]]:
     """The keys to set before the agent starts, and why any others of the client's are not set."""
     current, session = thread.state, thread.session
     values, warnings = {}, []
-    if standing.replaced:
+    if comparison.replaced:
         # The client's state is from after the turn, so the turn gets what it was first given.
-        values = jsontext.split((await thread.accepted(standing.replaced)).state_json)
+        values = jsontext.split((await thread.accepted(comparison.replaced)).state_json)
     elif isinstance(input.state, dict):
         values = _changes(input.state, current)
-        if values and standing.missed != set():
-            # A stale value must not pass for a change. One missed run is cheap enough to read.
+        if values and comparison.missed != set():
+            # The client missed some runs, so a value that differs may be old rather than changed. If it
+            # missed only one, that run's events say which keys are old. Otherwise all are taken to be.
             stale = set(values)
-            if standing.missed == {session.head_run_id} and not session.active_run_id:
-                stale &= await thread.keys_written(session.head_run_id, {it.id for it in input.messages})
+            if comparison.missed == {session.head_run_id} and not session.active_run_id:
+                stale &= await thread.keys_written(
+                    session.head_run_id, {message.id for message in input.messages}
+                )
             values = {key: text for key, text in values.items() if key not in stale}
             if stale:
                 warnings.append(f"The thread has moved on, so it keeps its own {', '.join(sorted(stale))}")
     elif input.state is not None:
         warnings.append("State must be a JSON object")
     context = jsontext.dumps(
-        [{"description": it.description, "value": it.value} for it in input.context or []]
+        [{"description": item.description, "value": item.value} for item in input.context or []]
     )
-    if context != current.get(CONTEXT, "[]") or (standing.replaced and CONTEXT in current):
+    if context != current.get(CONTEXT, "[]") or (comparison.replaced and CONTEXT in current):
         values[CONTEXT] = context
     return values, warnings
 
@@ -68,7 +71,9 @@ class SharedState:
 
     def snapshot(self, texts: Mapping[str, str]) -> ag.Event:
         self._texts = {key: text for key, text in texts.items() if key != CONTEXT}
-        return ag.StateSnapshotEvent(snapshot={key: jsontext.loads(it) for key, it in self._texts.items()})
+        return ag.StateSnapshotEvent(
+            snapshot={key: jsontext.loads(text) for key, text in self._texts.items()}
+        )
 
     def delta(self, changed: pb.StateChanged) -> list[ag.Event]:
         patch: list[Any] = []

@@ -16,7 +16,7 @@ from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import request
 
-# A client that drops a request and sends another can be heard in either order.
+# When a client drops a request and sends another, the new one may arrive before the drop is noticed.
 _SECONDS_TO_NOTICE_A_DROP: Final = 1
 
 
@@ -43,7 +43,7 @@ class Thread:
     @property
     def pending_calls(self) -> list[pb.Interrupt]:
         """The interrupts that stand for calls to front-end tools."""
-        return [it for it in self.session.open_interrupts if it.reason == CLIENT_TOOL]
+        return [interrupt for interrupt in self.session.open_interrupts if interrupt.reason == CLIENT_TOOL]
 
     async def load(self) -> None:
         try:
@@ -78,7 +78,7 @@ class Thread:
             if not page.next_page_token:
                 break
             asked.page_token = page.next_page_token
-            # SQLite's short reads never yield.
+            # SQLite's short reads never yield, so a long conversation would block the loop.
             await asyncio.sleep(0)
         return messages
 
@@ -138,12 +138,12 @@ class Thread:
             return True
         try:
             async with (
-                asyncio.timeout(None if run.HasField("stop") else _SECONDS_TO_NOTICE_A_DROP) as patience,
+                asyncio.timeout(None if run.HasField("stop") else _SECONDS_TO_NOTICE_A_DROP) as deadline,
                 aclosing(self._events(run.run_id, self.session.last_sequence)) as events,
             ):
                 async for event in events:
                     if event.HasField("run_stopping"):
-                        patience.reschedule(None)
+                        deadline.reschedule(None)
         except TimeoutError:
             return False
         return True

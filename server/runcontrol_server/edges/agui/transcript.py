@@ -1,4 +1,4 @@
-"""The client's copy of the conversation: how it stands to the ledger, and how to bring it up to date."""
+"""The client's copy of the conversation: how it differs from the ledger, and how to correct it."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import invalid
 from runcontrol_server.edges.agui import request
-from runcontrol_server.edges.agui.messages import Ids, render, with_files
+from runcontrol_server.edges.agui.messages import MessageIds, render, with_files
 from runcontrol_server.edges.agui.request import text_of
 from runcontrol_server.edges.agui.thread import Thread
 
@@ -23,7 +23,7 @@ _CLIENTS_OWN: Final = ("system", "developer", "activity")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ConversationEntry:
     """A message of the conversation, with the ledger's message that it comes from."""
 
     message: ag.Message
@@ -31,7 +31,9 @@ class Entry:
 
 
 @dataclass
-class Standing:
+class Comparison:
+    """How the client's messages differ from the ledger's."""
+
     # The user's messages to run, in order.
     unsent: list[ag.UserMessage] = field(default_factory=list)
     # The run that the first of them takes the place of.
@@ -39,30 +41,30 @@ class Standing:
     # The run of the transcript's last message, if that is a user's and the ledger has it.
     repeated: str = ""
     # The conversation that the next run continues, if the client's copy is not the same.
-    correction: list[Entry] | None = None
+    correction: list[ConversationEntry] | None = None
     # The runs that the client may not have seen to their end; None if it has seen some that are rewound.
     missed: set[str] | None = field(default_factory=set)
     # The client sent only new messages to a thread that has others: it keeps no copy to correct.
-    bare: bool = False
+    keeps_no_copy: bool = False
 
 
 def _digest(users: Iterable[ag.Message]) -> str:
-    texts = [text for it in users for text in (it.id, text_of(it))]
+    texts = [text for message in users for text in (message.id, text_of(message))]
     return hashlib.sha256(f"{[len(text) for text in texts]}{''.join(texts)}".encode()).hexdigest()[:32]
 
 
-class Transcript:
+class ClientTranscript:
     def __init__(self, thread: Thread, input: ag.RunAgentInput) -> None:
         self.held = input.messages
         self._thread = thread
         self._input = input
-        self._by_id = {it.id: it for it in input.messages}
+        self._by_id = {message.id: message for message in input.messages}
         # What the client holds that was never the ledger's: its instructions, and any earlier history.
         self._own: list[ag.Message] | None = None
-        self._talk = [it for it in input.messages if it.role not in _CLIENTS_OWN]
+        self._dialogue = [message for message in input.messages if message.role not in _CLIENTS_OWN]
         # The user's messages since the agent last spoke.
         self._trailing: list[ag.UserMessage] = []
-        for message in reversed(self._talk):
+        for message in reversed(self._dialogue):
             if message.role == "user":
                 self._trailing.append(message)
             elif message.role != "tool":
@@ -75,32 +77,41 @@ class Transcript:
 
     def label(self, unsent: Sequence[ag.UserMessage]) -> dict[str, str]:
         """For a run after which `unsent` is still to be run."""
-        later = {it.id for it in unsent}
-        return {LABEL: _digest(it for it in self.held if it.role == "user" and it.id not in later)}
+        later = {message.id for message in unsent}
+        return {
+            LABEL: _digest(
+                message for message in self.held if message.role == "user" and message.id not in later
+            )
+        }
 
-    async def compare(self) -> Standing:
+    async def compare(self) -> Comparison:
         head = await self._thread.run(self._thread.session.head_run_id)
-        answers = request.tool_answers(self._talk, self._thread.pending_calls).values()
-        answer_ids = {it.id for it in answers}
-        standing = (head and await self._continues(head, answer_ids)) or await self._differences(
+        answers = request.tool_answers(self._dialogue, self._thread.pending_calls).values()
+        answer_ids = {answer.id for answer in answers}
+        comparison = (head and await self._continues(head, answer_ids)) or await self._differences(
             head, answer_ids
         )
-        if len(standing.unsent) > limits.AGUI_NEW_MESSAGES:
+        if len(comparison.unsent) > limits.AGUI_NEW_MESSAGES:
             raise invalid("messages", f"ends with over {limits.AGUI_NEW_MESSAGES} new user messages")
-        if head and head.status in _CUT_OFF and standing.missed is not None and not standing.bare:
-            standing.missed.add(head.run_id)
-        return standing
+        if (
+            head
+            and head.status in _CUT_OFF
+            and comparison.missed is not None
+            and not comparison.keeps_no_copy
+        ):
+            comparison.missed.add(head.run_id)
+        return comparison
 
-    async def _continues(self, head: pb.Run, answer_ids: set[str]) -> Standing | None:
+    async def _continues(self, head: pb.Run, answer_ids: set[str]) -> Comparison | None:
         """The usual case, in a fixed number of reads: the client holds the conversation, and adds to it."""
         newest = await self._thread.newest_message()
         if newest is None or request.wants_regeneration(self._input):
             return None
-        last = render(newest, Ids())[-1]
+        last = render(newest, MessageIds())[-1]
         if not self._holds(last):
             return None
         unsent: list[ag.UserMessage] = []
-        for message in reversed(self._talk):
+        for message in reversed(self._dialogue):
             if message.id == last.id:
                 break
             if message.role == "user":
@@ -109,35 +120,39 @@ class Transcript:
                 return None
         adds = unsent or answer_ids or self._input.resume
         if adds and head.labels.get(LABEL) == self.label(unsent)[LABEL]:
-            return Standing(unsent[::-1])
+            return Comparison(unsent[::-1])
         return None
 
-    async def _differences(self, head: pb.Run | None, answer_ids: set[str]) -> Standing:
+    async def _differences(self, head: pb.Run | None, answer_ids: set[str]) -> Comparison:
         conversation = await self._thread.conversation()
-        only_users = 0 < len(self._trailing) == len(self._talk) and not self._input.resume
-        if conversation and only_users and not any(it.message_id in self._by_id for it in conversation):
-            return Standing(list(self._trailing), bare=True)
+        only_users = 0 < len(self._trailing) == len(self._dialogue) and not self._input.resume
+        if (
+            conversation
+            and only_users
+            and not any(message.message_id in self._by_id for message in conversation)
+        ):
+            return Comparison(list(self._trailing), keeps_no_copy=True)
         entries = self.entries(conversation)
-        places = {it.message.id: place for place, it in enumerate(entries)}
-        unsent = [it for it in self._trailing if it.id not in places]
+        places = {entry.message.id: place for place, entry in enumerate(entries)}
+        unsent = [message for message in self._trailing if message.id not in places]
         if edited := await self._edited(entries, places, head):
             place = places[edited.id]
-            return Standing([edited, *unsent], entries[place].source.run_id, correction=entries[:place])
-        standing = Standing(unsent)
+            return Comparison([edited, *unsent], entries[place].source.run_id, correction=entries[:place])
+        comparison = Comparison(unsent)
         if self._trailing and not unsent:
-            standing.repeated = entries[places[self._trailing[-1].id]].source.run_id
-        expected = {*places, *answer_ids, *(it.id for it in (*unsent, *(self._own or ())))}
-        missed = {it.source.run_id for it in entries if not self._holds(it.message)}
-        standing.missed = missed if all(it.id in expected for it in self._talk) else None
-        if standing.missed != set():
-            standing.correction = entries
-        return standing
+            comparison.repeated = entries[places[self._trailing[-1].id]].source.run_id
+        expected = {*places, *answer_ids, *(message.id for message in (*unsent, *(self._own or ())))}
+        missed = {entry.source.run_id for entry in entries if not self._holds(entry.message)}
+        comparison.missed = missed if all(message.id in expected for message in self._dialogue) else None
+        if comparison.missed != set():
+            comparison.correction = entries
+        return comparison
 
     async def _edited(
-        self, entries: list[Entry], places: dict[str, int], head: pb.Run | None
+        self, entries: list[ConversationEntry], places: dict[str, int], head: pb.Run | None
     ) -> ag.UserMessage | None:
         """The message to submit again, in place of the ledger's."""
-        for message, following in zip(self._talk, [*self._talk[1:], None], strict=False):
+        for message, following in zip(self._dialogue, [*self._dialogue[1:], None], strict=False):
             if message.role != "user" or message.id not in places:
                 continue
             known = entries[places[message.id]]
@@ -159,53 +174,64 @@ class Transcript:
 
     async def _same_files(self, message: ag.UserMessage, known: pb.Message) -> bool:
         files = await self._thread.files(message)
-        return [len(it.data) for it in files] == [it.size for it in known.files] and [
-            it.data for it in files
-        ] == [await self._thread.blob(it.blob_id) for it in known.files]
+        return [len(file.data) for file in files] == [blob.size for blob in known.files] and [
+            file.data for file in files
+        ] == [await self._thread.blob(blob.blob_id) for blob in known.files]
 
     def _holds(self, message: ag.Message) -> bool:
         copy = self._by_id.get(message.id)
         return copy is not None and text_of(copy) == text_of(message)
 
-    def entries(self, conversation: list[pb.Message]) -> list[Entry]:
+    def entries(self, conversation: list[pb.Message]) -> list[ConversationEntry]:
         """A front-end tool's result keeps the id that the client gave it."""
-        results = {(it.tool_call_id, text_of(it)): it for it in self._talk if it.role == "tool"}
-        ids = Ids()
-        rendered = [(it, source) for source in conversation for it in render(source, ids)]
+        results = {
+            (message.tool_call_id, text_of(message)): message
+            for message in self._dialogue
+            if message.role == "tool"
+        }
+        ids = MessageIds()
+        rendered = [(message, source) for source in conversation for message in render(source, ids)]
         taken = {message.id for message, _ in rendered}
         entries = []
         for message, source in rendered:
             if message.role == "tool" and message.id not in self._by_id:
                 copy = results.pop((message.tool_call_id, text_of(message)), None)
                 message = copy if copy and copy.id not in taken else message
-            entries.append(Entry(message, source))
+            entries.append(ConversationEntry(message, source))
         if self._own is None:
             self._own = self._own_messages(entries)
         return entries
 
-    def _own_messages(self, entries: list[Entry]) -> list[ag.Message]:
+    def _own_messages(self, entries: list[ConversationEntry]) -> list[ag.Message]:
         if self._thread.is_new and self._trailing:
             first = self._trailing[0].id
         elif entries and entries[0].message.id in self._by_id:
             first = entries[0].message.id
         else:
             # Turns that come before the ledger's first may be rewound ones.
-            first = next((it.id for it in self._talk if it.role == "user" and not self._thread.is_new), "")
-        ids = [it.id for it in self._input.messages]
+            first = next(
+                (
+                    message.id
+                    for message in self._dialogue
+                    if message.role == "user" and not self._thread.is_new
+                ),
+                "",
+            )
+        ids = [message.id for message in self._input.messages]
         start = ids.index(first) if first in self._by_id else len(ids)
-        known = {it.message.id for it in entries}
+        known = {entry.message.id for entry in entries}
         return [
-            it
-            for place, it in enumerate(self._input.messages)
-            if it.role in _CLIENTS_OWN or (place < start and it.id not in known)
+            message
+            for place, message in enumerate(self._input.messages)
+            if message.role in _CLIENTS_OWN or (place < start and message.id not in known)
         ]
 
     @property
     def has_foreign_turns(self) -> bool:
-        return any(it.role == "user" for it in self._own or ())
+        return any(message.role == "user" for message in self._own or ())
 
     async def restate(
-        self, entries: list[Entry], unsent: Sequence[ag.UserMessage], afresh: bool = False
+        self, entries: list[ConversationEntry], unsent: Sequence[ag.UserMessage], afresh: bool = False
     ) -> list[ag.Event]:
         """The snapshots after which the client holds `entries`, then `unsent`.
 
@@ -216,18 +242,18 @@ class Transcript:
         events: list[ag.Event] = [ag.MessagesSnapshotEvent(messages=messages)]
         # A snapshot appends what the client lacks and moves nothing, so a shorter one first clears the way.
         # Results are left out of the comparison, since clients move them next to their calls.
-        wanted = [it.id for it in messages[len(own) :] if it.role != "tool"]
+        wanted = [message.id for message in messages[len(own) :] if message.role != "tool"]
         kept = set(wanted)
-        held = [it.id for it in self.held if it.id in kept]
+        held = [message.id for message in self.held if message.id in kept]
         if afresh:
             held.append("")
-        if misplaced := next((it for it, other in zip(wanted, held, strict=False) if it != other), None):
-            cut = [it.id for it in messages].index(misplaced)
+        if misplaced := next((id for id, other in zip(wanted, held, strict=False) if id != other), None):
+            cut = [message.id for message in messages].index(misplaced)
             events.insert(0, ag.MessagesSnapshotEvent(messages=messages[:cut]))
         self.held = messages
         return events
 
-    async def _with_files(self, entries: list[Entry]) -> list[ag.Message]:
+    async def _with_files(self, entries: list[ConversationEntry]) -> list[ag.Message]:
         """The newest files go inline. The rest are handles, since the client sends all of it back."""
         messages, room = [], limits.AGUI_INLINE_FILES
         for entry in reversed(entries):

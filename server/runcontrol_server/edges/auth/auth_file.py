@@ -39,7 +39,7 @@ def _key(entry: _Entry) -> bytes | str:
     raise ValueError("it needs exactly one of token, token_sha256 and certificate")
 
 
-class Roster:
+class AuthFile:
     def __init__(self, path: Path) -> None:
         try:
             entries = msgspec.toml.decode(path.read_text("utf-8-sig"), type=_File).caller

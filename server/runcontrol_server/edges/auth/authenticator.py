@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Self
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.caller import Caller
-from runcontrol_server.edges.auth.auth_file import Roster
-from runcontrol_server.edges.auth.files import Watched
+from runcontrol_server.edges.auth.auth_file import AuthFile
+from runcontrol_server.edges.auth.files import WatchedFiles
 from runcontrol_server.edges.auth.identity import Identity, unauthenticated
 from runcontrol_server.edges.auth.tls import Tls
 from runcontrol_server.telemetry import trace_context
 
 if TYPE_CHECKING:
-    from runcontrol_server.edges.auth.jwts import Jwts
+    from runcontrol_server.edges.auth.jwts import JwtVerifier
 
 _LONGEST_HEADER = 16 * 1024
 _ANONYMOUS = Identity()
 
 
 def _check_options(settings: Settings) -> None:
-    """An option that had no effect would leave the operator thinking that the server is guarded."""
+    """An option that had no effect would leave the operator thinking that the server is protected."""
     if bool(settings.tls_cert) != bool(settings.tls_key) or (settings.tls_client_ca and not settings.tls_key):
         raise StartupError("TLS needs both --tls-cert and --tls-key")
     needed = settings.jwks, settings.jwt_issuer, settings.jwt_audience
@@ -30,35 +30,35 @@ def _check_options(settings: Settings) -> None:
         raise StartupError("--jwt-tenant-claim and --jwt-write-scope cannot be empty")
 
 
-class Gate:
+class Authenticator:
     """Open it with `async with`."""
 
     def __init__(self, settings: Settings) -> None:
         _check_options(settings)
         self.tls: Tls | None = None
-        self._roster: Watched[Roster] | None = None
-        self._jwts: Jwts | None = None
+        self._auth_file: WatchedFiles[AuthFile] | None = None
+        self._jwt_verifier: JwtVerifier | None = None
         if settings.tls_cert and settings.tls_key:
             self.tls = Tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         if path := settings.auth_file:
-            self._roster = Watched(lambda: Roster(path), path)
+            self._auth_file = WatchedFiles(lambda: AuthFile(path), path)
         if settings.jwks:
             # PyJWT and cryptography would slow the start of every server.
             from runcontrol_server.edges.auth import jwts
 
-            self._jwts = jwts.Jwts(settings)
-        self._takes_tokens = bool(self._roster or self._jwts)
+            self._jwt_verifier = jwts.JwtVerifier(settings)
+        self._takes_tokens = bool(self._auth_file or self._jwt_verifier)
         self.authenticates = self._takes_tokens or bool(settings.tls_client_ca)
         self._trusts_network = settings.trust_network
 
     async def __aenter__(self) -> Self:
-        if self._jwts:
-            await self._jwts.keys.start()
+        if self._jwt_verifier:
+            await self._jwt_verifier.keys.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._jwts:
-            self._jwts.keys.close()
+        if self._jwt_verifier:
+            self._jwt_verifier.keys.close()
 
     def check_address(self, address: Listen) -> None:
         if address.is_loopback or self._trusts_network or (self.authenticates and self.tls):
@@ -93,10 +93,10 @@ class Gate:
         if scheme.lower() != "bearer" or len(header) > _LONGEST_HEADER:
             raise unauthenticated("The authorization header must be 'Bearer <token>', of at most 16 KiB")
         token = token.strip(" ")
-        if self._roster and (identity := self._roster.get().by_token(token)):
+        if self._auth_file and (identity := self._auth_file.get().by_token(token)):
             return identity
-        if self._jwts and token.count(".") == 2:
-            return await self._jwts.identify(token)
+        if self._jwt_verifier and token.count(".") == 2:
+            return await self._jwt_verifier.identify(token)
         raise unauthenticated("The token is not known")
 
     def _by_certificate(self, certificate: str) -> Identity:
@@ -110,6 +110,6 @@ class Gate:
             raise unauthenticated(f"The client's certificate cannot be used: {error}") from None
         if not self._takes_tokens:
             return Identity(names[0])
-        if self._roster and (identity := self._roster.get().by_certificate(names)):
+        if self._auth_file and (identity := self._auth_file.get().by_certificate(names)):
             return identity
         raise unauthenticated(f"The certificate of {names[0]!r} is not listed, so the call needs a token")

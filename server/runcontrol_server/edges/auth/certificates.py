@@ -17,7 +17,7 @@ def names_on(pem: str) -> tuple[str, ...]:
         others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         found += others.get_values_for_type(x509.UniformResourceIdentifier)
         found += others.get_values_for_type(x509.DNSName)
-    found += [it.value for it in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
+    found += [name.value for name in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
     if not found:
         raise ValueError("it has no URI, DNS name or common name")
     return tuple(checked("each name on it", name) for name in found)

@@ -14,8 +14,11 @@ T = TypeVar("T")
 _CHECK_SECONDS = 1.0
 
 
-class Watched(Generic[T]):
-    """What `load` makes of some files. It raises ValueError or OSError, with no secret in the text."""
+class WatchedFiles(Generic[T]):
+    """The result of `load`, which is called again when any of the files changes.
+
+    `load` raises ValueError or OSError for a bad file. The text is logged, so it must hold no secret.
+    """
 
     def __init__(self, load: Callable[[], T], *paths: Path) -> None:
         self._load = load
@@ -43,6 +46,6 @@ class Watched(Generic[T]):
 
     def _stat(self) -> list[tuple[int, int, int]]:
         try:
-            return [(it.st_ino, it.st_ctime_ns, it.st_size) for it in map(Path.stat, self._paths)]
+            return [(stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in map(Path.stat, self._paths)]
         except OSError:
             return []

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jwt
 
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.edges.auth.files import Watched
+from runcontrol_server.edges.auth.files import WatchedFiles
 from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.auth")
@@ -31,12 +31,12 @@ def _signing_keys(document: Any) -> Keys:
     if not isinstance(listed, list):
         raise ValueError('it is not a JSON object with a list of "keys"')
     public = [
-        it
-        for it in listed
-        if isinstance(it, dict)
-        and it.get("kty") in ("RSA", "EC", "OKP")
-        and it.get("use", "sig") == "sig"
-        and "d" not in it
+        key
+        for key in listed
+        if isinstance(key, dict)
+        and key.get("kty") in ("RSA", "EC", "OKP")
+        and key.get("use", "sig") == "sig"
+        and "d" not in key
     ]
     try:
         return jwt.PyJWKSet(public).keys
@@ -50,7 +50,7 @@ def _named(keys: Keys, key_id: str | None) -> Keys:
 
 class KeyFile:
     def __init__(self, path: Path) -> None:
-        self._keys = Watched(lambda: _signing_keys(json.loads(path.read_bytes())), path)
+        self._keys = WatchedFiles(lambda: _signing_keys(json.loads(path.read_bytes())), path)
 
     async def start(self) -> None:
         """The file is already read."""
@@ -70,7 +70,7 @@ class KeyService:
         self._keys: Keys = []
         self._last_miss = -inf
         self._refresher: asyncio.Task[NoReturn] | None = None
-        self._looking: asyncio.Task[None] | None = None
+        self._lookup: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         try:
@@ -88,9 +88,9 @@ class KeyService:
             return found
         if time.monotonic() > self._last_miss + _COOLDOWN_SECONDS:
             self._last_miss = time.monotonic()
-            self._looking = spawn(self._refresh())
-        if self._looking:
-            await asyncio.shield(self._looking)
+            self._lookup = spawn(self._refresh())
+        if self._lookup:
+            await asyncio.shield(self._lookup)
         return _named(self._keys, key_id)
 
     async def _fetch(self) -> Keys:

@@ -48,11 +48,11 @@ def _scopes(claims: dict[str, Any]) -> list[Any]:
     return found
 
 
-class Jwts:
+class JwtVerifier:
     def __init__(self, settings: Settings) -> None:
         self.keys = _keys(settings)
         self._settings = settings
-        # Checking a signature costs a good part of what a whole short run does.
+        # Verified tokens are remembered, since checking a signature is a large share of a short run's cost.
         self._verified: OrderedDict[bytes, _Verified] = OrderedDict()
 
     async def identify(self, token: str) -> Identity:

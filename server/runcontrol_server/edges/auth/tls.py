@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
-from runcontrol_server.edges.auth.files import Watched
+from runcontrol_server.edges.auth.files import WatchedFiles
 
 
 class _Loaded(NamedTuple):
@@ -50,7 +50,7 @@ def _load(cert: Path, key: Path, client_ca: Path | None) -> _Loaded:
 class Tls:
     def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
         self.mutual = client_ca is not None
-        self._files = Watched(lambda: _load(cert, key, client_ca), *filter(None, (cert, key, client_ca)))
+        self._files = WatchedFiles(lambda: _load(cert, key, client_ca), *filter(None, (cert, key, client_ca)))
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
         given = self._files.get()

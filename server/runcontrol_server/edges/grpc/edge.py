@@ -18,9 +18,10 @@ from runcontrol_server.contract.errors import cannot_listen, invalid
 from runcontrol_server.contract.settings import Listen
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.auth.authenticator import Gate
+from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.auth.tls import Tls
-from runcontrol_server.edges.common.calls import SERVICE, Rpc, refusal, rpcs, status_of
+from runcontrol_server.edges.common.errors import refusal, status_of
+from runcontrol_server.edges.common.rpcs import SERVICE, Rpc, rpcs
 
 log = logging.getLogger("runcontrol.edge")
 
@@ -47,18 +48,18 @@ _OPTIONS = {
     "grpc.server.max_pending_requests_hard_limit": 100_000,
 }
 _REFLECTION = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
-# Serving for as long as the loop answers. A restart would not help a replica whose database is away.
+# This health service is SERVING while the loop answers, since a restart cannot bring a database back.
 _LIVENESS = "liveness"
 
 
-async def _caller(gate: Gate, context: Context) -> Caller:
+async def _caller(authenticator: Authenticator, context: Context) -> Caller:
     remaining = context.time_remaining()
     deadline = None if remaining is None else time.monotonic() + remaining
     headers: dict[str, Any] = dict(context.invocation_metadata() or ())
     certificate = b""
-    if gate.tls and gate.tls.mutual:
+    if authenticator.tls and authenticator.tls.mutual:
         certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
-    return await gate.caller(headers, deadline=deadline, certificate=certificate.decode())
+    return await authenticator.caller(headers, deadline=deadline, certificate=certificate.decode())
 
 
 def _parse(rpc: Rpc, data: bytes) -> Message:
@@ -76,10 +77,10 @@ async def _abort(context: Context, error: Exception) -> NoReturn:
     await context.abort(grpc.StatusCode[refused.code], refused.message, (details,))
 
 
-def _handler(rpc: Rpc, gate: Gate) -> "grpc.RpcMethodHandler[Any, Any]":
+def _handler(rpc: Rpc, authenticator: Authenticator) -> "grpc.RpcMethodHandler[Any, Any]":
     async def unary(data: bytes, context: Context) -> bytes:
         try:
-            caller = await _caller(gate, context)
+            caller = await _caller(authenticator, context)
             response: Message = await rpc.call(_parse(rpc, data), caller)
         except Exception as error:
             await _abort(context, error)
@@ -87,7 +88,7 @@ def _handler(rpc: Rpc, gate: Gate) -> "grpc.RpcMethodHandler[Any, Any]":
 
     async def streaming(data: bytes, context: Context) -> None:
         try:
-            caller = await _caller(gate, context)
+            caller = await _caller(authenticator, context)
             async with aclosing(rpc.call(_parse(rpc, data), caller)) as responses:
                 async for response in responses:
                     try:
@@ -103,15 +104,15 @@ def _handler(rpc: Rpc, gate: Gate) -> "grpc.RpcMethodHandler[Any, Any]":
     return grpc.unary_unary_rpc_method_handler(unary)
 
 
-def _reflection(gate: Gate) -> "grpc.RpcMethodHandler[Any, Any]":
-    # The stubs take its generator for a coroutine.
+def _reflection(authenticator: Authenticator) -> "grpc.RpcMethodHandler[Any, Any]":
+    # It is Any because the type stubs declare its async generator as a coroutine.
     reflector: Any = reflection.aio.ReflectionServicer(
         [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
     )
 
     async def describe(requests: Any, context: Any) -> AsyncIterator[Any]:
         try:
-            await _caller(gate, context)
+            await _caller(authenticator, context)
         except Exception as error:
             await _abort(context, error)
         async for response in reflector.ServerReflectionInfo(requests, context):
@@ -136,27 +137,29 @@ def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
 
 
 class GrpcEdge:
-    def __init__(self, service: Service, gate: Gate, address: str, probes: Listen | None) -> None:
+    def __init__(
+        self, service: Service, authenticator: Authenticator, address: str, probes: Listen | None
+    ) -> None:
         """`probes` serves health alone and in clear text, for a prober that has no TLS or no certificate."""
         server = grpc.aio.server(options=list(_OPTIONS.items()))
-        handlers = {rpc.name: _handler(rpc, gate) for rpc in rpcs(service)}
+        handlers = {rpc.name: _handler(rpc, authenticator) for rpc in rpcs(service)}
         # The two versions of reflection have the same messages.
-        describe = {"ServerReflectionInfo": _reflection(gate)}
+        describe = {"ServerReflectionInfo": _reflection(authenticator)}
         server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(SERVICE.full_name, handlers),
                 *(grpc.method_handlers_generic_handler(name, describe) for name in _REFLECTION),
             ]
         )
-        self.port = _bind(server, address, gate.tls)
+        self.port = _bind(server, address, authenticator.tls)
         self._servers = [server]
         if probes:
             self._servers.append(grpc.aio.server(options=[("grpc.so_reuseport", 0)]))
             port = _bind(self._servers[-1], str(probes), None)
             log.info("Health checks are also at %s", replace(probes, port=port))
         self._health = health.aio.HealthServicer()
-        for each in self._servers:
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, each)
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
 
     async def start(self) -> None:
         await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)

@@ -6,7 +6,7 @@ from typing import Final
 from starlette.responses import JSONResponse
 
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.edges.common.calls import status_of
+from runcontrol_server.edges.common.errors import status_of
 
 _STATUSES: Final = {
     "INVALID_ARGUMENT": 400,
@@ -24,8 +24,8 @@ _STATUSES: Final = {
 
 def error_response(error: Refused, status: int = 0) -> JSONResponse:
     details = [
-        {"type": it.TypeName(), "value": b64encode(it.value).decode().rstrip("=")}
-        for it in status_of(error).details
+        {"type": detail.TypeName(), "value": b64encode(detail.value).decode().rstrip("=")}
+        for detail in status_of(error).details
     ]
     return JSONResponse(
         {"code": error.code.lower(), "reason": error.reason, "message": error.message, "details": details},

@@ -1,4 +1,4 @@
-"""uvicorn, on the server's own loop."""
+"""Serves HTTP with uvicorn, on the server's own event loop."""
 
 import asyncio
 import socket
@@ -17,35 +17,40 @@ from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import cannot_listen
 from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.auth.authenticator import Gate
-from runcontrol_server.edges.http.guard import Authenticate, Guard
+from runcontrol_server.edges.auth.authenticator import Authenticator
+from runcontrol_server.edges.http.authentication import Authenticate
+from runcontrol_server.edges.http.checks import RequestChecks
 from runcontrol_server.edges.http.tls import CertifiedProtocol
 from runcontrol_server.edges.web.routes import public_routes, routes
 from runcontrol_server.system.tasks import spawn
 
 
 def _application(
-    service: Service, gate: Gate, health: Route, hosts: list[str], origins: tuple[str, ...]
+    service: Service, authenticator: Authenticator, health: Route, hosts: list[str], origins: tuple[str, ...]
 ) -> ASGIApp:
-    private = Mount("", routes=routes(service), middleware=[Middleware(Authenticate, gate)])
+    private = Mount("", routes=routes(service), middleware=[Middleware(Authenticate, authenticator)])
     app = Starlette(routes=[health, *public_routes(), private], max_body_size=limits.HTTP_REQUEST)
     shared = CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=("*",), allow_private_network=True)
-    return Guard(shared, hosts, origins)
+    return RequestChecks(shared, hosts, origins)
 
 
 class HttpEdge:
-    def __init__(self, service: Service, gate: Gate, address: Listen, settings: Settings) -> None:
+    def __init__(
+        self, service: Service, authenticator: Authenticator, address: Listen, settings: Settings
+    ) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             self._socket = socket.create_server((address.host, address.port), family=family)
         except OSError:
             raise cannot_listen(str(address)) from None
-        scheme = "https" if gate.tls else "http"
+        scheme = "https" if authenticator.tls else "http"
         self.url = f"{scheme}://{replace(address, port=self._socket.getsockname()[1])}"
         self.healthy = True
         hosts = [address.host, *settings.allow_host]
         config = uvicorn.Config(
-            _application(service, gate, Route("/healthz", self._health), hosts, settings.allow_origin),
+            _application(
+                service, authenticator, Route("/healthz", self._health), hosts, settings.allow_origin
+            ),
             http=CertifiedProtocol,
             ws="none",
             lifespan="off",
@@ -55,7 +60,7 @@ class HttpEdge:
             proxy_headers=False,
         )
         config.load()
-        config.ssl = gate.tls.http_context() if gate.tls else None
+        config.ssl = authenticator.tls.http_context() if authenticator.tls else None
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
 
@@ -63,7 +68,7 @@ class HttpEdge:
         return PlainTextResponse("SERVING") if self.healthy else PlainTextResponse("NOT_SERVING", 503)
 
     async def start(self) -> None:
-        # `Server.serve` would take the signals.
+        # `Server.serve` would replace the server's own handlers of SIGTERM and SIGINT.
         await self._server.startup([self._socket])
         self._ticks = spawn(self._server.main_loop())
 

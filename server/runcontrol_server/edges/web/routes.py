@@ -17,5 +17,5 @@ def public_routes() -> list[BaseRoute]:
 
 
 def routes(service: Service) -> list[BaseRoute]:
-    """Served to authenticated callers. `guard.caller_of(scope)` gives the caller."""
+    """Served to authenticated callers. `caller_of(scope)` gives the caller."""
     return [Route("/agui/{agent}", AgUiEndpoint(service), methods=["POST"]), connect_route(service)]

@@ -1,26 +1,18 @@
-"""A tool's connection to a ledger. It takes no lock or lease, so servers go on beside it."""
+"""An admin command's connection to a ledger. It takes no lock or lease, so servers go on beside it."""
 
-import fcntl
-import os
-import sqlite3
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger.backends.sqlite import numbered, upgrade_of
-from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.database import Row, Statements
 
 Cursor = Callable[[int], Awaitable[Sequence[Row]]]
 
 _CHUNK_BYTES = 4 * limits.MIB
 _CHUNK_ROWS = 128
-_BUSY_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -32,11 +24,11 @@ class Table:
     rows: AsyncIterator[Row]
 
 
-class Guest(ABC):
+class AdminConnection(ABC):
     """It is a `Database`, so the ledger's reader and writer work on it."""
 
     shared: bool
-    replica = "guest"
+    replica = "admin"
     # Names the ledger in messages.
     where: str
 
@@ -64,7 +56,7 @@ class Guest(ABC):
     async def _cursor(self, sql: str, *parameters: Any) -> Cursor: ...
 
     async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
-        raise TypeError("a guest has no lease to keep")
+        raise TypeError("an admin connection has no lease to keep")
 
     async def stream(self, sql: str, *parameters: Any) -> AsyncIterator[Row]:
         """Reads a snapshot a few rows at a time: the larger they turn out to be, the fewer.
@@ -78,7 +70,7 @@ class Guest(ABC):
                 yield row
             if len(rows) < count:
                 return
-            largest = max(sum(len(it) for it in row if isinstance(it, bytes)) for row in rows)
+            largest = max(sum(len(value) for value in row if isinstance(value, bytes)) for row in rows)
             count = max(min(count * 4, _CHUNK_ROWS, _CHUNK_BYTES // (largest + 1)), 1)
 
 
@@ -87,93 +79,3 @@ def require_current(where: str, upgrade: str) -> None:
         raise StartupError(
             f"{where} is empty or has an older format. `runcontrol serve` brings it up to date"
         )
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        raise (Conflict if isinstance(error, sqlite3.IntegrityError) else LedgerFailed)(str(error)) from error
-
-
-class SqliteGuest(Guest):
-    shared = False
-
-    def __init__(self, path: Path) -> None:
-        self.where = str(path)
-        self._path = path.expanduser().resolve()
-        if not self._path.is_file():
-            raise StartupError(f"There is no ledger at {path}")
-        try:
-            self._connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
-            require_current(self.where, upgrade_of(self._connection, self.where))
-        except sqlite3.Error as error:
-            raise StartupError(f"{path} cannot be opened as a ledger: {error}") from None
-        self._connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
-
-    async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
-        with _translated():
-            return self._connection.execute(numbered(sql), parameters).fetchall()
-
-    async def commit(self, statements: Statements, size: int) -> None:
-        with _translated(), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            for name, rows in statements:
-                self._connection.executemany(numbered(WRITES[name]), rows)
-
-    async def close(self) -> None:
-        self._connection.close()
-
-    async def snapshot(self) -> None:
-        await self.fetch("BEGIN")
-        await self.fetch("SELECT version FROM runcontrol_format")
-
-    async def is_served(self) -> bool:
-        try:
-            with open(f"{self._path}-lock", "rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError) as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
-    async def corruption(self) -> list[str]:
-        found = [text for (text,) in await self.fetch("PRAGMA integrity_check") if text != "ok"]
-        tables = await self.fetch('SELECT DISTINCT "table" FROM pragma_foreign_key_check')
-        return found + [f"{table} has rows of a session that does not exist" for (table,) in tables]
-
-    async def _cursor(self, sql: str, *parameters: Any) -> Cursor:
-        with _translated():
-            cursor = self._connection.execute(numbered(sql), parameters)
-
-        async def take(count: int) -> Sequence[Row]:
-            with _translated():
-                return cursor.fetchmany(count)
-
-        return take
-
-
-async def fill_sqlite(path: Path, tables: list[Table]) -> None:
-    """Makes a new file, which gets its name only once it is whole and on the disk."""
-    path = path.expanduser()
-    if not path.parent.is_dir():
-        raise StartupError(f"There is no folder {path.parent}")
-    # SQLite would apply a log that an earlier file left behind to this one.
-    for taken in path, Path(f"{path}-wal"):
-        if taken.exists():
-            raise StartupError(f"{taken} already exists")
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
-        partial = Path(folder, path.name)
-        partial.touch(0o600)
-        with _translated(), closing(sqlite3.connect(partial, isolation_level=None)) as connection:
-            connection.executescript(f"PRAGMA fullfsync = ON; BEGIN; {upgrade_of(connection, str(path))}")
-            for table in tables:
-                marks = ", ".join("?" * len(table.columns))
-                insert = f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({marks})"
-                async for row in table.rows:
-                    connection.execute(insert, tuple(row))
-            connection.commit()
-        partial.rename(path)
-    directory = os.open(path.parent, os.O_RDONLY)
-    os.fsync(directory)
-    os.close(directory)

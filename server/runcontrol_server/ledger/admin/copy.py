@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import closing
 from pathlib import Path
 
-from runcontrol_server.ledger.admin.connection import Guest, Table, fill_sqlite
+from runcontrol_server.ledger.admin.connection import AdminConnection, Table
+from runcontrol_server.ledger.admin.sqlite import fill_sqlite
 from runcontrol_server.ledger.backends.sqlite import upgrade_of
 from runcontrol_server.ledger.database import Row
 from runcontrol_server.ledger.ledger import is_postgres
@@ -27,7 +28,7 @@ def columns_by_table() -> dict[str, list[str]]:
         }
 
 
-async def copy(source: Guest, target: str) -> Counter[str]:
+async def copy(source: AdminConnection, target: str) -> Counter[str]:
     """Gives the number of rows in each table."""
     copied = Counter[str]()
 

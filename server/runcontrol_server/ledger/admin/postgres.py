@@ -1,4 +1,4 @@
-"""A tool's connection to a ledger on PostgreSQL."""
+"""An admin command's connection to a ledger on PostgreSQL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,11 +7,11 @@ from typing import Any, Self
 import asyncpg
 
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger.admin.connection import Cursor, Guest, Table, require_current
+from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
 from runcontrol_server.ledger.backends import postgres
 from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, LedgerFailed, Row, Statements
 
-# A tool reads whole tables, and may leave its snapshot idle while it writes elsewhere.
+# An admin command reads whole tables, and may leave its snapshot idle while it writes elsewhere.
 _SETTINGS = {
     "application_name": "runcontrol ledger",
     "idle_in_transaction_session_timeout": "0",
@@ -29,7 +29,7 @@ def _translated() -> Iterator[None]:
         raise LedgerFailed(postgres.cause(error)) from error
 
 
-class PostgresGuest(Guest):
+class PostgresAdmin(AdminConnection):
     shared = True
 
     def __init__(self, connection: Any, where: str) -> None:
@@ -92,21 +92,21 @@ class PostgresGuest(Guest):
 
 async def fill_postgres(url: str, tables: list[Table]) -> None:
     """Fills a database that is empty, or a ledger without sessions, in one transaction."""
-    guest = await PostgresGuest.open(url, may_be_empty=True)
-    connection = guest._connection
+    target = await PostgresAdmin.open(url, may_be_empty=True)
+    connection = target._connection
     try:
         with _translated():
             async with connection.transaction(isolation="read_committed"):
-                await postgres.migrate(connection, guest.where)
-                if await guest.is_served():
-                    raise StartupError(f"{guest.where} is being served. Stop its replicas first")
-                if await guest.fetch(MAINTENANCE["anything"]):
-                    raise StartupError(f"{guest.where} already holds sessions or shared state")
+                await postgres.migrate(connection, target.where)
+                if await target.is_served():
+                    raise StartupError(f"{target.where} is being served. Stop its replicas first")
+                if await target.fetch(MAINTENANCE["anything"]):
+                    raise StartupError(f"{target.where} already holds sessions or shared state")
                 for table in tables:
                     await connection.copy_records_to_table(
                         table.name, records=table.rows, columns=table.columns
                     )
                 await connection.execute(MAINTENANCE["continue_writes"])
-                await connection.execute(f"ANALYZE {', '.join(it.name for it in tables)}")
+                await connection.execute(f"ANALYZE {', '.join(table.name for table in tables)}")
     finally:
-        await guest.close()
+        await target.close()

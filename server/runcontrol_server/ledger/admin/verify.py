@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext
 from runcontrol_server.ledger import rows
-from runcontrol_server.ledger.admin.connection import Guest
+from runcontrol_server.ledger.admin.connection import AdminConnection
 from runcontrol_server.ledger.database import MAINTENANCE, Row
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
@@ -53,11 +53,11 @@ class _Run:
 class _Replay:
     """It holds the runs that are open, and a few numbers for each other one."""
 
-    def __init__(self, guest: Guest, address: Address) -> None:
+    def __init__(self, connection: AdminConnection, address: Address) -> None:
         self.sequence = 0
         self.places: dict[int, int] = {}
-        self._guest = guest
-        self._ledger = Ledger(guest)
+        self._connection = connection
+        self._ledger = Ledger(connection)
         self._address = address
         self._open: dict[int, _Run] = {}
         self._numbers = {"": 0}
@@ -67,7 +67,8 @@ class _Replay:
 
     async def _read(self, name: str, *parameters: Any) -> list[Row]:
         return [
-            tuple(it) for it in await self._guest.fetch(MAINTENANCE[name], self._address.key, *parameters)
+            tuple(row)
+            for row in await self._connection.fetch(MAINTENANCE[name], self._address.key, *parameters)
         ]
 
     async def play(self) -> None:
@@ -152,7 +153,7 @@ class _Replay:
         record = run.record
         run.require(not self._active, "started while another was active")
         run.require(record.previous == self._head, "does not continue from the head")
-        inherited = [it.call.tool_call_id for it in record.inherited_calls]
+        inherited = [waiting.call.tool_call_id for waiting in record.inherited_calls]
         run.require(
             inherited == self._waiting.get(self._head, []), "does not take over the calls that waited"
         )
@@ -164,14 +165,16 @@ class _Replay:
         record, transcript = run.record, run.transcript
         record.run.rewound = ended.rewound
         run.require((record.run, record.last_sequence) == (ended, self.sequence), "is not stored as it ended")
-        waiting = [it.call.tool_call_id for it in record.waiting_calls]
+        waiting = [waiting.call.tool_call_id for waiting in record.waiting_calls]
         if run.started:
             self._active = 0
             run.require(transcript.open_calls.keys() == set(waiting), "has a tool call without a result")
             run.require(not transcript.open_messages, "has a message without an end")
         if waiting:
             self._waiting[record.number] = waiting
-        folded = [(record.depth, *it) for it in enumerate(transcript.messages() if run.started else [])]
+        folded = [
+            (record.depth, *numbered) for numbered in enumerate(transcript.messages() if run.started else [])
+        ]
         found = await self._read("messages_of_run", record.number)
         run.require(
             [(depth, position, pb.Message.FromString(data)) for depth, position, data in found] == folded,
@@ -185,7 +188,9 @@ class _Replay:
         run.require(written == run.state, "has stored state that differs from its events")
 
     async def _check_blob(self, blob: pb.Blob) -> None:
-        ((size,),) = await self._guest.fetch(MAINTENANCE["blob_size"], self._address.scopes[0], blob.blob_id)
+        ((size,),) = await self._connection.fetch(
+            MAINTENANCE["blob_size"], self._address.scopes[0], blob.blob_id
+        )
         _require(size == blob.size, f"the blob {blob.blob_id} is missing or has the wrong size")
 
     async def compare(self, summary: stored.Summary, owner: str | None, run_count: int) -> None:
@@ -197,9 +202,9 @@ class _Replay:
             == (address.session_id, address.agent, address.user_id),
             "its summary is another session's",
         )
-        head, active = (self._numbers.get(it) for it in (session.head_run_id, session.active_run_id))
+        head, active = (self._numbers.get(run_id) for run_id in (session.head_run_id, session.active_run_id))
         _require(summary.head == head == self._head, "its head is not the one that its events lead to")
-        queued = {it.record.run.run_id for it in self._open.values() if not it.started}
+        queued = {run.record.run.run_id for run in self._open.values() if not run.started}
         _require(
             active == self._active and set(session.queued_run_ids) == queued,
             "its active and queued runs are not those without a RunEnded",
@@ -215,26 +220,26 @@ class _Replay:
         _require(self.places == expected, "the runs marked as rewound are not those off the path to its head")
         artifacts = await self._ledger.artifacts(address, lambda _, is_live: is_live)
         _require(
-            sorted(artifacts, key=lambda it: it.name) == list(session.artifacts),
+            sorted(artifacts, key=lambda blob: blob.name) == list(session.artifacts),
             "the artifacts that it lists are not those that are stored",
         )
 
 
-async def _name_of(guest: Guest, key: int) -> str:
-    found = await guest.fetch(MAINTENANCE["session_name"], key)
+async def _name_of(connection: AdminConnection, key: int) -> str:
+    found = await connection.fetch(MAINTENANCE["session_name"], key)
     return f"In {rows.session_name(*found[0])}" if found else "In a deleted session"
 
 
-async def verify(guest: Guest, checked: Counter[str]) -> AsyncIterator[str]:
+async def verify(connection: AdminConnection, checked: Counter[str]) -> AsyncIterator[str]:
     """Gives a line for each finding. A session's replay stops at its first, since others follow from it."""
-    await guest.snapshot()
-    for finding in await guest.corruption():
+    await connection.snapshot()
+    for finding in await connection.corruption():
         yield f"In the database: {finding}"
-    async for key, tenant, session_id, agent, user_id, owner, data, runs in guest.stream(
+    async for key, tenant, session_id, agent, user_id, owner, data, runs in connection.stream(
         MAINTENANCE["all_sessions"]
     ):
         address = Address(key, tenant, session_id, agent, user_id)
-        replay = _Replay(guest, address)
+        replay = _Replay(connection, address)
         try:
             await replay.play()
             await replay.compare(stored.Summary.FromString(data), owner, runs)
@@ -243,13 +248,13 @@ async def verify(guest: Guest, checked: Counter[str]) -> AsyncIterator[str]:
         except (DecodeError, TypeError, ValueError):
             yield f"In {address}: a row cannot be decoded, after event {replay.sequence}"
         checked.update(sessions=1, runs=runs, events=replay.sequence)
-    async for key, value, size in guest.stream(MAINTENANCE["all_artifacts"]):
+    async for key, value, size in connection.stream(MAINTENANCE["all_artifacts"]):
         try:
             blob = stored.Artifact.FromString(value).blob
             if size != blob.size:
-                yield f"{await _name_of(guest, key)}: the artifact {blob.name!r} has lost its content"
+                yield f"{await _name_of(connection, key)}: the artifact {blob.name!r} has lost its content"
         except (DecodeError, TypeError):
-            yield f"{await _name_of(guest, key)}: an artifact cannot be decoded"
+            yield f"{await _name_of(connection, key)}: an artifact cannot be decoded"
     for query, parameters, finding in _FINDINGS:
-        async for key, word in guest.stream(MAINTENANCE[query], *parameters):
-            yield f"{await _name_of(guest, key)}: {finding.format(word)}"
+        async for key, word in connection.stream(MAINTENANCE[query], *parameters):
+            yield f"{await _name_of(connection, key)}: {finding.format(word)}"

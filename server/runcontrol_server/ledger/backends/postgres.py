@@ -27,7 +27,7 @@ T = TypeVar("T")
 log = logging.getLogger("runcontrol.ledger")
 
 _LEASE = 10.0
-# A replica gives its runs up this long before its lease ends, which leaves time for the stop ladder.
+# A replica gives its runs up this long before its lease ends, which leaves time to stop them.
 _MARGIN = 2.5
 _RENEW_EVERY = 1.0
 _LONGEST_CALL = 60
@@ -35,7 +35,7 @@ _MIGRATION_LOCK = 0x72756E63
 CONNECT_SECONDS = 5
 SETTINGS = {
     "application_name": "runcontrol",
-    # The fence relies on a statement seeing what it waited for.
+    # The check of the lease in each commit must see the change of any transaction that it waited for.
     "default_transaction_isolation": "read committed",
     # A frozen replica must not keep its locks.
     "idle_in_transaction_session_timeout": "5s",
@@ -44,7 +44,7 @@ SETTINGS = {
     "jit": "off",
 }
 _LEASE_SETTINGS = SETTINGS | {"application_name": "runcontrol lease"}
-_PASSING = (
+_TRANSIENT = (
     OSError,
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
@@ -54,7 +54,7 @@ _PASSING = (
     asyncpg.TooManyConnectionsError,
     asyncpg.TransactionRollbackError,
 )
-ERRORS = (*_PASSING, asyncpg.PostgresError)
+ERRORS = (*_TRANSIENT, asyncpg.PostgresError)
 
 
 def cause(error: Exception) -> str:
@@ -92,18 +92,18 @@ async def upgrade_of(connection: Any, where: str) -> str:
 
 
 async def migrate(connection: Any, where: str) -> None:
-    """Call it in a transaction. Replicas that start together take turns."""
+    """Call it in a transaction. Replicas that start together migrate one at a time."""
     await connection.execute("SELECT pg_advisory_xact_lock($1)", _MIGRATION_LOCK)
     if script := await upgrade_of(connection, where):
         await connection.execute(script)
 
 
-async def _keep_as_it_is(connection: Any) -> None:
+async def _skip_reset(connection: Any) -> None:
     """No query leaves anything on its connection, so the pool's round trip to reset it is waste."""
 
 
 def _terminate(connection: Any) -> None:
-    # A pool takes a broken connection back before its user has heard.
+    # The pool may already have taken a broken connection back, and then this raises.
     with suppress(asyncpg.InterfaceError):
         connection.terminate()
 
@@ -125,7 +125,7 @@ class Postgres:
         options: dict[str, Any] = {
             "min_size": 1,
             "server_settings": SETTINGS,
-            "reset": _keep_as_it_is,
+            "reset": _skip_reset,
             "timeout": CONNECT_SECONDS,
         }
         with opening(url) as where, ExitStack() as on_error:
@@ -161,7 +161,7 @@ class Postgres:
                         timer.cancel()
             except asyncpg.IntegrityConstraintViolationError as error:
                 raise Conflict(cause(error)) from error
-            except _PASSING as error:
+            except _TRANSIENT as error:
                 if replica != self.replica or time.monotonic() > min(self._safe_until, give_up):
                     raise LedgerFailed(f"the database is unreachable ({type(error).__name__})") from error
                 await asyncio.sleep(0.05)
@@ -169,7 +169,9 @@ class Postgres:
                 raise LedgerFailed(cause(error)) from error
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
-        rows: Sequence[Row] = await self._retrying(self._pool, lambda it: it.fetch(sql, *parameters))
+        rows: Sequence[Row] = await self._retrying(
+            self._pool, lambda connection: connection.fetch(sql, *parameters)
+        )
         return rows
 
     async def commit(self, statements: Statements, size: int) -> None:
@@ -217,7 +219,7 @@ class Postgres:
                 listener.terminate()
 
     async def _drop_connections(self) -> None:
-        """After a fail-over they may all lead nowhere, and nothing but silence would say so."""
+        """After a fail-over the open connections may all be dead, and a call on one would only hang."""
         for connection in list(self._in_use):
             _terminate(connection)
         await self._pool.expire_connections()

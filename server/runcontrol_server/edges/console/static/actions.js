@@ -22,7 +22,7 @@ function effectsOf({ effects = [], truncated }) {
     h("p", `Not taken back: what ${count(effects.length, "tool call")} did outside the session.`),
     h(
       "ul",
-      effects.map((it) => h("li", callLine(it.call, word(it.outcome)))),
+      effects.map((effect) => h("li", callLine(effect.call, word(effect.outcome)))),
     ),
     truncated && h("p", "The list was cut to fit, so there may be more."),
   );
@@ -114,7 +114,7 @@ async function edit(model, runId) {
       const input = { text: message.value, dataJson: data && checked("Data", data.value), stateJson, tools };
       // To the server, no input at all means "the same again".
       if (!input.text && !data && !files.length) throw new Error("The message is empty");
-      const again = async (it) => fileMessage(it.name, it.mediaType, await readBlob(sessionId, it));
+      const again = async (blob) => fileMessage(blob.name, blob.mediaType, await readBlob(sessionId, blob));
       await start({ ...request, input: { ...input, files: await Promise.all(files.map(again)) } });
       go("session", { id: sessionId });
     },

@@ -26,7 +26,7 @@ export function composer(model, sent) {
 
   function edited() {
     runId = newId();
-    const names = [...picker.files].map((it) => h("span.label", it.name));
+    const names = [...picker.files].map((file) => h("span.label", file.name));
     const remove = h("button.quiet", { type: "button", onclick: () => edited((picker.value = "")) }, "Remove files");
     fill(attached, names, names.length > 0 && remove);
     sessionStorage.setItem(draft, input.value.slice(0, 100_000));
@@ -37,7 +37,7 @@ export function composer(model, sent) {
     if (!typed.trim() && !picker.files.length) return;
     const request = { sessionId, runId, onBusy: "ON_BUSY_ENQUEUE" };
     const content = asJson.checked ? { dataJson: checked("The input", typed) } : { text: typed };
-    const files = await Promise.all([...picker.files].map((it) => fileMessage(it.name, it.type, it)));
+    const files = await Promise.all([...picker.files].map((file) => fileMessage(file.name, file.type, file)));
     await start({ ...request, input: { ...content, files } });
     // The operator may already be typing the next one.
     if (input.value.startsWith(typed)) input.value = input.value.slice(typed.length);

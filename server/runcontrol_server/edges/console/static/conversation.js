@@ -63,7 +63,7 @@ export function conversation(model, choose, redraw) {
   function draw(path, selected) {
     // A scroll that has not been reported yet would be undone below.
     element.onscroll();
-    const anchor = [...list.children].find((it) => it.offsetTop >= element.scrollTop) ?? list.lastElementChild;
+    const anchor = [...list.children].find((child) => child.offsetTop >= element.scrollTop) ?? list.lastElementChild;
     const offset = anchor && anchor.offsetTop - element.scrollTop;
     placeWindow(path);
     const runIds = path.slice(from, to);
@@ -71,7 +71,7 @@ export function conversation(model, choose, redraw) {
     current.forEach((view, index) => view.update(runIds[index] === selected));
     arrange(
       list,
-      current.map((it) => it.element),
+      current.map((view) => view.element),
     );
     for (const [button, hidden, noun] of [
       [earlier, from, "earlier run"],

@@ -15,7 +15,7 @@ export function h(selector, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((it) => it || it === 0));
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
 }
 
@@ -31,7 +31,7 @@ const drawnFrom = new WeakMap();
 /** Refills an element only when `inputs` have changed, so that focus and selected text survive. */
 export function redraw(element, inputs, children) {
   const last = drawnFrom.get(element);
-  if (last?.length === inputs.length && last.every((it, index) => it === inputs[index])) return element;
+  if (last?.length === inputs.length && last.every((input, index) => input === inputs[index])) return element;
   drawnFrom.set(element, inputs);
   return fill(element, children());
 }
@@ -74,6 +74,6 @@ export function select(name, options, value = "") {
   return h(
     "select",
     { name },
-    options.map(([it, text]) => h("option", { value: it, selected: it === value }, text)),
+    options.map(([choice, text]) => h("option", { value: choice, selected: choice === value }, text)),
   );
 }

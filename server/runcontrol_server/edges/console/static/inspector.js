@@ -9,10 +9,10 @@ import { jsonBlock } from "./json.js";
 /** What the runs have spent. A cost that leaves out runs of unknown price says "at least". */
 export function spending(runs) {
   const sum = (of) => runs.reduce((total, { usage = {} }) => total + (of(usage) ?? 0), 0);
-  const priced = runs.some((it) => it.usage?.costUsd !== undefined);
-  const partial = runs.some((it) => tokens(it.usage) && it.usage.costUsd === undefined);
-  const cost = priced ? `${partial ? "≥ " : ""}${dollars(sum((it) => it.costUsd))}` : "–";
-  return { tokens: sum(tokens), toolCalls: sum((it) => it.toolCalls), cost };
+  const priced = runs.some((run) => run.usage?.costUsd !== undefined);
+  const partial = runs.some((run) => tokens(run.usage) && run.usage.costUsd === undefined);
+  const cost = priced ? `${partial ? "≥ " : ""}${dollars(sum((usage) => usage.costUsd))}` : "–";
+  return { tokens: sum(tokens), toolCalls: sum((usage) => usage.toolCalls), cost };
 }
 
 export function inspector(model) {
@@ -44,8 +44,8 @@ export function inspector(model) {
     redraw(state, [stateJson], () => (stateJson === "{}" ? h("p.dim", "Empty") : jsonBlock(stateJson)));
     redraw(
       artifacts,
-      blobs.map((it) => it.blobId),
-      () => (blobs.length ? blobs.map((it) => blobButton(sessionId, it)) : h("p.dim", "None")),
+      blobs.map((blob) => blob.blobId),
+      () => (blobs.length ? blobs.map((blob) => blobButton(sessionId, blob)) : h("p.dim", "None")),
     );
   }
 

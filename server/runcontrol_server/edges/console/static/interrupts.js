@@ -61,7 +61,7 @@ export function interruptsForm(model, sent) {
     const buttons = Object.entries(choices).map(([name, entry], index) => {
       function onclick() {
         chosen.set(id, entry);
-        for (const it of buttons) it.ariaPressed = it === buttons[index];
+        for (const other of buttons) other.ariaPressed = other === buttons[index];
         if (chosen.size === openInterrupts.length) send();
       }
       return h(index || openInterrupts.length > 1 ? "button" : "button.primary", { onclick }, name);

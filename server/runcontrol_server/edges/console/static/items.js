@@ -44,7 +44,7 @@ export function messageView(message, run) {
     files.length > 0 &&
     h(
       "div.files",
-      files.map((it) => blobButton(run.sessionId, it)),
+      files.map((file) => blobButton(run.sessionId, file)),
     );
   const who = role === "assistant" ? author || run.agent : role;
   const content = h("div", text.element, cut, dataJson && jsonBlock(dataJson), attached);

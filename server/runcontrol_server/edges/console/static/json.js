@@ -7,7 +7,7 @@ const COLOURED = 20_000;
 const REORDERING = /[\u202a-\u202e\u2066-\u2069]/g;
 
 /** The same JSON, with escapes for the characters that would make it read as something else. */
-export const inOrder = (text) => text.replace(REORDERING, (it) => `\\u${it.charCodeAt(0).toString(16)}`);
+export const inOrder = (text) => text.replace(REORDERING, (char) => `\\u${char.charCodeAt(0).toString(16)}`);
 
 function* layOut(text) {
   let depth = 0;

@@ -24,7 +24,7 @@ export function showKeys() {
   const lines = Object.entries(HELP).map(([keys, text]) => [
     h(
       "dt",
-      keys.split(" ").map((it) => h("kbd", it)),
+      keys.split(" ").map((key) => h("kbd", key)),
     ),
     h("dd", text),
   ]);

@@ -9,21 +9,21 @@ const byStart = (a, b) => Date.parse(a.startTime) - Date.parse(b.startTime);
  * begins a branch, `continues` that its own line goes on, and `branch.tip` is the last row of its branch.
  */
 export function layOut(started, session) {
-  const runs = new Map(started.sort(byStart).map((it) => [it.runId, it]));
+  const runs = new Map(started.sort(byStart).map((run) => [run.runId, run]));
   const conversation = new Set();
   for (let run = runs.get(session.headRunId); run; run = runs.get(run.previousRunId)) conversation.add(run);
-  const children = Map.groupBy(runs.values(), (it) => it.previousRunId);
+  const children = Map.groupBy(runs.values(), (run) => run.previousRunId);
   const rows = new Map();
   const waiting = [];
 
   function descend(parent) {
     const below = children.get(parent.runId) ?? [];
-    const next = parent.lane ? below.at(-1) : below.find((it) => conversation.has(it));
+    const next = parent.lane ? below.at(-1) : below.find((child) => conversation.has(child));
     const { lane, through, branch } = parent;
     parent.continues = below.length > 0;
     let lineGoesOn = Boolean(next);
     if (next) waiting.push({ runId: next.runId, parent, lane, through, branch });
-    for (const { runId } of below.filter((it) => it !== next).reverse()) {
+    for (const { runId } of below.filter((child) => child !== next).reverse()) {
       const passing = lineGoesOn ? [...through, lane] : through;
       waiting.push({ runId, parent, lane: lane + 1, through: passing, branch: {}, branches: true });
       lineGoesOn = true;

@@ -24,14 +24,14 @@ export function table(name, columns, keyOf, nothing) {
     "thead",
     h(
       "tr",
-      headings.map((it) => cell("th", it, { "data-column": it }, it.replace("#", ""))),
+      headings.map((heading) => cell("th", heading, { "data-column": heading }, heading.replace("#", ""))),
     ),
   );
   const grid = h("table", { "aria-label": name }, head, body);
   const rows = keyed(() =>
     h(
       "tr",
-      headings.map((it) => cell("td", it)),
+      headings.map((heading) => cell("td", heading)),
     ),
   );
   body.onclick = ({ target }) => {
@@ -42,9 +42,11 @@ export function table(name, columns, keyOf, nothing) {
     draw(items) {
       const nodes = rows(items.map(keyOf));
       items.forEach((item, index) => {
-        const focused = [...nodes[index].cells].find((it) => it.contains(document.activeElement));
+        const focused = [...nodes[index].cells].find((shown) => shown.contains(document.activeElement));
         const version = JSON.stringify(item);
-        headings.forEach((it, column) => redraw(nodes[index].cells[column], [version], () => columns[it](item)));
+        headings.forEach((heading, column) =>
+          redraw(nodes[index].cells[column], [version], () => columns[heading](item)),
+        );
         focused?.querySelector("a, button")?.focus({ preventScroll: true });
       });
       arrange(body, nodes);
@@ -85,7 +87,7 @@ export function listingPage({ name, title, parameters, signal, controls = [], co
       try {
         if (!agents) {
           ({ agents = [] } = await call("ListAgents", {}, visible));
-          agent.append(...agents.filter((it) => it.name !== parameters.agent).map((it) => new Option(it.name)));
+          agent.append(...agents.filter(({ name }) => name !== parameters.agent).map(({ name }) => new Option(name)));
         }
         next = await load(Object.fromEntries(new FormData(form)), tokens.at(-1), visible);
         [newer.hidden, older.hidden] = [!tokens.length, !next];
@@ -105,7 +107,7 @@ export function listingPage({ name, title, parameters, signal, controls = [], co
 
   function move(step) {
     const links = [...element.querySelectorAll("tbody a")];
-    const index = links.findIndex((it) => it.closest("tr").contains(document.activeElement));
+    const index = links.findIndex((anchor) => anchor.closest("tr").contains(document.activeElement));
     links[Math.max(0, index + step)]?.focus();
   }
 

@@ -160,13 +160,13 @@ export class SessionModel {
   }
 
   async #read(runIds) {
-    await Promise.all(runIds.map((it) => this.#readRun(it)));
+    await Promise.all(runIds.map((runId) => this.#readRun(runId)));
     // A run that starts after the session is read would look rewound, so it waits for the next round.
-    const started = [...this.runs.values()].filter((it) => it.startTime);
+    const started = [...this.runs.values()].filter((run) => run.startTime);
     const { session } = await call("GetSession", { sessionId: this.sessionId }, this.#signal);
-    // The session, in turn, may be ahead of the events that have arrived.
-    await Promise.all((session.queuedRunIds ?? []).map((it) => this.runs.has(it) || this.#readRun(it)));
-    const known = new Set(started.map((it) => it.runId));
+    // The session may also be ahead of the events that have arrived.
+    await Promise.all((session.queuedRunIds ?? []).map((runId) => this.runs.has(runId) || this.#readRun(runId)));
+    const known = new Set(started.map((run) => run.runId));
     for (let runId = session.headRunId; runId && !known.has(runId); runId = started.at(-1).previousRunId) {
       await this.#readRun(runId);
       started.push(this.runs.get(runId));

@@ -100,5 +100,5 @@ export async function firstOf(method, request, signal) {
 
 /** `crypto.randomUUID` is missing on plain HTTP. */
 export function newId() {
-  return Array.from(crypto.getRandomValues(new Uint8Array(16)), (it) => it.toString(16).padStart(2, "0")).join("");
+  return Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -45,7 +45,7 @@ export function runView(model, runId, choose) {
     const run = model.runs.get(runId);
     if (item.role) return messageView(item, run);
     const waiting = model.runs.get(run.previousRunId)?.interrupts ?? [];
-    return toolView(item, run, waiting.find((it) => it.toolCall?.toolCallId === item.id)?.toolCall);
+    return toolView(item, run, waiting.find((interrupt) => interrupt.toolCall?.toolCallId === item.id)?.toolCall);
   });
 
   function update(selected) {
@@ -70,7 +70,7 @@ export function runView(model, runId, choose) {
     for (const view of current) view.update(run);
     arrange(
       items,
-      current.map((it) => it.element),
+      current.map((view) => view.element),
     );
     const progress = !run.endTime && transcript.progress;
     redraw(end, [run, progress], () => [

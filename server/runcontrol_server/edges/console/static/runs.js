@@ -30,10 +30,12 @@ const COLUMNS = {
 function parseLabels(text) {
   const pairs = text
     .split(",")
-    .map((it) => it.trim())
+    .map((pair) => pair.trim())
     .filter(Boolean);
-  if (!pairs.every((it) => it.includes("="))) throw new Error("Write labels as name=value, with commas between them");
-  return Object.fromEntries(pairs.map((it) => it.split(/=(.*)/, 2)));
+  if (!pairs.every((pair) => pair.includes("="))) {
+    throw new Error("Write labels as name=value, with commas between them");
+  }
+  return Object.fromEntries(pairs.map((pair) => pair.split(/=(.*)/, 2)));
 }
 
 export function runsPage(parameters, signal) {
@@ -41,7 +43,7 @@ export function runsPage(parameters, signal) {
   const active = table("Active", COLUMNS, keyOf, "Nothing is running.");
   const ended = table("Ended", COLUMNS, keyOf, "No ended run matches.");
   const summary = h("dl.summary");
-  const choices = [["", "All"], ...STATUSES.map((it) => [it, word(`RUN_STATUS_${it}`)])];
+  const choices = [["", "All"], ...STATUSES.map((name) => [name, word(`RUN_STATUS_${name}`)])];
   const controls = [
     field("Status", select("status", choices, parameters.status)),
     field("Labels", h("input", { name: "labels", value: parameters.labels ?? "", placeholder: "name=value, …" })),
@@ -49,27 +51,27 @@ export function runsPage(parameters, signal) {
 
   async function load({ agent, user, status, labels }, pageToken, signal) {
     const filter = { agent, userId: user, labels: parseLabels(labels), includeRewound: true };
-    const list = (it, more) =>
-      call("ListRuns", { ...filter, status: it ? `RUN_STATUS_${it}` : undefined, ...more }, signal);
-    const wanted = ACTIVE.filter((it) => !status || it === status);
+    const list = (listed, more) =>
+      call("ListRuns", { ...filter, status: listed ? `RUN_STATUS_${listed}` : undefined, ...more }, signal);
+    const wanted = ACTIVE.filter((active) => !status || active === status);
     // Active runs are asked for by status, so that one which began long ago is not lost among later pages.
     const [past, ...lists] = await Promise.all([
       list(status, { pageSize: PAGE_SIZE, pageToken }),
-      ...wanted.map((it) => list(it, { pageSize: MOST_ACTIVE })),
+      ...wanted.map((active) => list(active, { pageSize: MOST_ACTIVE })),
     ]);
-    const over = (past.runs ?? []).filter((it) => it.endTime);
-    const live = new Map(lists.flatMap((it) => it.runs ?? []).map((it) => [keyOf(it), it]));
+    const over = (past.runs ?? []).filter((run) => run.endTime);
+    const live = new Map(lists.flatMap((page) => page.runs ?? []).map((run) => [keyOf(run), run]));
     for (const run of over) live.delete(keyOf(run));
     const paged = ACTIVE.includes(status);
     active.draw(paged ? (past.runs ?? []) : [...live.values()]);
     ended.draw(over);
     [active.element.hidden, ended.element.hidden, summary.hidden] = [!wanted.length, paged, !wanted.length];
-    drawSummary([...live.values()], lists.some((it) => it.nextPageToken) ? "+" : "");
+    drawSummary([...live.values()], lists.some((page) => page.nextPageToken) ? "+" : "");
     return past.nextPageToken;
   }
 
   function drawSummary(runs, more) {
-    const [spent, queued] = [spending(runs), runs.filter((it) => !it.startTime).length];
+    const [spent, queued] = [spending(runs), runs.filter((run) => !run.startTime).length];
     const figures = {
       Running: runs.length - queued,
       Queued: queued,

@@ -57,12 +57,12 @@ export function sessionPage({ id = "" }, signal) {
     const tip = row?.lane ? row.branch.tip : rows.get(session.headRunId);
     if (viewed?.order !== order || viewed.tip !== tip) {
       viewed = { order, tip };
-      path = [...pathTo(tip), ...(tip?.lane ? [] : order.filter((it) => it.queued).map((it) => it.runId))];
+      path = [...pathTo(tip), ...(tip?.lane ? [] : order.filter((row) => row.queued).map((row) => row.runId))];
     }
     const aside = row?.lane > 0;
     redraw(status, [session, model.active?.status], () => sessionBadge(session, model.active));
     redraw(totals, [order], () => {
-      const rewound = order.filter((it) => it.lane).length;
+      const rewound = order.filter((row) => row.lane).length;
       return count(rows.get(session.headRunId)?.turn ?? 0, "turn") + (rewound ? ` · ${rewound} rewound` : "");
     });
     redraw(
@@ -87,7 +87,7 @@ export function sessionPage({ id = "" }, signal) {
     const open = session.openInterrupts ?? [];
     redraw(
       asks,
-      open.map((it) => it.id),
+      open.map((interrupt) => interrupt.id),
       () => open.length > 0 && interruptsForm(model, () => choose()),
     );
     box.draw();
@@ -99,7 +99,7 @@ export function sessionPage({ id = "" }, signal) {
   const act =
     (...names) =>
     () =>
-      names.map((it) => offered(model, selected())[it]).find(Boolean)?.();
+      names.map((name) => offered(model, selected())[name]).find(Boolean)?.();
   return {
     element: page,
     title: id,

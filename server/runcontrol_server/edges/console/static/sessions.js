@@ -8,17 +8,17 @@ import { go, link } from "./route.js";
 import { call } from "./rpc.js";
 
 const COLUMNS = {
-  Status: (it) => sessionBadge(it),
-  Session: (it) => h("a", { href: link("session", { id: it.sessionId }) }, it.sessionId),
-  Agent: (it) => it.agent,
-  User: (it) => it.userId,
-  "Queued#": (it) => it.queuedRunIds?.length,
-  "Events#": (it) => Number(it.lastSequence ?? 0).toLocaleString("en"),
-  "Changed#": (it) => moment(it.updateTime),
+  Status: (session) => sessionBadge(session),
+  Session: (session) => h("a", { href: link("session", { id: session.sessionId }) }, session.sessionId),
+  Agent: (session) => session.agent,
+  User: (session) => session.userId,
+  "Queued#": (session) => session.queuedRunIds?.length,
+  "Events#": (session) => Number(session.lastSequence ?? 0).toLocaleString("en"),
+  "Changed#": (session) => moment(session.updateTime),
 };
 
 export function sessionsPage(parameters, signal) {
-  const list = table("Most recently changed", COLUMNS, (it) => it.sessionId, "No session matches.");
+  const list = table("Most recently changed", COLUMNS, (session) => session.sessionId, "No session matches.");
 
   async function load({ agent, user }, pageToken, signal) {
     const page = await call("ListSessions", { agent, userId: user, pageSize: PAGE_SIZE, pageToken }, signal);
@@ -33,7 +33,7 @@ export async function newSession() {
   const { agents = [] } = await call("ListAgents", {});
   const agent = select(
     "agent",
-    agents.map((it) => [it.name, `${it.name} (${it.framework})`]),
+    agents.map((hosted) => [hosted.name, `${hosted.name} (${hosted.framework})`]),
   );
   const [id, user] = [h("input", { placeholder: "Generated if empty" }), h("input", { placeholder: "Optional" })];
   const state = h("textarea.code", { rows: 2, placeholder: "Optional. A JSON object" });

@@ -45,7 +45,7 @@ export function tree(model, choose) {
     const rows = order.slice(first, first + Math.ceil(element.clientHeight / ROW) + 2 * SPARE_ROWS);
     // Rows that only fly past are not worth a request each.
     const settled = performance.now() - scrolledAt > SETTLE_MILLISECONDS;
-    const nodes = rowElements(rows.map((it) => it.runId));
+    const nodes = rowElements(rows.map((row) => row.runId));
     rows.forEach((row, place) => {
       const [node, run] = [nodes[place], runs.get(row.runId)];
       const [title, status] = [model.title(row.runId, settled), model.status(run)];

@@ -1,47 +1,15 @@
-"""What every edge shares: the table of RPCs, and the translation of errors."""
+"""Turns any exception into the refusal that a caller is given."""
 
 import logging
-import re
-from dataclasses import dataclass
-from typing import Any
 
-from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
-from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.service import Service
 from runcontrol_server.control.sessions import ledger_failed
 from runcontrol_server.ledger.database import LedgerFailed
 from runcontrol_server.telemetry import observer
 
 log = logging.getLogger("runcontrol.edge")
-
-SERVICE = api.DESCRIPTOR.services_by_name["RunControl"]
-
-
-@dataclass(frozen=True)
-class Rpc:
-    name: str
-    request: type[Message]
-    response: type[Message]
-    streaming: bool
-    # The service's method: it takes the request and the `Caller`.
-    call: Any
-
-
-def rpcs(service: Service) -> list[Rpc]:
-    return [
-        Rpc(
-            method.name,
-            GetMessageClass(method.input_type),
-            GetMessageClass(method.output_type),
-            method.server_streaming,
-            getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()),
-        )
-        for method in SERVICE.methods
-    ]
 
 
 def refusal(error: Exception) -> Refused:

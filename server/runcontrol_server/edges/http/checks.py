@@ -10,11 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, invalid
-from runcontrol_server.control.caller import Caller
-from runcontrol_server.edges.auth.authenticator import Gate
-from runcontrol_server.edges.common.calls import refusal
 from runcontrol_server.edges.http.errors import error_response
-from runcontrol_server.edges.http.tls import certificate_of
 
 # A page can send none of these to another origin without a CORS preflight.
 _CONTENT_TYPES: Final = (
@@ -26,7 +22,7 @@ _CONTENT_TYPES: Final = (
 _HOST: Final = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
 
 
-class Guard:
+class RequestChecks:
     """Checks Host, Origin, Content-Type and Content-Length."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
@@ -35,12 +31,12 @@ class Guard:
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._objection(scope) or self._app)(scope, receive, send)
+        await (self._refusal(scope) or self._app)(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> ASGIApp | None:
+    def _refusal(self, scope: Scope) -> ASGIApp | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._is_ours(host):
+        if not self._is_allowed(host):
             message = f"This server does not answer to the host {host!r}. Allow it with --allow-host"
             return error_response(Refused("PERMISSION_DENIED", message))
         # The scheme is not compared, since a proxy may have ended TLS.
@@ -54,7 +50,7 @@ class Guard:
             return error_response(invalid("body", f"is over {limits.HTTP_REQUEST // limits.MIB} MiB"), 413)
         return None
 
-    def _is_ours(self, host: str) -> bool:
+    def _is_allowed(self, host: str) -> bool:
         if not (match := _HOST.fullmatch(host)):
             return False
         name = match[1] or match[2]
@@ -66,28 +62,5 @@ class Guard:
         return True
 
 
-class Authenticate:
-    """Finds out who is calling, for `caller_of`."""
-
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app = app
-        self._gate = gate
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        try:
-            scope["runcontrol.caller"] = await self._gate.caller(
-                dict(Headers(scope=scope)), certificate=certificate_of(scope)
-            )
-        except Exception as error:
-            app = error_response(refusal(error))
-        await app(scope, receive, send)
-
-
 def content_type_of(scope: Scope) -> str:
     return Headers(scope=scope).get("content-type", "").partition(";")[0].strip().lower()
-
-
-def caller_of(scope: Scope) -> Caller:
-    caller: Caller = scope["runcontrol.caller"]
-    return caller
