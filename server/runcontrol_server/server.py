@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Settings
-from runcontrol_server.control.callers import Callers
+from runcontrol_server.control.replica import Policy, Replica
+from runcontrol_server.control.routing import Router
 from runcontrol_server.control.service import Service
-from runcontrol_server.control.sessions import Policy, Sessions
+from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.control.upkeep import Upkeep
 from runcontrol_server.edges.auth.authenticator import Authenticator as Gate
 from runcontrol_server.edges.grpc.edge import GrpcEdge
@@ -51,14 +52,14 @@ def _http_edge(service: Service, gate: Gate, settings: Settings) -> "HttpEdge | 
         raise StartupError(f"--http needs {error.name}: pip install 'runcontrol[http]'") from None
 
 
-def _observe(settings: Settings, sessions: Sessions, stack: AsyncExitStack) -> None:
+def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> None:
     if settings.metrics:
         from runcontrol_server.telemetry.metrics import Metrics
 
         observer.metrics = Metrics(
-            active=lambda: len(sessions.running),
-            queued=lambda: sum(len(owner.session.queue) for owner in list(sessions.running)),
-            workers=sessions.pool.census,
+            active=lambda: len(replica.running),
+            queued=lambda: sum(len(driver.session.queue) for driver in list(replica.running)),
+            workers=replica.pool.census,
         )
         address = stack.enter_context(observer.metrics.served(settings.metrics))
         log.info("Metrics are at http://%s/metrics", address)
@@ -66,7 +67,7 @@ def _observe(settings: Settings, sessions: Sessions, stack: AsyncExitStack) -> N
         from runcontrol_server.telemetry.run_spans import RunSpans
 
         spans = observer.spans = RunSpans(settings.otlp_endpoint)
-        stack.push_async_callback(lambda: asyncio.gather(spans.close(), sessions.pool.dismiss(2)))
+        stack.push_async_callback(lambda: asyncio.gather(spans.close(), replica.pool.dismiss(2)))
 
 
 async def serve(settings: Settings) -> None:
@@ -87,13 +88,14 @@ async def serve(settings: Settings) -> None:
         config.otlp_endpoint = settings.otlp_endpoint
         pool = Pool(config, settings.workers, settings.isolation == "process", settings.max_workers)
         stack.callback(pool.close)
-        sessions = Sessions(ledger, pool, _policy(settings))
-        _observe(settings, sessions, stack)
-        callers = Callers(sessions)
-        upkeep = Upkeep(sessions, callers)
+        replica = Replica(ledger, pool, _policy(settings))
+        _observe(settings, replica, stack)
+        router = Router(replica)
+        presences = Presences(router)
+        upkeep = Upkeep(router, presences)
         stack.callback(upkeep.close)
         upkeep.hold_lease()
-        service = Service(sessions, callers)
+        service = Service(router, presences)
         edge = GrpcEdge(service, gate, str(settings.listen), settings.health)
         http = _http_edge(service, gate, settings)
         await pool.start()
@@ -125,5 +127,5 @@ async def serve(settings: Settings) -> None:
                 if http:
                     http.healthy = healthy
                 await edge.set_health(healthy)
-        log.info("Draining %d runs for up to %g s", len(sessions.running), settings.drain)
+        log.info("Draining %d runs for up to %g s", len(replica.running), settings.drain)
         await upkeep.drain(settings.drain, hurry)

@@ -12,7 +12,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.errors import Refused, no_run, no_session
 from runcontrol_server.control.caller import Caller
-from runcontrol_server.control.sessions import Sessions
+from runcontrol_server.control.replica import Replica
 from runcontrol_server.ledger import conversation, lists, rows
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.fork import fork
@@ -29,9 +29,9 @@ _STATUSES = frozenset(pb.RunStatus.values())
 
 
 class Catalog:
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
-        self._ledger = sessions.ledger
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._ledger = replica.ledger
 
     async def _find(self, caller: Caller, session_id: str) -> StoredSession:
         fields.required("session_id", session_id)
@@ -47,7 +47,7 @@ class Catalog:
         raise no_run(run_id)
 
     async def list_agents(self, request: api.ListAgentsRequest, caller: Caller) -> api.ListAgentsResponse:
-        return api.ListAgentsResponse(agents=self._sessions.pool.agents.values())
+        return api.ListAgentsResponse(agents=self._replica.pool.agents.values())
 
     async def get_run(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:
         return api.GetRunResponse(
@@ -106,7 +106,7 @@ class Catalog:
             fields.name(field, getattr(request, field))
         fields.state("state_json", request.state_json)
         caller.must_own("state_json", request.state_json)
-        agent, user_id = self._sessions.agent(request.agent), caller.user(request.user_id)
+        agent, user_id = self._replica.agent(request.agent), caller.user(request.user_id)
         address = Address(rows.new_key(), caller.tenant, request.session_id or uuid4().hex, agent, user_id)
         if request.state_json:
             fields.state_fits("state_json", (await self._ledger.values(address))[0], request.state_json)

@@ -1,7 +1,7 @@
 """Takes one active run through a worker: hands it over, stores its reports and answers its questions."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -10,11 +10,11 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.reports import Done, Past, Question, Report, Start, Text
-from runcontrol_server.control.feed import Feed
 from runcontrol_server.control.journal import Journal
+from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.rules import lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
-from runcontrol_server.rules.session import Active, Session
+from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.supervisor.worker import Execution
 from runcontrol_server.system.tasks import spawn
@@ -23,25 +23,22 @@ Answers = list[tuple[bytes, bytes, bytes]]
 _MOST_HELD_CHARACTERS = 4096
 
 
-class Driver:
+class RunDriver:
     def __init__(
         self,
         pool: Pool,
         feed: Feed,
         journal: Journal,
         session: Session,
-        on_done: Callable[[Done], object],
     ) -> None:
         assert session.active
-        self._active: Active = session.active
+        self._active: ActiveRun = session.active
         self._pool = pool
         self._ledger = feed.ledger
-        self._turns = feed.turns
+        self._permits = feed.permits
         self._journal = journal
-        self._session = session
-        self._on_done = on_done
+        self.session = session
         self._execution: Execution | None = None
-        self._told_to_stop = False
         self._held: Text | None = None
         self._held_size = 0
         timeout = self._active.record.limits.timeout
@@ -52,7 +49,20 @@ class Driver:
     def launched(self) -> bool:
         return self._execution is not None
 
-    async def launch(self, accepted: pb.RunAccepted, answers: Answers) -> None:
+    async def run(self, accepted: pb.RunAccepted, answers: Answers) -> Done:
+        """Returns when the run's code has ended."""
+        try:
+            start = await self._prepare(accepted, answers)
+            if start is None:
+                return Done(method=pb.STOP_METHOD_NOT_STARTED)
+            done: asyncio.Future[Done] = asyncio.get_running_loop().create_future()
+            self._execution = self._pool.run(start, self._receive, done.set_result)
+            return await done
+        finally:
+            self._timer.cancel()
+            self._apply()
+
+    async def _prepare(self, accepted: pb.RunAccepted, answers: Answers) -> Start | None:
         """No agent code runs before the run is durable, or a retry after a crash would run it twice."""
         journal, active = self._journal, self._active
         try:
@@ -60,29 +70,38 @@ class Driver:
             state, artifacts = await self._ledger.values(journal.address)
         except Exception as error:
             journal.fail(error)
-            self._done(Done())
-            return
+            return None
         if journal.failure or active.record.run.status != status.RUNNING:
-            self._done(Done(method=pb.STOP_METHOD_NOT_STARTED))
-            return
-        opening = [it.SerializeToString() for it in active.transcript.messages() if it.role != pb.ROLE_USER]
+            return None
+        messages = active.transcript.messages()
+        opening = [message.SerializeToString() for message in messages if message.role != pb.ROLE_USER]
         input = pb.RunAccepted(
             text=accepted.text, files=accepted.files, data_json=accepted.data_json, tools=accepted.tools
         )
-        record = active.record.SerializeToString()
-        start = Start(
-            journal.address.key, record, input.SerializeToString(), state, artifacts, opening, answers
+        record, address = active.record.SerializeToString(), journal.address
+        return Start(
+            address.key, record, input.SerializeToString(), state, artifacts, opening, answers, address.tenant
         )
-        start.tenant = journal.address.tenant
-        self._execution = self._pool.run(start, self._receive, self._done)
 
-    def stop(self, grace: float = 0) -> None:
-        """Passes on a stop that the rules have recorded."""
-        if self._execution:
-            self._told_to_stop = True
-            stop = self._active.record.run.stop
+    def stop(self, why: pb.Stop) -> None:
+        """For a stop that is the server's own decision, and no command's."""
+        lifecycle.stop(self.session, self._active.record, why)
+        self._journal.submit()
+        self.pass_on_stop()
+
+    def pass_on_stop(self) -> None:
+        """Tells the worker of a stop that the rules have recorded, if there is a new one."""
+        active = self._active
+        if self._execution and active.grace is not None:
+            stop = active.record.run.stop
             cause = pb.StopCause.Name(stop.cause).removeprefix("STOP_CAUSE_").lower()
+            grace, active.grace = active.grace, None
             self._execution.stop(grace, stop.reason or cause)
+
+    def abandon(self) -> None:
+        """Stops the code of a run that can no longer be stored."""
+        self._active.grace = 0
+        self.pass_on_stop()
 
     def release(self, ending: Ending | None) -> None:
         if self._execution and ending and not self._journal.failure:
@@ -91,16 +110,10 @@ class Driver:
         elif self._execution:
             self._execution.release()
 
-    def _done(self, done: Done) -> None:
-        self._timer.cancel()
-        self._apply()
-        self._on_done(done)
-
     def _time_out(self, seconds: float) -> None:
-        why = pb.Stop(cause=pb.STOP_CAUSE_TIMEOUT, reason=f"The run reached its timeout of {seconds:g} s")
-        lifecycle.stop(self._session, self._active.record, why)
-        self._journal.submit()
-        self.stop()
+        self.stop(
+            pb.Stop(cause=pb.STOP_CAUSE_TIMEOUT, reason=f"The run reached its timeout of {seconds:g} s")
+        )
 
     def _receive(self, received: list[Report]) -> None:
         if len(received) != 1 or not self._hold(received[0]):
@@ -115,14 +128,14 @@ class Driver:
             return False
         if self._held and self._held.message_id == report.message_id:
             self._held.pieces += report.pieces
-        elif not self._held and self._turns.defer(self._apply):
+        elif not self._held and self._permits.defer(self._apply):
             self._held = report
         else:
             return False
         return True
 
     def _apply(self, received: Sequence[Report] = ()) -> None:
-        session, active, journal = self._session, self._active, self._journal
+        session, active, journal = self.session, self._active, self._journal
         if self._held:
             received = [self._held, *received]
         self._held, self._held_size = None, 0
@@ -134,13 +147,12 @@ class Driver:
             elif not journal.failure:
                 progress.apply(session, active, report)
         journal.submit()
-        if not self._told_to_stop and active.record.run.status == status.STOPPING:
-            self.stop()
+        self.pass_on_stop()
 
     def _consider(self, question: Question) -> None:
         match question:
             case reports.Admit():
-                verdict = progress.admit(self._session, self._active, pb.ToolCall.FromString(question.call))
+                verdict = progress.admit(self.session, self._active, pb.ToolCall.FromString(question.call))
                 self._journal.after_commit(partial(self._answer, question, verdict))
             case reports.Seal():
                 self._journal.after_commit(partial(self._answer, question, progress.seal(self._active)))

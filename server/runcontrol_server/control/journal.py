@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from runcontrol_server.control.feed import Feed
+from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.rows import Address, Batch
 from runcontrol_server.ledger.writer import Transaction

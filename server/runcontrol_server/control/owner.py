@@ -5,51 +5,49 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, no_run
 from runcontrol_server.contract.reports import Done
-from runcontrol_server.control.driver import Answers, Driver
+from runcontrol_server.control.driver import Answers, RunDriver
 from runcontrol_server.control.journal import Journal
+from runcontrol_server.control.locks import SessionLock
+from runcontrol_server.control.replica import Replica
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import lifecycle, rewind, status
+from runcontrol_server.rules import lifecycle, stopping
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
-from runcontrol_server.rules.session import Active, Session
+from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
-
-if TYPE_CHECKING:
-    from runcontrol_server.control.sessions import Seat, Sessions
 
 log = logging.getLogger("runcontrol.control")
 
 # It is set once the answer is durable, or to None if the journal fails first.
-Promise = asyncio.Future[api.CancelResponse | None]
+LaterAnswer = asyncio.Future[api.CancelResponse | None]
 
 
 class Owner:
-    """Its coroutines are called with the seat's lock held."""
+    """Its public coroutines are called with the session's lock held."""
 
     def __init__(
-        self, sessions: "Sessions", seat: "Seat", address: Address, session: Session, new: bool
+        self, replica: Replica, lock: SessionLock, address: Address, session: Session, new: bool
     ) -> None:
-        self.sessions = sessions
-        self.ledger = sessions.ledger
+        self.replica = replica
+        self.ledger = replica.ledger
         self.address = address
         self.session = session
-        self.journal = Journal(sessions.feed, address, session, new, self._on_failure)
-        self.driver: Driver | None = None
+        self.journal = Journal(replica.feed, address, session, new, self._on_failure)
+        self.driver: RunDriver | None = None
         # Set while no code of the session's runs is under way.
         self.quiet = asyncio.Event()
         self.quiet.set()
-        self._seat = seat
-        self._waiting = [
-            (stored.Pending.FromString(it.SerializeToString()), _promise()) for it in session.summary.pending
-        ]
+        self._lock = lock
+        self._later_answers: list[tuple[stored.Pending, LaterAnswer]] = []
+
+    # Reading what the rules need
 
     async def find(self, run_id: str) -> stored.RunRecord | None:
         if record := self.session.find(run_id):
@@ -64,39 +62,111 @@ class Owner:
             return record
         raise no_run(run_id)
 
-    # Starting and stopping
+    async def plan_move(self, pending: stored.Pending) -> Move:
+        head, target = self.session.head, pending.WhichOneof("target")
+        if target is None:
+            return Move(head)
+        record: stored.RunRecord | None = await self.get(getattr(pending, target))
+        if record and target == "before_run_id":
+            if record.run.rewound:
+                return Move(head)
+            record = await self.ledger.run(self.address.key, record.previous) if record.previous else None
+        if record is head:
+            return Move(head)
+        return await self.ledger.plan_move(self.address, record, head.depth if head else 0)
 
-    def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, answers: Answers) -> None:
-        active = lifecycle.start(self.session, record, accepted)
-        if accepted.resume and all(entry.status == pb.RESUME_STATUS_CANCELLED for entry in accepted.resume):
-            lifecycle.stop(self.session, record, pb.Stop(cause=pb.STOP_CAUSE_DECLINED))
-            lifecycle.end(self.session, active, Done(method=pb.STOP_METHOD_NOT_STARTED))
-            return
-        self.driver = Driver(
-            self.sessions.pool, self.sessions.feed, self.journal, self.session, self._on_done
-        )
-        self.quiet.clear()
-        self.sessions.running.add(self)
-        self._seat.hold()
-        spawn(self.driver.launch(accepted, answers))
+    async def earlier_answer(self, receipt: str) -> api.CancelResponse | LaterAnswer | None:
+        """The answer to the first request with this receipt."""
+        if not receipt:
+            return None
+        for pending in self.session.summary.pending:
+            if pending.receipt == receipt:
+                return self.answer_when_stopped(pending)
+        data = await self.ledger.receipt(self.address.key, receipt)
+        return None if data is None else api.CancelResponse.FromString(data)
 
-    def stop(self, record: stored.RunRecord, why: pb.Stop, grace: float = 0) -> bool:
-        """The one way to stop a run."""
-        was_live = lifecycle.stop(self.session, record, why)
-        if self.driver and record.run.status == status.STOPPING:
-            self.driver.stop(grace)
-        return was_live
+    # A run's life
 
     async def advance(self) -> None:
-        """Starts the next queued run, if one may start."""
+        """Acts on what the rules have decided: passes on a stop, or starts the next run if one may start."""
+        if self.driver:
+            self.driver.pass_on_stop()
         record = self.session.next_in_queue
-        if record and self.sessions.draining:
+        if record and self.replica.draining:
             self.journal.disowned = True
             self.session.touch()
         elif record:
             await self.journal.settled()
             self.begin(record, await self.ledger.accepted(self.address.key, record), [])
         self.journal.submit()
+
+    def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, answers: Answers) -> None:
+        active = lifecycle.start(self.session, record, accepted)
+        if lifecycle.end_if_declined(self.session, active, accepted):
+            return
+        self.driver = RunDriver(self.replica.pool, self.replica.feed, self.journal, self.session)
+        self.quiet.clear()
+        self.replica.running.add(self.driver)
+        self._lock.add_user()
+        spawn(self._run_to_its_end(self.driver, accepted, answers))
+
+    async def _run_to_its_end(self, driver: RunDriver, accepted: pb.RunAccepted, answers: Answers) -> None:
+        """A run lives in this task, which no caller's departure can interrupt."""
+        try:
+            done = await driver.run(accepted, answers)
+            async with self._lock:
+                self.driver = None
+                self.replica.running.discard(driver)
+                self.quiet.set()
+                with self.guarded():
+                    ending = await self._end_run_and_answer(done)
+                    self.journal.after_commit(partial(driver.release, ending))
+                    await self.advance()
+            await self.journal.durable()
+        except (Conflict, LedgerFailed):
+            driver.release(None)
+        finally:
+            self._lock.remove_user()
+
+    def answer_when_stopped(self, pending: stored.Pending) -> LaterAnswer:
+        """The answer to a request that is stored in the session until the active run has ended."""
+        answer: LaterAnswer = asyncio.get_running_loop().create_future()
+        self._later_answers.append((stored.Pending.FromString(pending.SerializeToString()), answer))
+        return answer
+
+    async def _end_run_and_answer(self, done: Done | None) -> Ending | None:
+        """Ends the active run, and carries out the requests that waited for that.
+
+        The first of them shares the commit that ends the run. Whatever it has to read from the ledger is
+        therefore read before the run is ended.
+        """
+        session, ending = self.session, None
+        while (pending := stopping.next_pending(session)) or done:
+            if pending:
+                if stopping.moves_head(pending) or not done:
+                    await self.journal.settled()
+                record = await self.find(pending.run_id) if pending.run_id else None
+                move = await self.plan_move(pending)
+            if self.journal.failure:
+                raise self.journal.failure
+            if done and session.active:
+                ending = lifecycle.end(session, session.active, done)
+            done = None
+            if pending:
+                response = stopping.answer_pending(session, pending, record, move)
+                self.journal.after_commit(partial(self._give, self._take_answers(pending), response))
+        return ending
+
+    def _take_answers(self, pending: stored.Pending) -> list[LaterAnswer]:
+        taken = [answer for waiting, answer in self._later_answers if waiting == pending]
+        self._later_answers = [entry for entry in self._later_answers if entry[0] != pending]
+        return taken
+
+    def _give(self, answers: list[LaterAnswer], response: api.CancelResponse | None) -> None:
+        for answer in answers:
+            answer.set_result(None if self.journal.failure else response)
+
+    # Failures
 
     async def recover(self) -> None:
         """Ends what a lost server left active, completes what it had accepted, and lets the queue go on."""
@@ -106,36 +176,15 @@ class Owner:
                 "Closing a lost run", extra={"session_id": self.address.session_id, "run_id": head.run.run_id}
             )
             transcript = await self.ledger.transcript(self.address.key, head, session.public.last_sequence)
-            session.active, done = Active(head, transcript), lifecycle.lost(self.ledger.database.shared)
+            session.active, done = ActiveRun(head, transcript), lifecycle.lost(self.ledger.database.shared)
         for record in session.queue:
             impatient = lifecycle.needs_caller(record) and not record.disconnect_grace
             if impatient and not await self.ledger.read("has_callers", self.address.key, record.number):
-                self.stop(record, pb.Stop(cause=pb.STOP_CAUSE_DISCONNECTED))
-        await self._settle(done)
+                lifecycle.stop(session, record, pb.Stop(cause=pb.STOP_CAUSE_DISCONNECTED))
+        await self._end_run_and_answer(done)
         session.touch()
         await self.advance()
         await self.journal.settled()
-
-    def _on_done(self, done: Done) -> None:
-        spawn(self._end(done))
-
-    async def _end(self, done: Done) -> None:
-        driver, ending = self.driver, None
-        assert driver
-        try:
-            async with self._seat.lock:
-                self.driver = None
-                self.sessions.running.discard(self)
-                self.quiet.set()
-                with self.guarded():
-                    ending = await self._settle(done)
-                    self.journal.after_commit(lambda: driver.release(ending))
-                    await self.advance()
-            await self.journal.durable()
-        except (Conflict, LedgerFailed):
-            driver.release(None)
-        finally:
-            self._seat.release()
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -149,78 +198,10 @@ class Owner:
             raise
 
     def _on_failure(self, error: Exception) -> None:
-        self.sessions.on_failure(self, error)
+        # A command that has lost a race with another replica is tried again, unless its run has begun.
+        if not isinstance(error, Conflict) or (self.driver and self.driver.launched):
+            self.replica.give_up_session(self.address, error)
         if self.driver:
-            self.driver.stop()
-        for _, promise in self._waiting:
-            promise.set_result(None)
-        self._waiting.clear()
-
-    # Cancels and rewinds
-
-    def waiting_for(self, receipt: str) -> Promise | None:
-        return next((promise for pending, promise in self._waiting if pending.receipt == receipt), None)
-
-    def defer(self, pending: stored.Pending) -> Promise:
-        """Stores a request that is to be carried out when the active run has ended."""
-        self._waiting.append((pending, _promise()))
-        self.session.summary.pending.append(pending)
-        self.session.touch()
-        return self._waiting[-1][1]
-
-    async def plan(self, pending: stored.Pending) -> Move:
-        head, target = self.session.head, pending.WhichOneof("target")
-        if target is None:
-            return Move(head)
-        record: stored.RunRecord | None = await self.get(getattr(pending, target))
-        if record and target == "before_run_id":
-            if record.run.rewound:
-                return Move(head)
-            record = await self.ledger.run(self.address.key, record.previous) if record.previous else None
-        if record is head:
-            return Move(head)
-        return await self.ledger.plan_move(self.address, record, head.depth if head else 0)
-
-    def answer(
-        self, pending: stored.Pending, record: stored.RunRecord | None, move: Move
-    ) -> api.CancelResponse:
-        """Makes the move, and stores the answer for a retry."""
-        response = api.CancelResponse(stopped=pending.stopped, run=record.run if record else None)
-        if move or pending.WhichOneof("target"):
-            response.rewound.CopyFrom(rewind.apply(self.session, move, pending))
-        if record:
-            response.run.rewound |= any(step.number == record.number for step in move.undone)
-        response.session.CopyFrom(self.session.public)
-        if pending.receipt:
-            self.session.change.receipts.append((pending.receipt, response.SerializeToString()))
-        return response
-
-    async def _settle(self, done: Done | None) -> Ending | None:
-        """Ends the active run and carries out what waited for that. The first rewind shares its commit."""
-        session, ending = self.session, None
-        self._waiting.sort(key=lambda it: it[0].WhichOneof("target") is None)
-        while done or self._waiting:
-            if first := self._waiting[:1]:
-                pending, promise = first[0]
-                if pending.WhichOneof("target") or not done:
-                    await self.journal.settled()
-                record = await self.find(pending.run_id) if pending.run_id else None
-                move = await self.plan(pending)
-            if self.journal.failure:
-                raise self.journal.failure
-            if done and session.active:
-                ending = lifecycle.end(session, session.active, done)
-            done = None
-            if first:
-                del self._waiting[0]
-                session.summary.pending.remove(pending)
-                session.touch()
-                self.journal.after_commit(partial(self._keep, promise, self.answer(pending, record, move)))
-        return ending
-
-    def _keep(self, promise: Promise, response: api.CancelResponse) -> None:
-        promise.set_result(None if self.journal.failure else response)
-
-
-def _promise() -> Promise:
-    return asyncio.get_running_loop().create_future()
+            self.driver.abandon()
+        answers, self._later_answers = self._later_answers, []
+        self._give([answer for _, answer in answers], None)

@@ -17,10 +17,10 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
-from runcontrol_server.control.callers import Callers, Presence
 from runcontrol_server.control.catalog import Catalog
-from runcontrol_server.control.feed import Subscription
-from runcontrol_server.control.sessions import Sessions
+from runcontrol_server.control.routing import Router
+from runcontrol_server.control.streams.feed import Subscription
+from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.ledger import conversation
 from runcontrol_server.ledger.rows import topic
 from runcontrol_server.rules import fields, lifecycle
@@ -35,9 +35,10 @@ _DEADLINE_SLACK = 0.03
 
 
 class Service(Catalog):
-    def __init__(self, sessions: Sessions, callers: Callers) -> None:
-        super().__init__(sessions)
-        self._callers = callers
+    def __init__(self, router: Router, presences: Presences) -> None:
+        super().__init__(router.replica)
+        self._router = router
+        self._presences = presences
 
     async def start_run(self, request: api.StartRunRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         """Fills in the request's session and run ids, if they are empty."""
@@ -48,7 +49,7 @@ class Service(Catalog):
         request.user_id = caller.user(request.user_id)
         command.start.CopyFrom(request)
         command.origin = self._ledger.database.replica
-        subscription = self._sessions.feed.subscribe(topic(caller.tenant, request.session_id))
+        subscription = self._replica.feed.subscribe(topic(caller.tenant, request.session_id))
         admission, ended = spawn(self._admit(command)), False
         try:
             reply, _ = await asyncio.shield(admission)
@@ -70,13 +71,13 @@ class Service(Catalog):
             admission.add_done_callback(lambda task: self._leave(task, cause))
 
     async def _admit(self, command: stored.Command) -> tuple[stored.Reply, Presence | None]:
-        reply = await self._sessions.execute(command)
+        reply = await self._router.execute(command)
         if reply.run.last_sequence or not lifecycle.needs_caller(reply.run):
             return reply, None
-        presence = self._callers.attach(command.tenant, reply.session_key, reply.run)
+        presence = self._presences.attach(command.tenant, reply.session_key, reply.run)
         database = self._ledger.database
         if database.shared and (reply.joined or command.origin != database.replica):
-            spawn(self._callers.announce(presence))
+            spawn(self._presences.announce(presence))
         return reply, presence
 
     def _leave(
@@ -85,7 +86,7 @@ class Service(Catalog):
         cause: "pb.StopCause.ValueType | None",
     ) -> None:
         if not admission.cancelled() and not admission.exception() and (presence := admission.result()[1]):
-            self._callers.leave(presence, cause)
+            self._presences.leave(presence, cause)
 
     async def _check_cursor(self, caller: Caller, session_id: str, after: int) -> None:
         last = (await self._find(caller, session_id)).summary.session.last_sequence
@@ -111,7 +112,7 @@ class Service(Catalog):
         )
         page = await self.list_messages(listing, caller)
         response = api.ExecuteRunResponse(run=run, next_page_token=page.next_page_token)
-        response.messages.extend(it for it in page.messages if it.role != pb.ROLE_USER)
+        response.messages.extend(message for message in page.messages if message.role != pb.ROLE_USER)
         if run.stop.rewind:
             response.run.rewound = True
         if response.ByteSize() > 4 * limits.MIB - limits.KIB:
@@ -129,7 +130,7 @@ class Service(Catalog):
             after, number = max(after, record.first_sequence - 1), record.number
         if after > found.summary.session.last_sequence:
             await self._check_cursor(caller, request.session_id, after)
-        subscription, ended = self._sessions.feed.subscribe(found.address.topic), False
+        subscription, ended = self._replica.feed.subscribe(found.address.topic), False
         try:
             subscription.follow(key, number, after, replay=True)
             while not (ended and number):
@@ -180,7 +181,7 @@ class Service(Catalog):
         return api.DeleteSessionResponse()
 
     async def _execute(self, command: stored.Command) -> api.CancelResponse:
-        return (await asyncio.shield(spawn(self._sessions.execute(command)))).answer
+        return (await asyncio.shield(spawn(self._router.execute(command)))).answer
 
 
 async def _next_responses(

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.callers import Callers
-from runcontrol_server.control.sessions import Name, Sessions
+from runcontrol_server.control.replica import SessionName
+from runcontrol_server.control.routing import Router
+from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -20,26 +21,27 @@ _SWEEP_SECONDS = 1.0
 
 
 class Upkeep:
-    def __init__(self, sessions: Sessions, callers: Callers) -> None:
-        self._sessions = sessions
-        self._callers = callers
-        self._ledger = sessions.ledger
+    def __init__(self, router: Router, presences: Presences) -> None:
+        self._router = router
+        self._replica = router.replica
+        self._presences = presences
+        self._ledger = router.replica.ledger
         self._tasks: list[asyncio.Task[Any]] = []
         self._sweeping_fails = False
         # Sessions whose recovery raised. Trying again would only fill the log.
-        self._damaged: set[Name] = set()
+        self._damaged: set[SessionName] = set()
 
     @property
     def healthy(self) -> bool:
-        sessions = self._sessions
+        replica = self._replica
         has_lease = bool(self._ledger.database.replica)
-        return sessions.pool.healthy and has_lease and not (sessions.draining or self._sweeping_fails)
+        return replica.pool.healthy and has_lease and not (replica.draining or self._sweeping_fails)
 
     async def start(self) -> None:
         database = self._ledger.database
-        self._ledger.writer.throttle = self._sessions.pool.throttle
+        self._ledger.writer.throttle = self._replica.pool.throttle
         if database.shared:
-            self._tasks.append(spawn(self._sessions.mail.collect()))
+            self._tasks.append(spawn(self._router.forwarder.collect()))
         while await self._sweep() and not self._sweeping_fails:
             pass
         self._tasks.append(spawn(self._sweep_forever()))
@@ -50,23 +52,21 @@ class Upkeep:
 
     async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
         """Lets runs finish for `seconds`, or until `hurry`, and stops the rest. Then ends every stream."""
-        sessions, deadline = self._sessions, time.monotonic() + seconds
-        sessions.draining = True
+        replica, deadline = self._replica, time.monotonic() + seconds
+        replica.draining = True
         # A caller here may be following a run on another replica, which its leaving would stop.
-        while sessions.running or (self._ledger.database.shared and self._callers.connected):
+        while replica.running or (self._ledger.database.shared and self._presences.connected):
             if time.monotonic() >= deadline or hurry.is_set():
                 break
             await asyncio.sleep(0.02)
-        for owner in list(sessions.running):
-            if active := owner.session.active:
-                owner.stop(active.record, pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
-                owner.journal.submit()
+        for driver in list(replica.running):
+            driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
         deadline = time.monotonic() + wire.SHIELD + wire.KILL + 1
-        while sessions.running and time.monotonic() < deadline:
+        while replica.running and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         await self._ledger.writer.idle()
-        self._callers.closed = True
-        for subscription in sessions.feed.of(None):
+        self._presences.closed = True
+        for subscription in replica.feed.of(None):
             subscription.fail(0, Refused("SHUTTING_DOWN", "The server is shutting down"))
 
     def close(self) -> None:
@@ -80,14 +80,14 @@ class Upkeep:
 
     async def _sweep(self) -> bool:
         """Recovers sessions that have lost their owner. Tells whether there were any."""
-        sessions = self._sessions
-        if sessions.draining:
+        replica = self._replica
+        if replica.draining:
             return False
         try:
             orphans = {(tenant, session_id) for tenant, session_id in await self._ledger.read("orphans")}
-            names = (orphans | sessions.unrecovered) - self._damaged
+            names = (orphans | replica.unrecovered) - self._damaged
             recovered = await asyncio.gather(*map(self._recover, names))
-            await self._callers.adopt_stranded()
+            await self._presences.adopt_stranded()
         except (Conflict, LedgerFailed) as error:
             # A conflict is a session that was deleted under its adoption.
             self._sweeping_fails = isinstance(error, LedgerFailed)
@@ -95,15 +95,15 @@ class Upkeep:
         self._sweeping_fails = bool(names) and not any(recovered)
         return any(recovered)
 
-    async def _recover(self, name: Name) -> bool:
-        self._sessions.unrecovered.discard(name)
+    async def _recover(self, name: SessionName) -> bool:
+        self._replica.unrecovered.discard(name)
         try:
-            await self._sessions.execute(
+            await self._router.execute(
                 stored.Command(tenant=name[0], session_id=name[1], recover=stored.Recover())
             )
         except Refused as error:
             if error.reason != "SESSION_NOT_FOUND":
-                self._sessions.unrecovered.add(name)
+                self._replica.unrecovered.add(name)
                 return False
         except Exception:
             log.exception("A session cannot be recovered", extra={"session_id": name[1]})
@@ -111,17 +111,16 @@ class Upkeep:
         return True
 
     def _on_notice(self, notice: str) -> None:
-        sessions, replica = self._sessions, self._ledger.database.replica
+        feed, lease = self._replica.feed, self._ledger.database.replica
         sender, *words = notice.split(" ")
-        if not notice or replica in words:
-            sessions.mail.arrived.set()
+        if not notice or lease in words:
+            self._router.forwarder.arrived.set()
         if not notice:
-            sessions.feed.nudge(None)
-        elif sender != replica:
+            feed.nudge(None)
+        elif sender != lease:
             for topic in words:
-                sessions.feed.nudge(topic)
+                feed.nudge(topic)
 
     def _on_expelled(self) -> None:
-        for seat in list(self._sessions.seats.values()):
-            if seat.owner:
-                seat.owner.journal.fail(LedgerFailed("this replica has lost its lease"))
+        for owner in list(self._router.owners.values()):
+            owner.journal.fail(LedgerFailed("this replica has lost its lease"))

@@ -16,7 +16,7 @@ from runcontrol_server.ledger.backends.sqlite import Sqlite
 from runcontrol_server.ledger.database import READS, Database, Row
 from runcontrol_server.ledger.rows import ARTIFACT, BLOB_PART, REWOUND, STATE, Address, Batch
 from runcontrol_server.ledger.writer import Writer
-from runcontrol_server.rules.rewind import Move, Step
+from runcontrol_server.rules.rewind import Move, MovedRun
 from runcontrol_server.rules.transcript import Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -182,10 +182,12 @@ class Ledger:
         )
         kept = restored[0][0] - 1 if restored else head.depth if head else 0
         undone = await self.read("conversation_after", key, kept, STATE, long=depth - kept > 256)
-        move = Move(head, [Step(*row[:3]) for row in undone], [Step(row[1], row[2], b"") for row in restored])
+        move = Move(
+            head, [MovedRun(*row[:3]) for row in undone], [MovedRun(row[1], row[2], b"") for row in restored]
+        )
         if any(row[3] for row in (*undone, *restored)):
-            live = {step.number: False for step in move.undone} | {
-                step.number: True for step in move.restored
+            live = {moved.number: False for moved in move.undone} | {
+                moved.number: True for moved in move.restored
             }
             move.artifacts = await self.artifacts(address, live.get)
         return move

@@ -1,6 +1,6 @@
 """Accepting, starting, stopping and ending runs. Every way of stopping comes through `stop`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
@@ -9,7 +9,7 @@ from runcontrol_server.contract.reports import CLIENT_TOOL, DECLINED, Done
 from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
 from runcontrol_server.rules.resume import denies
-from runcontrol_server.rules.session import Active, Session
+from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.rules.transcript import Transcript, abandoned, closed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -29,10 +29,10 @@ def accept(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted)
     session.touch(record)
 
 
-def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) -> Active:
+def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) -> ActiveRun:
     public, run, head = session.public, record.run, session.head
     if record in session.queue:
-        session.set_queue([it for it in session.queue if it is not record])
+        session.set_queue([other for other in session.queue if other is not record])
         session.hold_queue(public.queue_held)
     record.depth = 1
     if head:
@@ -44,7 +44,7 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
     session.head, session.summary.head = record, record.number
     public.head_run_id = public.active_run_id = run.run_id
     session.touch(record)
-    active = session.active = Active(record, Transcript(record))
+    active = session.active = ActiveRun(record, Transcript(record))
     active.transcript.begin(accepted)
     session.emit(record, pb.Event(run_started=pb.RunStarted(previous_run_id=run.previous_run_id)))
     if values := jsontext.split(accepted.state_json):
@@ -54,7 +54,16 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
     return active
 
 
-def _consume(session: Session, active: Active, resume: Iterable[pb.ResumeEntry]) -> None:
+def end_if_declined(session: Session, active: ActiveRun, accepted: pb.RunAccepted) -> bool:
+    """A resume that cancels every interrupt gives the agent nothing to go on with."""
+    if not accepted.resume or any(entry.status != pb.RESUME_STATUS_CANCELLED for entry in accepted.resume):
+        return False
+    stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_DECLINED))
+    end(session, active, Done(method=pb.STOP_METHOD_NOT_STARTED))
+    return True
+
+
+def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntry]) -> None:
     """Closes the open interrupts, and the calls that their answers settle."""
     entries = {entry.interrupt_id: entry for entry in resume}
     for interrupt in session.public.open_interrupts:
@@ -73,7 +82,7 @@ def _consume(session: Session, active: Active, resume: Iterable[pb.ResumeEntry])
     del session.public.open_interrupts[:]
 
 
-def _clients_result(session: Session, active: Active, call_id: str, text: str) -> pb.ToolResult:
+def _clients_result(session: Session, active: ActiveRun, call_id: str, text: str) -> pb.ToolResult:
     result, data = pb.ToolResult(tool_call_id=call_id, outcome=pb.TOOL_OUTCOME_SUCCEEDED), text.encode()
     if len(data) > limits.INLINE_RESULT:
         result.result_blob.CopyFrom(
@@ -96,7 +105,7 @@ def set_state(session: Session, record: stored.RunRecord, values: dict[str, str 
     ]
 
 
-def stop(session: Session, record: stored.RunRecord, why: pb.Stop) -> bool:
+def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float = 0) -> bool:
     """Stops a run that is queued, active or waiting for input, and tells whether it was.
 
     An active run goes on until its code has stopped and `end` is called.
@@ -106,7 +115,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop) -> bool:
         run.stop.CopyFrom(why)
         run.stop.method, run.stop.rewind = pb.STOP_METHOD_NOT_STARTED, False
         status.advance(run, status.CANCELLED)
-        session.set_queue([it for it in session.queue if it is not record])
+        session.set_queue([other for other in session.queue if other is not record])
         _close(session, record, [], stored.Effects())
         session.hold_queue(session.public.queue_held)
     elif run.status == status.RUNNING:
@@ -120,7 +129,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop) -> bool:
             session.emit(record, pb.Event(run_stopping=run.stop))
             session.touch(record)
     elif record is session.head and session.public.open_interrupts:
-        ids = [it.id for it in session.public.open_interrupts]
+        ids = [interrupt.id for interrupt in session.public.open_interrupts]
         declined = pb.InterruptsDeclined(run_id=run.run_id, interrupt_ids=ids, stop=why)
         session.emit(None, pb.Event(interrupts_declined=declined))
         del session.public.open_interrupts[:]
@@ -128,17 +137,19 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop) -> bool:
         session.touch(record)
     else:
         return False
+    if (active := session.active) and active.record is record:
+        active.grace = grace if active.grace is None else min(active.grace, grace)
     return True
 
 
-def fail(session: Session, active: Active, message: str) -> None:
+def fail(session: Session, active: ActiveRun, message: str) -> None:
     """Stops a run that is to end as FAILED."""
     if active.record.run.status == status.RUNNING:
         active.record.run.failure.CopyFrom(pb.Failure(code="LIMIT_EXCEEDED", message=message))
         stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=message))
 
 
-def end(session: Session, active: Active, done: Done) -> Ending:
+def end(session: Session, active: ActiveRun, done: Done) -> Ending:
     record, run, transcript = active.record, active.record.run, active.transcript
     outcome = pb.Run.FromString(done.outcome)
     final = _final_status(active, outcome)
@@ -153,32 +164,13 @@ def end(session: Session, active: Active, done: Done) -> Ending:
     for message_id in transcript.open_messages:
         ended = pb.MessageEnded(message_id=message_id, incomplete=cut_off)
         session.emit_active(active, pb.Event(message_ended=ended))
-    gated = {
-        it.tool_call.tool_call_id for it in outcome.interrupts if it.reason in ("tool_call", CLIENT_TOOL)
-    }
     if final == status.INPUT_REQUIRED:
-        for interrupt in outcome.interrupts:
-            if (
-                interrupt.HasField("tool_call")
-                and interrupt.tool_call.tool_call_id not in transcript.open_calls
-            ):
-                session.emit_active(active, pb.Event(tool_call=interrupt.tool_call))
-    for call_id in gated & transcript.open_calls.keys():
-        transcript.open_calls[call_id].started = False
-    if final == status.INPUT_REQUIRED:
-        asked = {it.tool_call.tool_call_id for it in outcome.interrupts}
-        for call_id, it in transcript.open_calls.items():
-            record.waiting_calls.add(
-                call=pb.ToolCall(tool_call_id=call_id, name=it.call.name, author=it.call.author),
-                paused=(it.started or it.paused) and call_id not in asked,
-            )
+        _leave_calls_waiting(session, active, outcome.interrupts)
         record.contexts.extend(done.contexts)
         session.open_interrupts(list(outcome.interrupts))
         run.interrupts.extend(session.public.open_interrupts)
     else:
-        for call_id, it in list(transcript.open_calls.items()):
-            result = abandoned(call_id, it.started or it.paused, run.stop.cause == pb.STOP_CAUSE_DECLINED)
-            session.emit_active(active, pb.Event(tool_result=result))
+        _close_calls(session, active, outcome.interrupts)
     if not cut_off:
         run.output_json = outcome.output_json
     session.active, session.public.active_run_id = None, ""
@@ -188,7 +180,37 @@ def end(session: Session, active: Active, done: Done) -> Ending:
     return ending
 
 
-def _final_status(active: Active, outcome: pb.Run) -> "pb.RunStatus.ValueType":
+def _leave_calls_waiting(session: Session, active: ActiveRun, interrupts: Sequence[pb.Interrupt]) -> None:
+    open_calls = active.transcript.open_calls
+    for interrupt in interrupts:
+        if interrupt.HasField("tool_call") and interrupt.tool_call.tool_call_id not in open_calls:
+            session.emit_active(active, pb.Event(tool_call=interrupt.tool_call))
+    _mark_gated_calls_unstarted(active, interrupts)
+    asked = {interrupt.tool_call.tool_call_id for interrupt in interrupts}
+    for call_id, waiting in open_calls.items():
+        active.record.waiting_calls.add(
+            call=pb.ToolCall(tool_call_id=call_id, name=waiting.call.name, author=waiting.call.author),
+            paused=(waiting.started or waiting.paused) and call_id not in asked,
+        )
+
+
+def _close_calls(session: Session, active: ActiveRun, interrupts: Sequence[pb.Interrupt]) -> None:
+    _mark_gated_calls_unstarted(active, interrupts)
+    declined = active.record.run.stop.cause == pb.STOP_CAUSE_DECLINED
+    for call_id, call in list(active.transcript.open_calls.items()):
+        result = abandoned(call_id, call.started or call.paused, declined)
+        session.emit_active(active, pb.Event(tool_result=result))
+
+
+def _mark_gated_calls_unstarted(active: ActiveRun, interrupts: Sequence[pb.Interrupt]) -> None:
+    """A framework may begin a call and only then find that it needs approval. Its tool has not run."""
+    for interrupt in interrupts:
+        call = active.transcript.open_calls.get(interrupt.tool_call.tool_call_id)
+        if call and interrupt.reason in ("tool_call", CLIENT_TOOL):
+            call.started = False
+
+
+def _final_status(active: ActiveRun, outcome: pb.Run) -> "pb.RunStatus.ValueType":
     run = active.record.run
     if run.HasField("failure"):
         return status.FAILED

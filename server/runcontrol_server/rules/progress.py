@@ -6,14 +6,14 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits, reports
 from runcontrol_server.rules import lifecycle, status
 from runcontrol_server.rules.change import NewBlob, Write, is_users
-from runcontrol_server.rules.session import Active, Session
+from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _DELTA_OVERHEAD = 48
 _MOST_TOKENS = 2**32 - 1
 
 
-def apply(session: Session, active: Active, report: reports.Report) -> None:
+def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
     change, record = session.change, active.record
     before = change.size
     match report:
@@ -41,13 +41,13 @@ def apply(session: Session, active: Active, report: reports.Report) -> None:
     _count_output(session, active, change.size - before)
 
 
-def _count_output(session: Session, active: Active, size: int) -> None:
+def _count_output(session: Session, active: ActiveRun, size: int) -> None:
     active.size += size
     if active.size > limits.RUN_OUTPUT:
         lifecycle.fail(session, active, f"The run produced over {limits.RUN_OUTPUT // limits.MIB} MiB")
 
 
-def admit(session: Session, active: Active, call: pb.ToolCall) -> bytes | None:
+def admit(session: Session, active: ActiveRun, call: pb.ToolCall) -> bytes | None:
     """Empty if the tool may start, None if the run is stopping, and otherwise the agent's mistake."""
     run, most = active.record.run, active.record.limits.max_tool_calls
     known = active.transcript.open_calls.get(call.tool_call_id)
@@ -66,12 +66,12 @@ def admit(session: Session, active: Active, call: pb.ToolCall) -> bytes | None:
     return b""
 
 
-def seal(active: Active) -> bytes | None:
+def seal(active: ActiveRun) -> bytes | None:
     active.sealed = active.record.run.status == status.RUNNING
     return b"" if active.sealed else None
 
 
-def _is_news(active: Active, event: pb.Event) -> bool:
+def _is_news(active: ActiveRun, event: pb.Event) -> bool:
     if event.HasField("tool_result"):
         return event.tool_result.tool_call_id in active.transcript.open_calls
     if event.HasField("message_ended"):
@@ -79,7 +79,7 @@ def _is_news(active: Active, event: pb.Event) -> bool:
     return True
 
 
-def _text(session: Session, active: Active, report: reports.Text) -> None:
+def _text(session: Session, active: ActiveRun, report: reports.Text) -> None:
     message_id, pieces, text = report.message_id, report.pieces, "".join(report.pieces)
     size = len(text.encode()) + _DELTA_OVERHEAD * len(pieces)
     if size > limits.PAGE and len(pieces) > 1:
@@ -124,7 +124,7 @@ def set_artifacts(session: Session, blobs: list[pb.Blob]) -> None:
     session.public.artifacts.extend(copy.artifacts)
 
 
-def _spend(session: Session, active: Active, spent: reports.Spent) -> None:
+def _spend(session: Session, active: ActiveRun, spent: reports.Spent) -> None:
     usage, most = active.record.run.usage, active.record.limits
     usage.input_tokens = min(usage.input_tokens + spent.input_tokens, _MOST_TOKENS)
     usage.output_tokens = min(usage.output_tokens + spent.output_tokens, _MOST_TOKENS)
@@ -144,5 +144,5 @@ def _spend(session: Session, active: Active, spent: reports.Spent) -> None:
         _over_budget(session, active, f"The run reached its limit of {most.max_tokens} tokens")
 
 
-def _over_budget(session: Session, active: Active, reason: str) -> None:
+def _over_budget(session: Session, active: ActiveRun, reason: str) -> None:
     lifecycle.stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=reason))

@@ -11,7 +11,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class MovedRun:
     """A run that a move takes out of the conversation or puts back."""
 
     number: int
@@ -23,8 +23,8 @@ class Step:
 class Move:
     head: stored.RunRecord | None
     # Both are oldest first.
-    undone: list[Step] = field(default_factory=list)
-    restored: list[Step] = field(default_factory=list)
+    undone: list[MovedRun] = field(default_factory=list)
+    restored: list[MovedRun] = field(default_factory=list)
     # The session's artifacts afterwards; None if the move leaves them as they are.
     artifacts: list[pb.Blob] | None = None
 
@@ -40,20 +40,20 @@ def preview(session: Session, move: Move, pending: stored.Pending) -> pb.Rewound
         requested_by=pending.requested_by,
     )
     size = 0
-    for ids, steps in (rewound.rewound_run_ids, move.undone), (rewound.restored_run_ids, move.restored):
-        for step in steps:
-            size += len(step.run_id.encode()) + 4
+    for ids, runs in (rewound.rewound_run_ids, move.undone), (rewound.restored_run_ids, move.restored):
+        for moved in runs:
+            size += len(moved.run_id.encode()) + 4
             if size > limits.PAGE:
                 rewound.truncated = True
                 break
-            ids.append(step.run_id)
+            ids.append(moved.run_id)
     # A run's stored effects lag behind while it is active, and until its end is committed.
-    fresh = {it.record.number: it.effects for it in session.change.endings}
+    fresh = {ending.record.number: ending.effects for ending in session.change.endings}
     if session.active:
         fresh[session.active.record.number] = session.active.transcript.effects()
     size = 0
-    for step in move.undone:
-        effects = fresh.get(step.number) or stored.Effects.FromString(step.effects)
+    for moved in move.undone:
+        effects = fresh.get(moved.number) or stored.Effects.FromString(moved.effects)
         rewound.truncated |= effects.truncated
         for effect in effects.effects:
             size = add_effect(rewound, effect, size)
@@ -75,8 +75,8 @@ def apply(session: Session, move: Move, pending: stored.Pending) -> pb.Rewound:
     rewound.reopened_interrupts.extend(session.public.open_interrupts)
     if move.artifacts is not None:
         progress.set_artifacts(session, move.artifacts)
-    session.change.moves += [(step.number, False) for step in move.undone]
-    session.change.moves += [(step.number, True) for step in move.restored]
+    session.change.moves += [(moved.number, False) for moved in move.undone]
+    session.change.moves += [(moved.number, True) for moved in move.restored]
     session.emit(None, pb.Event(rewound=rewound))
     session.touch()
     return rewound

@@ -14,7 +14,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 @dataclass(slots=True)
-class Active:
+class ActiveRun:
     record: stored.RunRecord
     transcript: Transcript
     # The calls that a resume denied or cancelled.
@@ -23,6 +23,8 @@ class Active:
     unpriced: bool = False
     size: int = 0
     record_count: int = 0
+    # The grace of a stop that the worker has yet to be told of, in seconds.
+    grace: float | None = None
 
 
 def interrupt_receipt(interrupt_id: str) -> str:
@@ -36,10 +38,10 @@ class Session:
         """`records` holds the head and the queued runs. `clock` gives nanoseconds since the epoch."""
         self.summary = summary
         self.public = summary.session
-        self.head = next((it for it in records if it.number == summary.head), None)
-        by_id = {it.run.run_id: it for it in records}
+        self.head = next((record for record in records if record.number == summary.head), None)
+        by_id = {record.run.run_id: record for record in records}
         self.queue = [by_id[run_id] for run_id in self.public.queued_run_ids]
-        self.active: Active | None = None
+        self.active: ActiveRun | None = None
         self.change = Change()
         self.clock = clock
 
@@ -52,7 +54,9 @@ class Session:
         return self
 
     def find(self, run_id: str) -> stored.RunRecord | None:
-        return next((it for it in (self.head, *self.queue) if it and it.run.run_id == run_id), None)
+        return next(
+            (record for record in (self.head, *self.queue) if record and record.run.run_id == run_id), None
+        )
 
     def is_behind(self, record: stored.RunRecord) -> bool:
         """Whether the record shows an event that the summary does not, having been read after it."""
@@ -90,7 +94,7 @@ class Session:
         if self.summary.successor and self.queue[0] not in queue:
             self.summary.successor = False
         self.queue = queue
-        self.public.queued_run_ids[:] = [it.run.run_id for it in queue]
+        self.public.queued_run_ids[:] = [record.run.run_id for record in queue]
 
     def hold_queue(self, held: bool) -> None:
         held = held and bool(self.queue)
@@ -126,7 +130,7 @@ class Session:
         segment.body.events.append(event)
         return segment
 
-    def emit_active(self, active: Active, event: pb.Event) -> None:
+    def emit_active(self, active: ActiveRun, event: pb.Event) -> None:
         """Emits an event that is a part of the active run's transcript."""
         self.emit(active.record, event)
         active.transcript.apply(event)

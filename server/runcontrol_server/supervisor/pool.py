@@ -104,6 +104,9 @@ class Pool:
         self.dispatch()
         return execution
 
+    async def check_schemas(self, checks: list[tuple[str, str, bool]]) -> list[str]:
+        return await self.forks.check_schemas(checks)
+
     def throttle(self, paused: bool) -> None:
         """Stops reading from the workers, which makes their agents wait for the ledger."""
         self._paused = paused

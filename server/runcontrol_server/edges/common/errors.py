@@ -5,7 +5,7 @@ import logging
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.sessions import ledger_failed
+from runcontrol_server.control.replica import ledger_failed
 from runcontrol_server.ledger.database import LedgerFailed
 from runcontrol_server.telemetry import observer
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.sessions import Sessions
+from runcontrol_server.control.routing import Router
 from runcontrol_server.ledger.database import REPLICAS, LedgerFailed, Row
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -26,15 +26,15 @@ class Presence:
     timer: asyncio.TimerHandle | None = None
 
 
-class Callers:
+class Presences:
     """A replica keeps its row in `callers` until its grace has passed; the last one out stops the run."""
 
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, router: Router) -> None:
         self.present: dict[tuple[int, int], Presence] = {}
         # Once the server has ended the streams itself, what becomes of their runs is another's to decide.
         self.closed = False
-        self._sessions = sessions
-        self._ledger = sessions.ledger
+        self._router = router
+        self._ledger = router.replica.ledger
         self._announced_as = self._ledger.database.replica
 
     @property
@@ -72,7 +72,9 @@ class Callers:
         lease = self._ledger.database.replica
         if lease != self._announced_as:
             # The rows under this replica's last lease are stranded too, but their callers are still here.
-            await asyncio.gather(*(self.announce(it, self._announced_as) for it in self.present.values()))
+            await asyncio.gather(
+                *(self.announce(presence, self._announced_as) for presence in self.present.values())
+            )
             self._announced_as = lease
         for tenant, key, number, replica in await self._ledger.read("stranded_callers"):
             if record := await self._ledger.run(key, number):
@@ -95,7 +97,7 @@ class Callers:
             try:
                 with suppress(LedgerFailed):
                     if await self._is_last_out(presence):
-                        await self._sessions.execute(command)
+                        await self._router.execute(command)
                     return
             except Refused as error:
                 if error.reason != "LEDGER_FAILED":

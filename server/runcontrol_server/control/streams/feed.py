@@ -3,12 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 
 from msgspec.structs import replace
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.turns import Turn, Turns
+from runcontrol_server.control.streams.permits import Permit, WritePermits
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Batch
 
@@ -26,8 +27,8 @@ class Subscription:
         self._size = 0
         self._behind = False
         self._errors: dict[int, Refused] = {}
-        # It lasts from when `next` has something to give until the reader comes back for more.
-        self._turn: Turn = asyncio.get_running_loop().create_future()
+        # The permit lasts from when `next` has something to give until the reader comes back for more.
+        self._permit: Permit = asyncio.get_running_loop().create_future()
         self._asleep = False
         self._quiet = False
         self._timer: asyncio.TimerHandle | None = None
@@ -40,7 +41,7 @@ class Subscription:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._feed.turns.release(self._turn)
+        self._feed.permits.release(self._permit)
         self._feed.remove(self)
 
     def push(self, batch: Batch) -> None:
@@ -63,11 +64,11 @@ class Subscription:
     async def next(self) -> list[Batch]:
         """The next batches, with no gap or repeat. An empty list asks for a heartbeat."""
         while True:
-            self._feed.turns.release(self._turn)
-            self._turn, self._asleep = asyncio.get_running_loop().create_future(), True
+            self._feed.permits.release(self._permit)
+            self._permit, self._asleep = asyncio.get_running_loop().create_future(), True
             if self._buffer or self._behind or self._errors or self._quiet:
                 self._wake()
-            await self._turn
+            await self._permit
             start = self._cursor
             if batches := self._take_buffered() or await self._read():
                 self._quiet = False
@@ -115,7 +116,7 @@ class Subscription:
     def _wake(self) -> None:
         if self._asleep:
             self._asleep = False
-            self._feed.turns.request(self._turn)
+            self._feed.permits.request(self._permit)
 
     def _beat(self) -> None:
         self._quiet = True
@@ -137,7 +138,7 @@ class Feed:
     def __init__(self, ledger: Ledger, heartbeat: float) -> None:
         self.ledger = ledger
         self.heartbeat = heartbeat
-        self.turns = Turns(ledger.writer)
+        self.permits = WritePermits(ledger.writer)
         self._topics: dict[str, set[Subscription]] = {}
 
     def subscribe(self, topic: str) -> Subscription:
@@ -159,5 +160,5 @@ class Feed:
     def of(self, topic: str | None) -> Iterable[Subscription]:
         """The subscriptions to one topic, or to all."""
         if topic is None:
-            return [it for subscribers in self._topics.values() for it in subscribers]
+            return list(chain.from_iterable(self._topics.values()))
         return self._topics.get(topic, ())

@@ -22,7 +22,9 @@ _POLL_SECONDS = 0.5
 _RESEND_SECONDS = 60
 
 
-class Mail:
+class Forwarder:
+    """The `mail` table holds each command or reply until its recipient has read it."""
+
     def __init__(
         self, ledger: Ledger, execute: Callable[[stored.Command, str], Coroutine[Any, Any, stored.Reply]]
     ) -> None:
@@ -30,8 +32,8 @@ class Mail:
         self._ledger = ledger
         self._execute = execute
         self._expected: dict[str, asyncio.Future[bytes]] = {}
-        # What was opened last. It comes again if its deletion failed.
-        self._opened: set[str] = set()
+        # What was read last. It comes again if its deletion failed.
+        self._last_read: set[str] = set()
 
     async def forward(self, replica: str, command: stored.Command) -> stored.Reply | None:
         """None means that the command should be routed again."""
@@ -63,19 +65,19 @@ class Mail:
                 await asyncio.wait_for(self.arrived.wait(), _POLL_SECONDS)
             self.arrived.clear()
             with suppress(LedgerFailed):
-                await self._open_all()
+                await self._read_all()
 
-    async def _open_all(self) -> None:
+    async def _read_all(self) -> None:
         replica = self._ledger.database.replica
-        letters = await self._ledger.read("mail", replica)
-        for id, sender, data in letters:
-            if sender and id not in self._opened:
+        rows = await self._ledger.read("mail", replica)
+        for id, sender, data in rows:
+            if sender and id not in self._last_read:
                 spawn(self._serve(id, sender, replica, stored.Command.FromString(data)))
             elif not sender and (answer := self._expected.get(id)) and not answer.done():
                 answer.set_result(data)
-        self._opened = {letter[0] for letter in letters}
-        if opened := list[Row]((replica, id) for id in self._opened):
-            await self._ledger.writer.write(Transaction({"delete_mail": opened}))
+        self._last_read = {row[0] for row in rows}
+        if read := list[Row]((replica, id) for id in self._last_read):
+            await self._ledger.writer.write(Transaction({"delete_mail": read}))
 
     async def _serve(self, id: str, sender: str, recipient: str, command: stored.Command) -> None:
         try:

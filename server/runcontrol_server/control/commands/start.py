@@ -1,12 +1,10 @@
 """The StartRun command."""
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, no_run
-from runcontrol_server.control import stopping
 from runcontrol_server.control.driver import Answers
 from runcontrol_server.control.owner import Owner
-from runcontrol_server.rules import admission, fields, lifecycle, resume
+from runcontrol_server.rules import admission, fields, lifecycle, resume, stopping
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import interrupt_receipt
@@ -17,7 +15,7 @@ _Pairs = list[tuple[pb.Interrupt, pb.ResumeEntry]]
 
 
 async def start(owner: Owner, command: stored.Command) -> stored.Reply:
-    request, session, sessions = command.start, owner.session, owner.sessions
+    request, session, replica = command.start, owner.session, owner.replica
     admission.check_session(session.public, request)
     if record := await owner.find(request.run_id):
         admission.check_retry(record, request)
@@ -26,25 +24,27 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     if request.after_sequence > session.public.last_sequence:
         # The caller is rejoining a run whose session has been deleted. It must not run again.
         raise no_run(request.run_id)
-    sessions.agent(session.public.agent)
+    replica.agent(session.public.agent)
     admission.check_head(session, request)
     pairs = await _check_resume(owner, request.input) if request.input.resume else []
-    decision = admission.decide(session, request, sessions.policy.queue_limit)
+    decision = admission.decide(session, request, replica.policy.queue_limit)
     replaced = await _replaced(owner, request.replace_run_id) if request.replace_run_id else None
     input = await _input_of(owner, replaced) if replaced and not request.input.ByteSize() else request.input
     if input.state_json:
         fields.state_fits("input.state_json", (await owner.ledger.values(owner.address))[0], input.state_json)
-    pending = _undoing(owner, command, replaced) if decision is Admission.SUPERSEDE else stored.Pending()
-    move = Move(session.head) if session.active else await owner.plan(pending)
+    supersedes = decision is Admission.SUPERSEDE
+    pending = stopping.rewind_for_successor(session, command, replaced) if supersedes else stored.Pending()
+    move = Move(session.head) if session.active else await owner.plan_move(pending)
     queued = decision is Admission.ENQUEUE or bool(session.active)
     # A draining owner still queues for other replicas, which go on with the session.
-    if not queued or (sessions.draining and command.origin == owner.ledger.database.replica):
-        sessions.check_room()
+    if not queued or (replica.draining and command.origin == owner.ledger.database.replica):
+        replica.check_room()
 
     # Nothing is refused from here on.
-    if decision is Admission.SUPERSEDE:
-        _supersede(owner, command, replaced, pending, move)
-    record = admission.new_record(request, sessions.policy.limits, [it.id for it, _ in pairs if it.secret])
+    if supersedes:
+        stopping.supersede(session, pending, replaced, move)
+    secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
+    record = admission.new_record(request, replica.policy.limits, secret_ids)
     record.trace.update(observer.trace_of_run(command.trace))
     accepted = pb.RunAccepted(
         text=input.text,
@@ -76,14 +76,15 @@ async def _check_resume(owner: Owner, input: pb.Input) -> _Pairs:
         receipt = await owner.ledger.receipt(owner.address.key, interrupt_receipt(stranger))
         raise resume.not_open(stranger, once_open=receipt is not None)
     pairs = resume.pair(owner.session, input.resume)
-    checked = [it for it in pairs if it[0].response_schema_json and it[1].status == pb.RESUME_STATUS_RESOLVED]
-    if checked:
-        checks = [(it.response_schema_json, entry.payload_json, it.secret) for it, entry in checked]
-        for (interrupt, _), problem in zip(
-            checked, await owner.sessions.pool.forks.check_schemas(checks), strict=True
-        ):
-            if problem:
-                raise resume.bad_payload(interrupt.id, problem)
+    checks = {
+        interrupt.id: (interrupt.response_schema_json, entry.payload_json, interrupt.secret)
+        for interrupt, entry in pairs
+        if interrupt.response_schema_json and entry.status == pb.RESUME_STATUS_RESOLVED
+    }
+    problems = await owner.replica.pool.check_schemas(list(checks.values())) if checks else []
+    for interrupt_id, problem in zip(checks, problems, strict=True):
+        if problem:
+            raise resume.bad_payload(interrupt_id, problem)
     return pairs
 
 
@@ -104,47 +105,15 @@ async def _replaced(owner: Owner, run_id: str) -> stored.RunRecord:
 
 
 async def _input_of(owner: Owner, record: stored.RunRecord) -> pb.Input:
-    it = await owner.ledger.accepted(owner.address.key, record)
+    accepted = await owner.ledger.accepted(owner.address.key, record)
     input = pb.Input(
-        text=it.text,
-        state_json=it.state_json,
-        data_json=it.data_json,
-        message_id=it.message_id,
-        tools=it.tools,
+        text=accepted.text,
+        state_json=accepted.state_json,
+        data_json=accepted.data_json,
+        message_id=accepted.message_id,
+        tools=accepted.tools,
     )
-    for blob in it.files:
+    for blob in accepted.files:
         data = b"".join([part async for part in owner.ledger.blob(owner.address, blob.blob_id)])
         input.files.add(name=blob.name, media_type=blob.media_type, data=data)
     return input
-
-
-def _undoing(owner: Owner, command: stored.Command, replaced: stored.RunRecord | None) -> stored.Pending:
-    pending = stored.Pending(requested_by=command.requested_by)
-    if replaced and replaced.depth:
-        pending.before_run_id = replaced.run.run_id
-    elif not replaced and command.start.on_busy == api.ON_BUSY_REWIND and owner.session.head:
-        pending.before_run_id = owner.session.head.run.turn_run_id
-    return pending
-
-
-def _supersede(
-    owner: Owner,
-    command: stored.Command,
-    replaced: stored.RunRecord | None,
-    pending: stored.Pending,
-    move: Move,
-) -> None:
-    session = owner.session
-    why = pb.Stop(
-        cause=pb.STOP_CAUSE_SUPERSEDED, requested_by=command.requested_by, rewind=bool(pending.before_run_id)
-    )
-    stopping.drop_successor(owner, why)
-    if replaced and not replaced.depth:
-        owner.stop(replaced, why)
-    # A turn that is rewound keeps its interrupts, in case it is restored.
-    if session.head and (session.active or not why.rewind):
-        owner.stop(session.head, why)
-    if why.rewind and session.active:
-        owner.defer(pending)
-    elif why.rewind:
-        owner.answer(pending, None, move)

@@ -20,23 +20,23 @@ _PATIENCE_SECONDS = 0.01
 # About what one loop can send. A slow disk needs that much more on the way, or the loop would idle.
 _WRITES_A_SECOND = 20_000
 
-Turn = asyncio.Future[None]
+Permit = asyncio.Future[None]
 
 
-class Turns:
+class WritePermits:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._taken: set[Turn] = set()
-        self._waiting: deque[Turn] = deque()
+        self._taken: set[Permit] = set()
+        self._waiting: deque[Permit] = deque()
         self._deferred: dict[Callable[[], None], None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def request(self, turn: Turn) -> None:
-        self._waiting.append(turn)
+    def request(self, permit: Permit) -> None:
+        self._waiting.append(permit)
         self._grant()
 
-    def release(self, turn: Turn) -> None:
-        self._taken.discard(turn)
+    def release(self, permit: Permit) -> None:
+        self._taken.discard(permit)
         self._grant()
 
     def defer(self, action: Callable[[], None]) -> bool:
@@ -52,9 +52,9 @@ class Turns:
 
     def _grant(self) -> None:
         while self._waiting and len(self._taken) < _AT_ONCE:
-            if not (turn := self._waiting.popleft()).done():
-                self._taken.add(turn)
-                turn.set_result(None)
+            if not (permit := self._waiting.popleft()).done():
+                self._taken.add(permit)
+                permit.set_result(None)
         if self._deferred and (room := self._room()) >= _AT_ONCE:
             self._catch_up(room)
         self._keep_time()

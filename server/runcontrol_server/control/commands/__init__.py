@@ -1,0 +1,1 @@
+"""The commands that change a session. Each reads what the rules need, and lets them decide."""

@@ -1,0 +1,48 @@
+"""The commands that stop runs and move the head."""
+
+from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.control.owner import LaterAnswer, Owner
+from runcontrol_server.rules import stopping
+from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+Answer = api.CancelResponse | LaterAnswer
+
+
+async def cancel(owner: Owner, command: stored.Command) -> Answer:
+    request, session = command.cancel, owner.session
+    if earlier := await owner.earlier_answer(stopping.receipt_of(command)):
+        return earlier
+    record = await owner.get(request.run_id) if request.run_id else stopping.run_to_cancel(session)
+    pending = stopping.check_cancel(session, command, record)
+    if session.active and record is session.active.record:
+        stopping.cancel_active(session, command, pending)
+        return owner.answer_when_stopped(pending)
+    return stopping.cancel_inactive(session, pending, record, await owner.plan_move(pending))
+
+
+async def rewind(owner: Owner, command: stored.Command) -> Answer:
+    request, session = command.rewind, owner.session
+    if earlier := await owner.earlier_answer(stopping.receipt_of(command)):
+        return earlier
+    target = await owner.get(request.before_run_id or request.to_run_id)
+    pending = stopping.check_rewind(session, command, target)
+    if stopping.rewind_must_wait(session, request, target):
+        stopping.rewind_active(session, pending)
+        return owner.answer_when_stopped(pending)
+    return stopping.rewind_inactive(session, request, pending, await owner.plan_move(pending))
+
+
+async def release_queue(owner: Owner, command: stored.Command) -> Answer:
+    owner.session.hold_queue(False)
+    await owner.advance()
+    return api.CancelResponse(session=owner.session.public)
+
+
+async def abandon(owner: Owner, command: stored.Command) -> Answer:
+    stopping.abandon(owner.session, command.abandon)
+    return api.CancelResponse()
+
+
+async def recover(owner: Owner, command: stored.Command) -> Answer:
+    """Loading a session that has lost its owner recovers it, so the command has nothing left to do."""
+    return api.CancelResponse()

@@ -1,0 +1,65 @@
+"""What all the sessions of this server share."""
+
+from dataclasses import dataclass
+
+from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.control.driver import RunDriver
+from runcontrol_server.control.streams.feed import Feed
+from runcontrol_server.ledger.ledger import Ledger
+from runcontrol_server.ledger.rows import Address
+from runcontrol_server.supervisor.pool import Pool
+
+# A tenant and a session id.
+SessionName = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Policy:
+    # For the limits that a request leaves unset.
+    limits: api.Limits
+    most_active: int
+    queue_limit: int
+    heartbeat: float
+
+
+def ledger_failed(error: Exception) -> Refused:
+    return Refused(
+        "LEDGER_FAILED", f"The ledger failed: {error}. What was not acknowledged may not be stored"
+    )
+
+
+class Replica:
+    """This server. On SQLite it is the only replica."""
+
+    def __init__(self, ledger: Ledger, pool: Pool, policy: Policy) -> None:
+        self.ledger = ledger
+        self.pool = pool
+        self.policy = policy
+        self.feed = Feed(ledger, policy.heartbeat)
+        self.running: set[RunDriver] = set()
+        # Sessions that the ledger may still show as run by this replica.
+        self.unrecovered: set[SessionName] = set()
+        self.draining = False
+
+    def agent(self, name: str) -> str:
+        agents = self.pool.agents
+        if not name and len(agents) > 1:
+            raise invalid("agent", f"is required, since the server has several: {', '.join(agents)}")
+        if name and name not in agents:
+            raise Refused(
+                "AGENT_NOT_FOUND", f"There is no agent {name!r}. The server has: {', '.join(agents)}"
+            )
+        return name or next(iter(agents))
+
+    def check_room(self) -> None:
+        if self.draining:
+            raise Refused("SHUTTING_DOWN", "The server is shutting down")
+        if len(self.running) >= self.policy.most_active:
+            raise Refused("SERVER_FULL", f"The server has its limit of {self.policy.most_active} active runs")
+
+    def give_up_session(self, address: Address, error: Exception) -> None:
+        """Fails the session's streams, and has it recovered once the ledger works again."""
+        self.unrecovered.add((address.tenant, address.session_id))
+        for subscription in self.feed.of(address.topic):
+            subscription.fail(address.key, ledger_failed(error))

@@ -1,0 +1,1 @@
+"""What replicas that share a ledger say to each other."""

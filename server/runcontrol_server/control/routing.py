@@ -1,0 +1,174 @@
+"""Finds each command its session's owner, here or on another replica."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+
+from runcontrol_server.contract.errors import no_session
+from runcontrol_server.control.commands import start, stop
+from runcontrol_server.control.locks import SessionLock
+from runcontrol_server.control.owner import Owner
+from runcontrol_server.control.replica import Replica, SessionName, ledger_failed
+from runcontrol_server.control.replicas.forwarding import Forwarder
+from runcontrol_server.ledger import rows
+from runcontrol_server.ledger.database import Conflict, LedgerFailed
+from runcontrol_server.ledger.rows import Address
+from runcontrol_server.rules import stopping
+from runcontrol_server.rules.session import Session
+from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+_STOP_COMMANDS = {
+    "cancel": stop.cancel,
+    "rewind": stop.rewind,
+    "release_queue": stop.release_queue,
+    "abandon": stop.abandon,
+    "recover": stop.recover,
+}
+_MOST_ATTEMPTS = 100
+
+
+class _TryAgain(Exception):
+    """The command is to be carried out anew."""
+
+
+def _name(command: stored.Command) -> SessionName:
+    return command.tenant, command.session_id
+
+
+class Router:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.forwarder = Forwarder(replica.ledger, self.execute)
+        # The sessions in memory.
+        self.owners: dict[SessionName, Owner] = {}
+        self._ledger = replica.ledger
+        self._locks: dict[SessionName, SessionLock] = {}
+
+    async def execute(self, command: stored.Command, lease: str = "") -> stored.Reply:
+        """Call it in a task that is never cancelled: a command that has begun must be completed.
+
+        A forwarded command names the `lease` that it was sent to. If that is lost, it is sent elsewhere.
+        """
+        name = _name(command)
+        lock = self._locks.get(name) or self._locks.setdefault(name, SessionLock(partial(self._forget, name)))
+        lock.add_user()
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                with suppress(Conflict, _TryAgain):
+                    return await self._attempt(lock, command, lease)
+            raise LedgerFailed("other replicas keep changing the session")
+        except LedgerFailed as error:
+            raise ledger_failed(error) from None
+        finally:
+            lock.remove_user()
+
+    def _forget(self, name: SessionName) -> None:
+        del self._locks[name]
+        self.owners.pop(name, None)
+
+    async def _attempt(self, lock: SessionLock, command: stored.Command, lease: str) -> stored.Reply:
+        async with lock:
+            owner, elsewhere = await self._load(lock, command)
+            if lease not in ("", self._ledger.database.replica):
+                raise LedgerFailed("this replica has lost its lease")
+            if not elsewhere:
+                with owner.guarded():
+                    outcome = await self._carry_out(owner, command)
+        if elsewhere:
+            return await self._forward(owner, elsewhere, command)
+        await owner.journal.durable()
+        if isinstance(outcome, asyncio.Future):
+            answer = await outcome
+            if answer is None:
+                raise owner.journal.failure or _TryAgain
+            if command.HasField("delete"):
+                # The active run has stopped, so the next attempt can erase the session.
+                raise _TryAgain
+            outcome = answer
+        return outcome if isinstance(outcome, stored.Reply) else stored.Reply(answer=outcome)
+
+    async def _carry_out(self, owner: Owner, command: stored.Command) -> stored.Reply | stop.Answer:
+        kind = command.WhichOneof("kind") or ""
+        outcome: stored.Reply | stop.Answer
+        if kind == "start":
+            outcome = await start.start(owner, command)
+            self.owners[_name(command)] = owner
+        elif kind != "delete":
+            outcome = await _STOP_COMMANDS[kind](owner, command)
+        elif pending := stopping.stop_for_deletion(owner.session, command):
+            outcome = owner.answer_when_stopped(pending)
+        else:
+            return await self._erase(owner, command)
+        await owner.advance()
+        return outcome
+
+    async def _erase(self, owner: Owner, command: stored.Command) -> stored.Reply:
+        await owner.journal.durable()
+        await self._ledger.writer.write(rows.deletion_of(owner.address, owner.session.public.last_sequence))
+        self.owners.pop(_name(command), None)
+        self.replica.feed.nudge(owner.address.topic)
+        return stored.Reply()
+
+    async def _load(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
+        """The session, and the other replica that owns it if one does."""
+        owner, elsewhere = self.owners.get(_name(command)), ""
+        if owner:
+            if not owner.journal.failure:
+                await owner.journal.settled()
+            elif owner.driver:
+                # The failed run's end needs the lock that this command holds.
+                lock.release()
+                await owner.quiet.wait()
+                await lock.acquire()
+                raise _TryAgain
+            if owner.journal.failure or (self._ledger.database.shared and not owner.driver):
+                del self.owners[_name(command)]
+                owner = None
+        if owner is None:
+            owner, elsewhere = await self._read(lock, command)
+        if command.user_id not in ("", owner.address.user_id):
+            raise no_session(command.session_id)
+        return owner, elsewhere
+
+    async def _read(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
+        ledger, request = self._ledger, command.start
+        found = await ledger.session(command.tenant, command.session_id)
+        if found is None:
+            if not command.HasField("start"):
+                raise no_session(command.session_id)
+            agent = self.replica.agent(request.agent)
+            address = Address(rows.new_key(), command.tenant, command.session_id, agent, request.user_id)
+            session = Session.new(address.session_id, agent, address.user_id, time.time_ns)
+            return Owner(self.replica, lock, address, session, new=True), ""
+        key, summary = found.address.key, found.summary
+        wanted: list[int | str] = [summary.head, *summary.session.queued_run_ids]
+        records = [record for which in wanted if which and (record := await ledger.run(key, which))]
+        # These reads are separate, so another replica can have changed the session between them.
+        if len(records) < len(wanted) - (not summary.head):
+            raise _TryAgain
+        session = Session(summary, records, time.time_ns)
+        if any(session.is_behind(record) or record.run.rewound for record in records):
+            raise _TryAgain
+        owner = Owner(self.replica, lock, found.address, session, new=False)
+        other = "" if found.owner == ledger.database.replica else found.owner
+        if other and await ledger.read("replica_exists", other):
+            return owner, other
+        self.owners[_name(command)] = owner
+        if found.owner is not None:
+            with owner.guarded():
+                await owner.recover()
+        return owner, ""
+
+    async def _forward(self, owner: Owner, replica: str, command: stored.Command) -> stored.Reply:
+        if command.start.input.resume:
+            # A resume may hold a secret, so it never passes through the database. With a run active it
+            # can only be a retry or a refusal, and neither changes anything.
+            if owner.session.public.active_run_id:
+                return await start.start(owner, command)
+        elif reply := await self.forwarder.forward(replica, command):
+            return reply
+        elif command.HasField("cancel") and not command.cancel.run_id:
+            command.cancel.run_id = owner.session.public.active_run_id
+        await asyncio.sleep(0.01)
+        raise _TryAgain

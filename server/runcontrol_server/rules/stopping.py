@@ -1,0 +1,237 @@
+"""What Cancel, Rewind and the other commands that stop runs do to a session.
+
+A request is first checked, which may refuse it and changes nothing. It becomes a `Pending`. If the active
+run has to end first, that is stored in the session and answered later. Otherwise it is answered at once.
+"""
+
+from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import Refused
+from runcontrol_server.rules import admission, fields, lifecycle, rewind, status
+from runcontrol_server.rules.rewind import Move
+from runcontrol_server.rules.session import Session
+from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+
+def receipt_of(command: stored.Command) -> str:
+    """The name under which the answer is kept for a retry. Empty if the request has no id."""
+    if command.cancel.request_id:
+        return f"cancel:{command.cancel.request_id}"
+    if command.rewind.request_id and not command.rewind.dry_run:
+        return f"rewind:{command.rewind.request_id}"
+    return ""
+
+
+# Cancel
+
+
+def run_to_cancel(session: Session) -> stored.RunRecord | None:
+    """The run that a Cancel means when it names none."""
+    return session.head if session.active or session.public.open_interrupts else None
+
+
+def check_cancel(
+    session: Session, command: stored.Command, record: stored.RunRecord | None
+) -> stored.Pending:
+    pending = _pending(command, command.cancel.reason)
+    if record is None:
+        return pending
+    pending.run_id = record.run.run_id
+    if command.cancel.rewind and record.depth and not record.run.rewound:
+        if record is not session.head:
+            raise Refused(
+                "RUN_NOT_LATEST", f"A later run follows {pending.run_id!r}. Rewind undoes them both"
+            )
+        pending.before_run_id = record.run.turn_run_id
+    return pending
+
+
+def cancel_active(session: Session, command: stored.Command, pending: stored.Pending) -> None:
+    """Asks the active run to stop. `pending` is answered when it has."""
+    request, why = command.cancel, _requested(pending, rewind=bool(pending.before_run_id))
+    if not request.run_id:
+        _drop_successor(session, why)
+    _stop_active_and_wait(session, pending, why, fields.seconds("grace", request.grace))
+
+
+def cancel_inactive(
+    session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
+) -> api.CancelResponse:
+    """Cancels a run that is queued, waits for input or has ended, and makes the `move` that was asked for."""
+    if record:
+        pending.stopped = lifecycle.stop(session, record, _requested(pending, bool(pending.before_run_id)))
+        if record.depth and (pending.stopped or move):
+            _hold_queue(session)
+    return answer(session, pending, record, move)
+
+
+# Rewind
+
+
+def check_rewind(session: Session, command: stored.Command, target: stored.RunRecord) -> stored.Pending:
+    request = command.rewind
+    if not target.depth:
+        problem = f"The run {target.run.run_id!r} has never been part of the conversation"
+        raise Refused("RUN_NOT_STARTED", problem)
+    admission.check_head(session, request)
+    pending = _pending(command, request.reason)
+    if request.before_run_id:
+        pending.before_run_id = request.before_run_id
+    else:
+        pending.to_run_id = request.to_run_id
+    return pending
+
+
+def rewind_must_wait(session: Session, request: api.RewindRequest, target: stored.RunRecord) -> bool:
+    """Whether the active run has to stop first. Rewinding what is already rewound leaves it alone."""
+    changes_nothing = request.dry_run or bool(request.before_run_id and target.run.rewound)
+    return session.active is not None and not changes_nothing
+
+
+def rewind_active(session: Session, pending: stored.Pending) -> None:
+    """Asks the active run to stop. `pending` is carried out when it has."""
+    pending.run_id = session.public.active_run_id
+    why = _requested(pending, rewind=pending.to_run_id != pending.run_id)
+    _drop_successor(session, why)
+    _stop_active_and_wait(session, pending, why)
+
+
+def rewind_inactive(
+    session: Session, request: api.RewindRequest, pending: stored.Pending, move: Move
+) -> api.CancelResponse:
+    if request.dry_run:
+        return api.CancelResponse(session=session.public, rewound=rewind.preview(session, move, pending))
+    if move:
+        _hold_queue(session)
+    return answer(session, pending, None, move)
+
+
+# A new run that takes another's place
+
+
+def rewind_for_successor(
+    session: Session, command: stored.Command, replaced: stored.RunRecord | None
+) -> stored.Pending:
+    """What a superseding StartRun takes out of the conversation. It has no target if nothing."""
+    pending = stored.Pending(requested_by=command.requested_by)
+    if replaced and replaced.depth:
+        pending.before_run_id = replaced.run.run_id
+    elif not replaced and command.start.on_busy == api.ON_BUSY_REWIND and session.head:
+        pending.before_run_id = session.head.run.turn_run_id
+    return pending
+
+
+def supersede(
+    session: Session, pending: stored.Pending, replaced: stored.RunRecord | None, move: Move
+) -> None:
+    why = pb.Stop(
+        cause=pb.STOP_CAUSE_SUPERSEDED, requested_by=pending.requested_by, rewind=bool(pending.before_run_id)
+    )
+    _drop_successor(session, why)
+    if replaced and not replaced.depth:
+        lifecycle.stop(session, replaced, why)
+    # A turn that is rewound keeps its interrupts, in case it is restored.
+    if session.head and (session.active or not why.rewind):
+        lifecycle.stop(session, session.head, why)
+    if why.rewind and session.active:
+        _defer(session, pending)
+    elif why.rewind:
+        answer(session, pending, None, move)
+
+
+# Stops that no Cancel asked for
+
+
+def abandon(session: Session, request: stored.Abandon) -> None:
+    """Stops a run whose last caller has left."""
+    record = session.find(request.run_id)
+    if record and not status.is_final(record.run):
+        undo = record.on_disconnect == api.ON_DISCONNECT_REWIND and bool(record.depth)
+        lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo))
+        if undo:
+            _defer(session, stored.Pending(before_run_id=record.run.turn_run_id))
+
+
+def stop_for_deletion(session: Session, command: stored.Command) -> stored.Pending | None:
+    """Stops every run. Gives what to wait for, if one is active."""
+    why = _requested(_pending(command, "The session is being deleted"), rewind=False)
+    for record in session.queue:
+        lifecycle.stop(session, record, why)
+    if session.active is None:
+        return None
+    lifecycle.stop(session, session.active.record, why)
+    _defer(session, pending := stored.Pending())
+    return pending
+
+
+# Answering
+
+
+def next_pending(session: Session) -> stored.Pending | None:
+    """The stored request to carry out next. Rewinds come first, so that every answer shows them."""
+    waiting = session.summary.pending
+    first = min(waiting, key=lambda pending: not moves_head(pending), default=None)
+    return None if first is None else stored.Pending.FromString(first.SerializeToString())
+
+
+def moves_head(pending: stored.Pending) -> bool:
+    return pending.WhichOneof("target") is not None
+
+
+def answer_pending(
+    session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
+) -> api.CancelResponse:
+    """Carries out a stored request, now that the run that it waited for has ended."""
+    session.summary.pending.remove(pending)
+    session.touch()
+    return answer(session, pending, record, move)
+
+
+def answer(
+    session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
+) -> api.CancelResponse:
+    """Makes the move, and keeps the answer for a retry."""
+    response = api.CancelResponse(stopped=pending.stopped, run=record.run if record else None)
+    if move or moves_head(pending):
+        response.rewound.CopyFrom(rewind.apply(session, move, pending))
+    if record:
+        response.run.rewound |= any(moved.number == record.number for moved in move.undone)
+    response.session.CopyFrom(session.public)
+    if pending.receipt:
+        session.change.receipts.append((pending.receipt, response.SerializeToString()))
+    return response
+
+
+def _stop_active_and_wait(session: Session, pending: stored.Pending, why: pb.Stop, grace: float = 0) -> None:
+    assert session.active
+    pending.stopped = lifecycle.stop(session, session.active.record, why, grace)
+    _hold_queue(session)
+    _defer(session, pending)
+
+
+def _defer(session: Session, pending: stored.Pending) -> None:
+    """Being stored, the request survives its caller and the server."""
+    session.summary.pending.append(pending)
+    session.touch()
+
+
+def _drop_successor(session: Session, why: pb.Stop) -> None:
+    """Stops the run that waits to take the active one's place."""
+    if session.summary.successor:
+        lifecycle.stop(session, session.queue[0], why)
+
+
+def _hold_queue(session: Session) -> None:
+    """Whoever stops a run does not expect the next one to start in its place."""
+    if len(session.queue) > session.summary.successor:
+        session.hold_queue(True)
+
+
+def _pending(command: stored.Command, reason: str) -> stored.Pending:
+    return stored.Pending(receipt=receipt_of(command), reason=reason, requested_by=command.requested_by)
+
+
+def _requested(pending: stored.Pending, rewind: bool) -> pb.Stop:
+    return pb.Stop(
+        cause=pb.STOP_CAUSE_REQUESTED, reason=pending.reason, requested_by=pending.requested_by, rewind=rewind
+    )
