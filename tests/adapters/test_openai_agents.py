@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.adapters.openai_agents.context import ContextType
+from runcontrol_server.adapters.openai_agents.state import ContextType
 from runcontrol_server.agent import AgentError
 from runcontrol_server.testing import Server
 from tests.adapters.responses_server import HANG, check_keeps_an_image, function_call, message

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.adapters.pydantic_ai.deps import Deps
+from runcontrol_server.adapters.pydantic_ai.state import Deps
 from runcontrol_server.agent import AgentError
 from runcontrol_server.testing import Server
 from tests.adapters.mcp_sharing import check_survives_a_cancel

@@ -1,6 +1,6 @@
 """The public agent API. An agent is a function of a `Run`; adapters are built on this and nothing else."""
 
-from runcontrol_server.agent.copies import Copies
+from runcontrol_server.agent.copies import Copies, clone
 from runcontrol_server.agent.document import Document
 from runcontrol_server.agent.importing import import_source
 from runcontrol_server.agent.interrupts import NO_EDITS
@@ -22,6 +22,7 @@ from runcontrol_server.agent.values import (
     ToolCall,
     ToolResult,
 )
+from runcontrol_server.contract.jsontext import describe as json_text
 from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
 
 __all__ = [
@@ -47,7 +48,9 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "ToolUse",
+    "clone",
     "current_run",
     "import_source",
+    "json_text",
     "shared",
 ]

@@ -1,7 +1,7 @@
 """Copies of a framework's messages, for a run to hand to code that may change them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,20 +10,26 @@ Data = TypeVar("Data", str, bytes)
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def _clone(value: Any) -> Any:
-    """Several times faster than `deepcopy` for trees of dataclasses and Pydantic models."""
+def clone(value: Any, plain: Container[type] = ()) -> Any:
+    """A deep copy, several times faster than `deepcopy` for trees of JSON, dataclasses and Pydantic models.
+
+    `plain` has other classes whose whole state is their `__dict__`.
+    """
     kind = type(value)
     if kind is dict:
-        return {key: it if type(it) in _IMMUTABLE else _clone(it) for key, it in value.items()}
+        return {key: item if type(item) in _IMMUTABLE else clone(item, plain) for key, item in value.items()}
     if kind is list:
-        return [it if type(it) in _IMMUTABLE else _clone(it) for it in value]
-    if hasattr(value, "__dict__") and (
+        return [item if type(item) in _IMMUTABLE else clone(item, plain) for item in value]
+    if kind in plain:
+        other = object.__new__(kind)
+    elif hasattr(value, "__dict__") and (
         hasattr(kind, "model_fields") or hasattr(kind, "__dataclass_fields__")
     ):
         other = copy.copy(value)
-        vars(other).update(_clone(vars(value)))
-        return other
-    return value if type(value).__module__ == "datetime" else copy.deepcopy(value)
+    else:
+        return value if kind.__module__ == "datetime" else copy.deepcopy(value)
+    vars(other).update(clone(vars(value), plain))
+    return other
 
 
 class Copies(Generic[Data]):
@@ -39,7 +45,7 @@ class Copies(Generic[Data]):
         original = self._parsed.get(data)
         if original is None:
             original = self._parsed[data] = parse(data)
-        message: T = _clone(original)
+        message: T = clone(original)
         self._known[id(message)] = message, data, getattr(original, "__dict__", {})
         return message
 
@@ -51,7 +57,7 @@ class Copies(Generic[Data]):
         except ValueError:  # An array has no truth value.
             pass
         data = serialise(message)
-        self._known[id(message)] = message, data, _clone(vars(message))
+        self._known[id(message)] = message, data, clone(vars(message))
         return data
 
     def __contains__(self, message: object) -> bool:

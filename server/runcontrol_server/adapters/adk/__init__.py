@@ -7,12 +7,12 @@ from google.adk.apps import App
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.workflow import BaseNode
 
-from runcontrol_server.adapters.adk import hooks, warm
+from runcontrol_server.adapters.adk import patches, warm
+from runcontrol_server.adapters.adk.run import AdkRun
 from runcontrol_server.adapters.adk.served import Served
-from runcontrol_server.adapters.adk.turn import Turn
 from runcontrol_server.agent import Agent, AgentError, Run
 
-hooks.install()
+patches.install()
 warm.up()
 
 
@@ -31,7 +31,10 @@ def load(path: Path, options: dict[str, str]) -> dict[str, Agent]:
 
 
 def _agent(served: Served) -> Agent:
+    for toolset in served.toolsets():
+        patches.keep_open(toolset)
+
     async def run_agent(run: Run) -> None:
-        await (await Turn.begin(served, run)).play()
+        await (await AdkRun.begin(served, run)).play()
 
     return Agent(run_agent, "adk", served.root.description, client_tools=True)

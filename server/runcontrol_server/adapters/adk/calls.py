@@ -15,7 +15,7 @@ from runcontrol_server.adapters.adk.client_tools import CallersTool
 from runcontrol_server.adapters.adk.credentials import jsonable
 from runcontrol_server.adapters.adk.history import media_record
 from runcontrol_server.adapters.adk.open_calls import DECLINED, INPUT
-from runcontrol_server.adapters.adk.sessions import Sessions
+from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.agent import Outcome, Run, RunStopped, ToolUse
 
 Runner = Callable[[], Awaitable[Any]]
@@ -29,7 +29,7 @@ def _outcome(result: Any) -> Outcome:
 
 
 class Calls:
-    def __init__(self, run: Run, sessions: Sessions, abort: asyncio.Event) -> None:
+    def __init__(self, run: Run, sessions: SessionService, abort: asyncio.Event) -> None:
         # The calls that wait for an answer, by ADK's id for them.
         self.waiting: dict[str, tuple[ToolUse, BaseTool]] = {}
         self.closed: set[str] = set()

@@ -9,8 +9,9 @@ from google.adk.events import Event
 from google.genai import types
 from pydantic import BaseModel
 
-from runcontrol_server.adapters.adk.open_calls import DECLINED, HIDDEN, OpenCall, Origin, track
-from runcontrol_server.agent import NOT_BEGUN, Input, PastRun, Run
+from runcontrol_server.adapters.adk.open_calls import HIDDEN, OpenCall, Origin, track
+from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.agent import DECLINED, NOT_BEGUN, Input, PastRun, Run
 
 # The code of the events that ADK adds to an aborted invocation. Its routing skips them.
 ABORTED = "INVOCATION_ABORTED"
@@ -141,9 +142,9 @@ class History:
                 speakers[event.author] = Origin.of(event)
         if past.status in ("cancelled", "failed"):
             # A message that a plugin never got to screen must not reach the model.
-            if not past.records and not self._screens_input:
+            if not self._screens_input:
                 await self._add_input(past, chapter)
-            await self._close(chapter, {"error": NOT_BEGUN})
+            await self._close(chapter, NOT_BEGUN)
             self._add_unfinished(past, chapter, speakers)
             if last := next((it for it in reversed(chapter.events) if it.isolation_scope), None):
                 # Or the next message would go to the task that was cut off.
@@ -156,12 +157,12 @@ class History:
         return chapter
 
     async def _add_input(self, past: PastRun, chapter: Chapter) -> None:
-        if input := await self._run.input_of(past):
+        for input in await Repair(self._run, [past]).missed():
             content = user_content(input)
             chapter.invent(Event(author="user", invocation_id=f"repair-{chapter.index}", content=content))
 
     def _add_unfinished(self, past: PastRun, chapter: Chapter, speakers: dict[str, Origin]) -> None:
-        for message in past.unfinished if chapter.events else ():
+        for message in Repair(self._run, [past]).unfinished() if chapter.events else ():
             last = chapter.events[-1]
             # A crash can fall between an event's record and the end of its message.
             if (last.author, text_of(last)) != (message.author, message.text):
@@ -170,13 +171,13 @@ class History:
                 )
                 chapter.invent(origin.event("model", [types.Part(text=message.text)]))
 
-    async def _close(self, chapter: Chapter, otherwise: dict[str, str]) -> None:
+    async def _close(self, chapter: Chapter, otherwise: str) -> None:
         """Gives each open call the ledger's result, in one event for each step so that roles alternate."""
         groups: dict[tuple[Origin, bool], list[types.Part]] = defaultdict(list)
         for call in chapter.open_calls.values():
-            result = await self._run.result_of(self._run.past[call.run], call.id)
+            result = await Repair(self._run, [self._run.past[call.run]]).result(call.id, otherwise)
             # ADK hides what the model said between two responses that have one author.
             origin = call.origin if call.interim is None else replace(call.origin, author="user")
-            groups[origin, call.name in HIDDEN].append(call.response(result.value if result else otherwise))
+            groups[origin, call.name in HIDDEN].append(call.response(result.value))
         for (origin, _), parts in groups.items():
             chapter.invent(origin.event("user", parts, error_code=ABORTED))

@@ -10,14 +10,14 @@ from google.adk.memory.base_memory_service import SearchMemoryResponse
 from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.sessions import Session
 
-from runcontrol_server.adapters.adk.sessions import Sessions
+from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.agent import Run
 
 
 class Memory(BaseMemoryService):
     """Whichever user a call names, it reaches only the memory of the session's owner."""
 
-    def __init__(self, run: Run, sessions: Sessions, service: BaseMemoryService) -> None:
+    def __init__(self, run: Run, sessions: SessionService, service: BaseMemoryService) -> None:
         self._run = run
         self._sessions = sessions
         self._service = service

@@ -36,19 +36,14 @@ class Served:
         watched = self._has_plugin("on_event_callback") or self._has_plugin("after_model_callback")
         # The agents whose tokens nothing in the app can see or change.
         self.unwatched = set() if watched else {it.name for it in _unwatched(self.root)}
-        for node in _nodes(self.root, set()):
-            for tool in getattr(node, "tools", ()):
-                if isinstance(tool, BaseToolset):
-                    # AgentTool closes its agent's toolsets after each call, under the other runs' feet.
-                    tool.close = _stay_open  # type: ignore[method-assign]
+
+    def toolsets(self) -> list[BaseToolset]:
+        tools = (tool for node in _nodes(self.root, set()) for tool in getattr(node, "tools", ()))
+        return [tool for tool in tools if isinstance(tool, BaseToolset)]
 
     def _has_plugin(self, callback: str) -> bool:
         stock = getattr(BasePlugin, callback)
         return any(getattr(getattr(it, callback), "__func__", None) is not stock for it in self.app.plugins)
-
-
-async def _stay_open() -> None:
-    pass
 
 
 def _unwatched(agent: BaseNode) -> Iterator[BaseAgent]:

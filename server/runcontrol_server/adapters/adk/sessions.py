@@ -11,6 +11,7 @@ from google.adk.sessions.base_session_service import ListSessionsResponse
 from runcontrol_server.adapters.adk.credentials import Vault
 from runcontrol_server.adapters.adk.history import ABORTED, History
 from runcontrol_server.adapters.adk.open_calls import track
+from runcontrol_server.adapters.common.state import StateMirror
 from runcontrol_server.agent import AgentError, Run
 
 
@@ -18,7 +19,7 @@ def only_this_session() -> NoReturn:
     raise AgentError("An ADK agent on RunControl can reach only the session that it runs in")
 
 
-class Sessions(BaseSessionService):
+class SessionService(BaseSessionService):
     def __init__(self, run: Run, app_name: str, history: History, on_event: Callable[[Event], None]) -> None:
         self.vault = Vault(run)
         self.open_calls = history.open_calls
@@ -37,7 +38,7 @@ class Sessions(BaseSessionService):
         self._run = run
         self._history = history
         self._on_event = on_event
-        self._written: dict[str, str] = {}
+        self._mirror = StateMirror(run)
         self._scrubbed: dict[str, Event] = {}
 
     def owner(self) -> str:
@@ -61,9 +62,7 @@ class Sessions(BaseSessionService):
         """Gives the part that may be stored. A tool's change comes as it ends, and again with its step."""
         lasting = {key: value for key, value in delta.items() if not key.startswith(State.TEMP_PREFIX)}
         public = self.vault.sift(lasting, self.session.state)
-        news = {key: value for key, value in public.items() if self._written.get(key) != repr(value)}
-        self._run.state.write(news)
-        self._written |= {key: repr(value) for key, value in news.items()}
+        self._mirror.update(public)
         return public
 
     async def append_event(self, session: Session, event: Event) -> Event:

@@ -12,8 +12,8 @@ from agent_framework import (
     WorkflowAgent,
 )
 
-from runcontrol_server.adapters.agent_framework import watching
-from runcontrol_server.adapters.agent_framework.hosting import run_agent
+from runcontrol_server.adapters.agent_framework import patches
+from runcontrol_server.adapters.agent_framework.run import run_agent
 from runcontrol_server.adapters.agent_framework.templates import Template
 from runcontrol_server.adapters.agent_framework.workflows import run_workflow
 from runcontrol_server.agent import Agent, AgentError
@@ -31,5 +31,5 @@ def adapt(target: Any, options: dict[str, str]) -> Agent | None:
         run = partial(run_agent, target)
     else:
         return None
-    watching.install()
+    patches.install()
     return Agent(run, "agent-framework", target.description or "", client_tools=True)

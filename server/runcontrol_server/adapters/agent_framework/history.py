@@ -6,10 +6,12 @@ from typing import Any
 
 from agent_framework import Content, Message
 
-from runcontrol_server.agent import Document, Input, ToolCall
+from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.agent import Input, ToolCall, clone
 
 Json = dict[str, Any]
 
+_PLAIN = frozenset({Message, Content})
 _APPROVAL = ("function_approval_request", "function_approval_response")
 
 
@@ -61,7 +63,7 @@ def without_repeats(inputs: list[Message], stored: list[Json]) -> list[Message]:
     return [it for it in inputs if not (it.contents and all(map(is_repeat, it.contents)))]
 
 
-async def closed(messages: list[Json], document: Document) -> list[Json]:
+async def closed(messages: list[Json], repair: Repair) -> list[Json]:
     """Gives each call a result, and takes away each request for approval that could still be acted on."""
     contents = [it for message in messages for it in message["contents"]]
     local = {it["call_id"] for it in contents if _is_local_call(it)}
@@ -82,18 +84,18 @@ async def closed(messages: list[Json], document: Document) -> list[Json]:
         if kept:
             repaired.append(message if kept == message["contents"] else {**message, "contents": kept})
         if ids := [id for id, at in calls.items() if at == index]:
-            results = [Content.from_function_result(id, result=await _result(document, id)) for id in ids]
+            results = [Content.from_function_result(id, result=await _result(repair, id)) for id in ids]
             repaired.append(Message("tool", results).to_dict())
     return repaired
 
 
-async def _result(document: Document, call_id: str) -> str | list[Content]:
+async def _result(repair: Repair, call_id: str) -> str | list[Content]:
     """A tool's files stay files. As text, one image can fill the model's context."""
-    result = await document.result(call_id)
-    parts = result.value if result and isinstance(result.value, list) else []
+    result = await repair.result(call_id)
+    parts = result.value if isinstance(result.value, list) else []
     if any(isinstance(it, dict) and it.get("type") in ("data", "uri") for it in parts):
         return [Content.from_dict(it) for it in parts]
-    return await document.result_text(call_id)
+    return await repair.result_text(call_id)
 
 
 def edited(value: Any, call: ToolCall, occurrence: str | None) -> Any:
@@ -107,21 +109,6 @@ def edited(value: Any, call: ToolCall, occurrence: str | None) -> Any:
     return {key: edited(it, call, occurrence) for key, it in value.items()}
 
 
-_MUTABLE = frozenset({list, dict, Message, Content})
-
-
-def _clone(value: Any) -> Any:
-    """Many times faster than parsing, pickling or `deepcopy`."""
-    kind = type(value)
-    if kind is list:
-        return [_clone(it) if type(it) in _MUTABLE else it for it in value]
-    if kind is dict:
-        return {key: _clone(it) if type(it) in _MUTABLE else it for key, it in value.items()}
-    other = object.__new__(kind)
-    other.__dict__ = _clone(vars(value))
-    return other
-
-
 def _fields(message: Message) -> Json:
     return {**vars(message), "contents": [vars(it) for it in message.contents]}
 
@@ -132,9 +119,9 @@ class Loan:
     def __init__(self, stored: list[Json], memo: dict[Any, Any], key: str) -> None:
         known = memo.get(key, {})
         # An entry keeps its JSON alive, so that no other object can take that id.
-        kept = memo[key] = {id(it): known.get(id(it)) or (it, Message.from_dict(_clone(it))) for it in stored}
+        kept = memo[key] = {id(it): known.get(id(it)) or (it, Message.from_dict(clone(it))) for it in stored}
         entries = [kept[id(it)] for it in stored]
-        self.messages: list[Message] = [_clone(parsed) for _, parsed in entries]
+        self.messages: list[Message] = [clone(parsed, _PLAIN) for _, parsed in entries]
         self._lent: dict[int, tuple[Json, Message]] = dict(zip(map(id, self.messages), entries, strict=True))
 
     def stored(self, messages: Iterable[Message]) -> list[Json]:

@@ -18,6 +18,7 @@ from agent_framework import (
 from runcontrol_server.adapters.agent_framework import history
 from runcontrol_server.adapters.agent_framework.history import Json
 from runcontrol_server.adapters.agent_framework.state import PublicState
+from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import AgentError, Document, Run
 
 # Where the framework keeps a step that waits for an answer.
@@ -36,10 +37,11 @@ async def recalled(run: Run, document: Document) -> dict[str, Json]:
         if answer.call and answer.edited:
             occurrence = answer.context["content"]["function_call"].get("id")
             memories = history.edited(memories, answer.call, occurrence)
+    repair = Repair.of(document)
     for key, memory in memories.items():
         if memory["busy"] and not run.answers:
-            author, messages = memory["author"], await history.closed(memory["messages"], document)
-            for text in document.unfinished(author):
+            author, messages = memory["author"], await history.closed(memory["messages"], repair)
+            for text in repair.unfinished_texts(author):
                 messages.append(Message("assistant", [text], author_name=author).to_dict())
             state = {name: it for name, it in memory["state"].items() if name not in memory["pause_keys"]}
             memories[key] = {**memory, "messages": messages, "state": state, "busy": False}

@@ -16,12 +16,13 @@ from agent_framework import (
     normalize_messages,
 )
 
-from runcontrol_server.adapters.agent_framework import history, hosting, requests, typed
+from runcontrol_server.adapters.agent_framework import history, interrupts, typed
 from runcontrol_server.adapters.agent_framework.checkpoints import Checkpoints
 from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
+from runcontrol_server.adapters.agent_framework.run import begin, start
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 from runcontrol_server.adapters.agent_framework.templates import Template
-from runcontrol_server.adapters.agent_framework.watching import Seat, Turn
+from runcontrol_server.adapters.agent_framework.watching import AgentCall, FrameworkRun
 from runcontrol_server.agent import Run, RunStopped
 
 _STEPS = {"executor_invoked", "executor_completed", "executor_failed"}
@@ -29,15 +30,18 @@ _UNREPORTED = {"started", "status", "failed", "request_info", "superstep_started
 
 
 async def run_workflow(template: Template, run: Run) -> None:
-    turn, workflow = hosting.begin_turn(run), template.copy()
+    framework_run, workflow = begin(run), template.copy()
     message = None if run.answers else typed.first_message(workflow, run.input)
-    _seat_agents(turn, workflow, "")
-    turn.document.update(agents=await recalled(run, turn.document))
-    checkpoints = Checkpoints(run, turn.document, workflow)
+    _attach_agents(framework_run, workflow, "")
+    framework_run.document.update(agents=await recalled(run, framework_run.document))
+    checkpoints = Checkpoints(run, framework_run.document, workflow)
     restored = checkpoints.latest.checkpoint_id
-    options: dict[str, Any] = {"checkpoint_storage": checkpoints, "tools": requests.client_tools(run) or None}
+    options: dict[str, Any] = {
+        "checkpoint_storage": checkpoints,
+        "tools": interrupts.client_tools(run) or None,
+    }
     if run.answers:
-        responses = await _responses(turn, checkpoints.latest.pending_request_info_events)
+        responses = await _responses(framework_run, checkpoints.latest.pending_request_info_events)
         stream = workflow.run(stream=True, checkpoint_id=restored, responses=responses, **options)
     else:
         # One call cannot both restore and take a message.
@@ -53,43 +57,48 @@ async def run_workflow(template: Template, run: Run) -> None:
             elif event.type not in _UNREPORTED:
                 outputs.report(event)
     for request in checkpoints.latest.pending_request_info_events.values():
-        _ask(turn, request)
+        _ask(framework_run, request)
 
 
-def _seat_agents(turn: Turn, workflow: Workflow, path: str) -> None:
+def _attach_agents(framework_run: FrameworkRun, workflow: Workflow, path: str) -> None:
     for id, executor in workflow.executors.items():
         if isinstance(executor, WorkflowExecutor):
-            _seat_agents(turn, executor.workflow, f"{path}{id}/")
+            _attach_agents(framework_run, executor.workflow, f"{path}{id}/")
         elif isinstance(executor, AgentExecutor):
             final = not path and workflow.is_terminal_executor(id)
             shown = final or (not path and workflow.is_intermediate_executor(id))
-            _seat_agent(turn, executor, path + id, shown, final)
+            _attach_agent(framework_run, executor, path + id, shown, final)
 
 
-def _seat_agent(turn: Turn, executor: AgentExecutor, key: str, shown: bool, final: bool) -> None:
+def _attach_agent(
+    framework_run: FrameworkRun, executor: AgentExecutor, key: str, shown: bool, final: bool
+) -> None:
     """Its session is kept apart from the checkpoint, which has nothing of a step that was cut off."""
-    seated: Any = executor.agent
-    agent, run = copy.copy(seated), turn.run
+    attached: Any = executor.agent
+    agent, run = copy.copy(attached), framework_run.run
 
-    def run_seated(messages: Any = None, *, session: Any = None, **options: Any) -> Any:
-        memories, memory = turn.document.value["agents"], Memory(run, turn.document, agent, executor.id, key)
+    def run_attached(messages: Any = None, *, session: Any = None, **options: Any) -> Any:
+        memories, memory = (
+            framework_run.document.value["agents"],
+            Memory(run, framework_run.document, agent, executor.id, key),
+        )
         inputs = history.without_repeats(
             normalize_messages(messages), memories.get(key, {}).get("messages", [])
         )
         memory.begin(inputs, memories, [])
-        seat = Seat(executor.id, Speaker(run, executor.id) if shown else None, memory)
-        return hosting.start(turn, agent, seat, inputs, final, **options)
+        agent_call = AgentCall(executor.id, Speaker(run, executor.id) if shown else None, memory)
+        return start(framework_run, agent, agent_call, inputs, final, **options)
 
-    seated.run = run_seated
+    attached.run = run_attached
 
 
-def _ask(turn: Turn, request: WorkflowEvent[Any]) -> None:
+def _ask(framework_run: FrameworkRun, request: WorkflowEvent[Any]) -> None:
     data, executor = request.data, request.source_executor_id
     if isinstance(data, Content) and data.user_input_request:
-        requests.ask(turn, data, executor, request.request_id)
+        interrupts.ask(framework_run, data, executor, request.request_id)
         return
     texts = (data, *(getattr(data, name, None) for name in ("prompt", "question", "message")))
-    turn.run.interrupt(
+    framework_run.run.interrupt(
         next((it for it in texts if isinstance(it, str)), ""),
         schema=typed.schema_of(request.response_type),
         metadata={"executor": executor, "request": _plain(data)},
@@ -97,12 +106,12 @@ def _ask(turn: Turn, request: WorkflowEvent[Any]) -> None:
     )
 
 
-async def _responses(turn: Turn, pending: dict[str, WorkflowEvent[Any]]) -> dict[str, Any]:
+async def _responses(framework_run: FrameworkRun, pending: dict[str, WorkflowEvent[Any]]) -> dict[str, Any]:
     responses = {}
-    for answer in turn.run.answers:
+    for answer in framework_run.run.answers:
         id = answer.context["id"]
         if "content" in answer.context:
-            responses[id] = await requests.reply(turn, answer)
+            responses[id] = await interrupts.reply(framework_run, answer)
         elif answer.cancelled:
             del pending[id]
         else:
@@ -134,7 +143,7 @@ class _Outputs:
     def _output(self, id: str, data: Any, final: bool) -> None:
         is_reply = isinstance(data, AgentResponse | AgentResponseUpdate)
         if is_reply and isinstance(self._workflow.executors.get(id), AgentExecutor):
-            # Its seat has streamed it, ahead of the workflow's queue.
+            # Its speaker has streamed it, ahead of the workflow's queue.
             return
         speaker = self._speakers.get(id) or self._speakers.setdefault(id, Speaker(self._run, id))
         messages = data.messages if isinstance(data, AgentResponse) else data

@@ -8,9 +8,9 @@ from typing import Any
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from runcontrol_server.adapters.langgraph import calls, project
+from runcontrol_server.adapters.langgraph import patches, project
+from runcontrol_server.adapters.langgraph.run import GraphRun
 from runcontrol_server.adapters.langgraph.shape import Graph, Shape
-from runcontrol_server.adapters.langgraph.turn import Turn
 from runcontrol_server.agent import Agent, AgentError, Run
 
 __all__ = ["adapt", "host", "load"]
@@ -30,22 +30,22 @@ def load(folder: Path, options: dict[str, str]) -> dict[str, Agent]:
 
 def host(graph: Graph, *, context: Callable[[Run], Any] | None = None, description: str = "") -> Agent:
     """`context` gives each run's `runtime.context`."""
-    calls.install()
+    patches.install()
     shape = Shape(graph)
 
     async def run_graph(run: Run) -> None:
-        await Turn(run, shape).play(context(run) if context else _default_context(graph, run))
+        await GraphRun(run, shape).play(context(run) if context else _default_context(graph, run))
 
     return Agent(run_graph, "langgraph", description, client_tools=shape.takes_tools)
 
 
 def _host_factory(factory: Callable[..., Any], *, description: str) -> Agent:
-    calls.install()
+    patches.install()
 
     async def run_graph(run: Run) -> None:
         async with AsyncExitStack() as stack:
             graph = await project.build(factory, run, stack)
-            await Turn(run, Shape(graph)).play(_default_context(graph, run))
+            await GraphRun(run, Shape(graph)).play(_default_context(graph, run))
 
     return Agent(run_graph, "langgraph", description)
 

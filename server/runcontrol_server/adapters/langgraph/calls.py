@@ -1,13 +1,12 @@
 """Puts every LangChain tool behind the ledger's admission, and runs each call once.
 
 A callback cannot do this: it has no way to stand in for a call that already ran, and a resume runs the
-whole of a paused node again. So `BaseTool.run` and `arun` are wrapped, and do as before outside a run.
+whole of a paused node again. So patches.py wraps `BaseTool.run` and `arun`.
 """
 
 import asyncio
 import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -206,34 +205,3 @@ def _isolate(call: Call, siblings: list[Call], input: Any, options: dict[str, An
         if isinstance(value, ToolRuntime):
             input[name] = copy.copy(value)
             input[name].config = {**value.config, "configurable": value.config["configurable"] | own}
-
-
-@functools.cache
-def install() -> None:
-    run: Callable[..., Any] = BaseTool.run
-    arun: Callable[..., Any] = BaseTool.arun
-
-    @functools.wraps(run)
-    def admitted_run(self: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
-        if (calls := current_calls.get()) is None:
-            return run(self, tool_input, *arguments, **options)
-        attempt = calls.prepare(self, tool_input, options)
-        if attempt.call.output:
-            return attempt.replay()
-        with calls.running(attempt):
-            attempt.use.start_blocking()
-            return attempt.end(run(self, tool_input, *arguments, **options))
-
-    @functools.wraps(arun)
-    async def admitted_arun(self: BaseTool, tool_input: Any, *arguments: Any, **options: Any) -> Any:
-        if (calls := current_calls.get()) is None:
-            return await arun(self, tool_input, *arguments, **options)
-        attempt = calls.prepare(self, tool_input, options)
-        if attempt.call.output:
-            return attempt.replay()
-        with calls.running(attempt):
-            await attempt.use.start()
-            return attempt.end(await arun(self, tool_input, *arguments, **options))
-
-    for name, wrapper in ("run", admitted_run), ("arun", admitted_arun):
-        setattr(BaseTool, name, wrapper)

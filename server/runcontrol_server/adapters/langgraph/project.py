@@ -14,8 +14,8 @@ from dotenv import load_dotenv
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from runcontrol_server.adapters.langgraph.run import run_config
 from runcontrol_server.adapters.langgraph.shape import Graph
-from runcontrol_server.adapters.langgraph.turn import run_config
 from runcontrol_server.agent import AgentError, Run, import_source
 
 

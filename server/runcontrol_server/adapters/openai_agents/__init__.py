@@ -6,12 +6,12 @@ from typing import Any
 import agents
 import mcp.client.stdio  # noqa: F401  The SDK imports it on first use, which is slow.
 
-from runcontrol_server.adapters.openai_agents import nesting
-from runcontrol_server.adapters.openai_agents.context import Context, ContextType
+from runcontrol_server.adapters.openai_agents import patches
+from runcontrol_server.adapters.openai_agents.calls import Calls
 from runcontrol_server.adapters.openai_agents.conversation import Shared
 from runcontrol_server.adapters.openai_agents.declared import context_type
-from runcontrol_server.adapters.openai_agents.tools import Calls
-from runcontrol_server.adapters.openai_agents.turn import take_turn
+from runcontrol_server.adapters.openai_agents.run import run_root
+from runcontrol_server.adapters.openai_agents.state import Context, ContextType
 from runcontrol_server.agent import Agent, Document, Run
 
 __all__ = ["adapt", "host"]
@@ -28,7 +28,7 @@ def host(
     run_config: agents.RunConfig | None = None,
 ) -> Agent:
     """`context` gives each run's context object. Both it and `run_config` go to the SDK's runner."""
-    nesting.install()
+    patches.install()
     kind = None if context else context_type(agent)
     typed = ContextType(kind) if kind else None
     config = run_config or agents.RunConfig()
@@ -39,7 +39,7 @@ def host(
         value = lasting.value if lasting else context(run) if context else run.state
         shared = Shared(run, document, Calls(run), lasting.save if lasting else lambda: None)
         try:
-            await take_turn(agent, shared, value, config)
+            await run_root(agent, shared, value, config)
         finally:
             shared.save_context()
 

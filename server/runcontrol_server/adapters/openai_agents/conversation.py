@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agents import Agent, FunctionTool, Handoff, ModelResponse, RunConfig, RunItem, ToolCallOutputItem
-from agents.models import get_default_model
 from agents.run import CallModelData, CallModelInputFilter, ModelInputData
 
-from runcontrol_server.adapters.openai_agents import items
+from runcontrol_server.adapters.openai_agents import items, usage
+from runcontrol_server.adapters.openai_agents.calls import Calls, client_tool
 from runcontrol_server.adapters.openai_agents.copies import Copies, hooks_of, named
 from runcontrol_server.adapters.openai_agents.items import Item, call_id
 from runcontrol_server.adapters.openai_agents.replay import Replay
-from runcontrol_server.adapters.openai_agents.tools import Calls, client_tool
-from runcontrol_server.agent import AgentError, Document, Run, RunStopped, ToolUse
+from runcontrol_server.agent import AgentError, Document, Run, RunStopped, ToolUse, clone
 
 _TEXT = {"response.output_text.delta", "response.refusal.delta"}
 _REASONING = {"response.reasoning_text.delta", "response.reasoning_summary_text.delta"}
@@ -105,10 +104,10 @@ class Conversation:
             if agent.reset_tool_choice and agent.model_settings.tool_choice:
                 # The SDK does this once it has seen a call, or a forced call would be made again.
                 agent.model_settings = replace(agent.model_settings, tool_choice=None)
-            return agent, items.copied(history)
+            return agent, clone(history)
         agent.model = self._replay = Replay(history, waiting)
         self.config.model = None
-        return agent, items.copied(self._replay.input)
+        return agent, clone(self._replay.input)
 
     # Each step
 
@@ -150,7 +149,7 @@ class Conversation:
         if isinstance(agent.model, Replay) and (hooks := hooks_of(agent)):
             agent.model = hooks.original.model
         else:
-            self._count(agent, response)
+            usage.count(self._run, self.config.model or agent.model, self._model_name, response)
             self.reply = reply
             if any(items.is_call(it) for it in reply):
                 self.accept_reply()
@@ -224,11 +223,3 @@ class Conversation:
                 ran = item["type"] != "function_call_output"
                 outcome: Any = "failed" if item.get("status") == "failed" else "succeeded"
                 self._run.tool_result(call_id(item), item.get("output"), outcome if ran else "not_run")
-
-    def _count(self, agent: Agent[Any], response: ModelResponse) -> None:
-        usage = response.usage
-        if usage.input_tokens or usage.output_tokens:
-            model = self.config.model or agent.model or get_default_model()
-            name = model if isinstance(model, str) else getattr(model, "model", "") or self._model_name
-            cached = usage.input_tokens_details.cached_tokens or 0
-            self._run.add_usage(usage.input_tokens, usage.output_tokens, model=name, cached_tokens=cached)

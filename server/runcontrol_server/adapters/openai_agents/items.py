@@ -2,7 +2,6 @@
 
 import base64
 import json
-import pickle
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,12 +18,6 @@ LOCAL_CALLS = {"custom_tool_call", "shell_call", "local_shell_call", "apply_patc
 _CALLS = {"function_call", MCP_APPROVAL, *LOCAL_CALLS}
 _OUTPUTS = {"mcp_approval_response", *(f"{it}_output" for it in _CALLS)}
 _ENVELOPE = {"type", "id", "call_id", "status", "name"}
-
-
-def copied(items: list[Item]) -> list[Any]:
-    """Several times faster than `deepcopy`."""
-    copies: list[Any] = pickle.loads(pickle.dumps(items))
-    return copies
 
 
 def user(input: Input) -> Item:

@@ -10,7 +10,8 @@ from agents import Model, ModelResponse, Usage
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItem
 from pydantic import TypeAdapter
 
-from runcontrol_server.adapters.openai_agents.items import Item, call_id, copied, is_call
+from runcontrol_server.adapters.openai_agents.items import Item, call_id, is_call
+from runcontrol_server.agent import clone
 
 _OUTPUT = TypeAdapter(list[ResponseOutputItem])
 
@@ -28,7 +29,7 @@ class Replay(Model):
         """Puts the calls back beside the reasoning and the other calls of their step."""
         last = call_id(self.calls[-1])
         end = max(index for index, it in enumerate(prompt) if is_call(it) and call_id(it) == last)
-        return copied(self._history) + prompt[end + 1 :]
+        return [*clone(self._history), *prompt[end + 1 :]]
 
     async def get_response(self, *args: Any, **options: Any) -> ModelResponse:
         return ModelResponse(self._output, Usage(), None)

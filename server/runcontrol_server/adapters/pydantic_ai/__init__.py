@@ -1,17 +1,16 @@
 """Hosts Pydantic AI agents."""
 
-import copy
 import importlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 import pydantic_ai
-from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.agent import AbstractAgent
 
-from runcontrol_server.adapters.pydantic_ai import bridge
-from runcontrol_server.adapters.pydantic_ai.deps import Deps
-from runcontrol_server.adapters.pydantic_ai.turn import Turn
+from runcontrol_server.adapters.pydantic_ai import patches
+from runcontrol_server.adapters.pydantic_ai.run import PydanticRun
+from runcontrol_server.adapters.pydantic_ai.state import Deps
 from runcontrol_server.agent import Agent, Run
 
 __all__ = ["adapt", "host"]
@@ -33,16 +32,16 @@ def host(
     agent: AbstractAgent[Any, Any], *, deps: Callable[[Run], Any] | None = None, **options: Any
 ) -> Agent:
     """`deps` gives each run's dependencies. Other options, such as `usage_limits`, go to `agent.run`."""
-    bridge.install()
+    patches.install()
     typed = Deps(type(None) if deps else agent.deps_type)
-    pausable = _pausable(agent)
+    pausable = patches.pausable(agent)
     # Any capability but the stock ones may be a guard.
     screens_input = bool(
         options.get("capabilities") or _capabilities(agent) - _capabilities(pydantic_ai.Agent())
     )
 
     async def run_agent(run: Run) -> None:
-        await Turn(run, pausable, (deps or typed.build)(run), typed.dump).play(options, screens_input)
+        await PydanticRun(run, pausable, (deps or typed.build)(run), typed.dump).play(options, screens_input)
 
     return Agent(run_agent, "pydantic-ai", agent.description or "", client_tools=True)
 
@@ -51,14 +50,3 @@ def _capabilities(agent: AbstractAgent[Any, Any]) -> set[type]:
     kinds: set[type] = set()
     agent.root_capability.apply(lambda it: kinds.add(type(it)))
     return kinds
-
-
-def _pausable(agent: AbstractAgent[Any, Any]) -> AbstractAgent[Any, Any]:
-    """A copy that may end with deferred calls. A run's own `output_type` would refuse output validators."""
-    agent = copy.copy(agent)
-    if isinstance(agent, WrapperAgent):
-        agent.wrapped = _pausable(agent.wrapped)
-    elif isinstance(agent, pydantic_ai.Agent):
-        agent._output_schema = copy.copy(agent._output_schema)
-        agent._output_schema.allows_deferred_tools = True
-    return agent

@@ -1,13 +1,11 @@
 """The capability through which a run sees an agent: its text, usage and tool calls."""
 
-import functools
 from collections.abc import AsyncIterable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import (
-    Agent,
     AgentStreamEvent,
     ApprovalRequired,
     CallDeferred,
@@ -34,7 +32,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.output import OutputContext
 from pydantic_core import to_jsonable_python
 
-from runcontrol_server.agent import Run, current_run
+from runcontrol_server.adapters.pydantic_ai import usage
+from runcontrol_server.agent import Run
 
 # Empty in the served agent, and the name of the tool inside one. None where no such agent is running.
 running_tool: ContextVar[str | None] = ContextVar("runcontrol_pydantic_ai_tool", default=None)
@@ -97,10 +96,7 @@ class Bridge(AbstractCapability[Any]):
                     self._say(index, part.content, isinstance(part, ThinkingPart))
         self._text = response.text
         self._before_answer = [it for it in ctx.messages if it is not response]
-        usage = response.usage
-        if usage.input_tokens or usage.output_tokens:
-            model, cached = response.model_name or "", usage.cache_read_tokens
-            self.run.add_usage(usage.input_tokens, usage.output_tokens, model=model, cached_tokens=cached)
+        usage.count(self.run, response)
         return response
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
@@ -200,21 +196,3 @@ class StreamingBridge(Bridge):
 
 def jsonable(value: Any) -> Any:
     return to_jsonable_python(value, serialize_unknown=True, bytes_mode="base64")
-
-
-@functools.cache
-def install() -> None:
-    """An agent that a tool delegates to inherits nothing from its caller, so `Agent.iter` adds the bridge."""
-    iterate: Callable[..., Any] = Agent.iter
-
-    @functools.wraps(iterate)
-    def bridged(self: Agent[Any, Any], *arguments: Any, capabilities: Any = None, **options: Any) -> Any:
-        tool = running_tool.get()
-        if tool is not None and not any(isinstance(it, Bridge) for it in capabilities or ()):
-            run = current_run()
-            author = self.name if self.name and self.name != run.agent else tool or "helper"
-            # Outside a tool it is a summariser or a guard, whose text is not for the user.
-            capabilities = [*(capabilities or ()), Bridge(run, author, silent=not tool)]
-        return iterate(self, *arguments, capabilities=capabilities, **options)
-
-    setattr(Agent, "iter", bridged)  # noqa: B010

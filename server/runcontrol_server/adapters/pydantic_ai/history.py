@@ -16,6 +16,7 @@ from pydantic_ai import (
     UserPromptPart,
 )
 
+from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import Copies, Document, File, Input, Run
 
 _OUTCOMES: dict[str, Any] = {"succeeded": "success", "failed": "failed"}
@@ -44,6 +45,7 @@ class History:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._document = Document(run)
+        self._repair = Repair.of(self._document)
         self._copies: Copies[str] = Copies(self._document.memo)
 
     @property
@@ -67,7 +69,7 @@ class History:
             # Parsing makes a file of a file's JSON, which a model would otherwise be given as text.
             messages.append(_parse(_serialise(ModelRequest(results))))
         last = messages[-1] if messages else None
-        texts = self._document.unfinished(self._run.agent)
+        texts = self._repair.unfinished_texts(self._run.agent)
         # A response is saved a moment before its message ends, so a stop can leave it both ways.
         saved = [it.content for it in _last_response(messages) if isinstance(it, TextPart)]
         if texts and not (texts == saved and (results or isinstance(last, ModelResponse))):
@@ -75,12 +77,12 @@ class History:
         return messages
 
     async def missed(self) -> list[ModelMessage]:
-        return [ModelRequest([UserPromptPart(prompt_of(it))]) for it in await self._document.missed()]
+        return [ModelRequest([UserPromptPart(prompt_of(it))]) for it in await self._repair.missed()]
 
     async def _result(self, call: ToolCallPart) -> ToolReturnPart:
-        result = await self._document.result(call.tool_call_id)
+        result = await self._repair.stored_result(call.tool_call_id)
         outcome: Any = _OUTCOMES.get(result.outcome, "interrupted") if result else "interrupted"
-        content = result.value if result else await self._document.result_text(call.tool_call_id)
+        content = result.value if result else await self._repair.result_text(call.tool_call_id)
         return ToolReturnPart(call.tool_name, content, call.tool_call_id, outcome=outcome)
 
 

@@ -1,22 +1,57 @@
-"""The session's state, held in an object of the agent's own type."""
+"""An agent's dependencies, and the session's state inside them."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from runcontrol_server.agent import Run
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from runcontrol_server.agent import AgentError, Run
 
 
-class Mirror:
-    """Stores only what the agent changed, so that other keys, and other sessions' writes, stay."""
+class Deps:
+    """Builds `deps` from its type. A dataclass with a `state` field, such as StateDeps, gets the state."""
 
-    def __init__(self, run: Run, dump: Callable[[], dict[str, Any]]) -> None:
-        self._run = run
-        self._dump = dump
-        self._saved = dump()
+    def __init__(self, deps_type: Any) -> None:
+        self._type = get_origin(deps_type) or deps_type
+        self._fields = (
+            {it.name: it for it in fields(self._type) if it.init} if is_dataclass(self._type) else None
+        )
+        self._state = _state_adapter(deps_type) if "state" in (self._fields or ()) else None
+        required = {
+            name for name, it in (self._fields or {}).items() if it.default is it.default_factory is MISSING
+        }
+        if self._fields is None:
+            possible = deps_type in (type(None), object, Any) or type(None) in get_args(deps_type)
+        else:
+            possible = required <= ({"user_id", "state"} if self._state else {"user_id"})
+        if not possible:
+            raise AgentError(
+                f"the agent needs deps of type {getattr(deps_type, '__name__', deps_type)}. "
+                "Serve runcontrol_server.adapters.pydantic_ai.host(agent, deps=lambda run: ...)"
+            )
 
-    def save(self) -> None:
-        old, new = self._saved, self._dump()
-        self._saved = new
-        self._run.state.write({key: it for key, it in new.items() if key not in old or old[key] != it})
-        for key in old.keys() - new.keys():
-            self._run.state.pop(key, None)
+    def build(self, run: Run) -> Any:
+        if self._fields is None:
+            return None
+        given: dict[str, Any] = {"user_id": run.user_id} if "user_id" in self._fields else {}
+        if self._state:
+            try:
+                given["state"] = self._state.validate_python(run.state.snapshot())
+            except ValidationError as error:
+                problems = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
+                raise AgentError(f"The session's state does not fit the agent's: {problems}") from None
+        return self._type(**given)
+
+    def dump(self, deps: Any) -> dict[str, Any]:
+        return dict(self._state.dump_python(deps.state, mode="json", by_alias=True)) if self._state else {}
+
+
+def _state_adapter(deps_type: Any) -> TypeAdapter[Any] | None:
+    """None unless the field's type holds a JSON object."""
+    origin = get_origin(deps_type) or deps_type
+    hint = get_type_hints(origin)["state"]
+    if isinstance(hint, TypeVar):
+        hint = dict(zip(origin.__parameters__, get_args(deps_type), strict=False)).get(hint, dict)
+    kind = get_origin(hint) or hint
+    holds_object = is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, dict | BaseModel))
+    return TypeAdapter(hint) if holds_object else None

@@ -12,12 +12,13 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 
-from runcontrol_server.adapters.langgraph import interrupts, messages, repair
+from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.langgraph import history, interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Call, Calls, current_calls
 from runcontrol_server.adapters.langgraph.drafts import Drafts
-from runcontrol_server.adapters.langgraph.listener import Listener
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
 from runcontrol_server.adapters.langgraph.shape import Shape
+from runcontrol_server.adapters.langgraph.speech import Listener
 from runcontrol_server.adapters.langgraph.thread import Ended, Journal, Shown
 from runcontrol_server.agent import AgentError, Input, Run
 
@@ -26,7 +27,7 @@ def run_config(run: Run) -> RunnableConfig:
     return {"configurable": {"thread_id": run.session_id, "user_id": run.user_id}}
 
 
-class Turn:
+class GraphRun:
     def __init__(self, run: Run, shape: Shape) -> None:
         self._run = run
         self._shape = shape
@@ -55,14 +56,14 @@ class Turn:
         else:
             self._say_direct_results(values)
             if run.input.tools:
-                paused = interrupts.ask_client(run, await repair.history(self._shape, self._config))
+                paused = interrupts.ask_client(run, await history.messages_of(self._shape, self._config))
         with journal.lock:
             journal.write(Ended(paused, self._kept_calls() if paused else []))
 
     def _say_direct_results(self, values: Any) -> None:
         """A tool with `return_direct` ends the graph, and its result is the answer."""
-        history = list(messages.written(values)) if self._calls.direct else []
-        last = takewhile(lambda it: isinstance(it, ToolMessage), reversed(history))
+        written = list(messages.written(values)) if self._calls.direct else []
+        last = takewhile(lambda it: isinstance(it, ToolMessage), reversed(written))
         for it in reversed(list(last)):
             if isinstance(it, ToolMessage) and it.tool_call_id in self._calls.direct:
                 self._run.end_message(it.text)
@@ -98,7 +99,7 @@ class Turn:
                     paused = True
                 elif mode == "values":
                     values = data
-                    self._shape.show(run, self._journal, data)
+                    state.show(run, self._shape, self._journal, data)
                 elif self._shape.chat:
                     self._take_output(data)
         return paused, values
@@ -113,7 +114,7 @@ class Turn:
     async def _resumed(self) -> Any:
         given = self._given()
         if results := interrupts.client_results(self._run):
-            old = await repair.history(self._shape, self._config) if self._shape.replaces else []
+            old = await history.messages_of(self._shape, self._config) if self._shape.replaces else []
             return given | {"messages": old + results}
         resume = interrupts.resume_values(self._run, self._calls)
         return Command(resume=resume or None, update=given or None) if resume or given else None
@@ -123,13 +124,13 @@ class Turn:
         old: list[Any] = []
         new: list[Any] = []
         if thread.unheard and (thread.ended is None or thread.ended.paused):
-            old, new = await repair.finish_turn(run, shape, self._journal, self._saver, self._config)
+            old, new = await history.finish_turn(run, shape, self._journal, self._saver, self._config)
         elif shape.replaces and run.past:
-            old = new = await repair.history(shape, self._config)
+            old = new = await history.messages_of(shape, self._config)
         if not shape.chat:
             return self._json_input()
-        missed = [await run.input_of(past) for past in run.past[thread.unheard :]]
-        new = new + [self._user_message(it) for it in (*missed, run.input) if it]
+        missed = await Repair(run, run.past[thread.unheard :]).inputs()
+        new = new + [self._user_message(it) for it in (*missed, run.input)]
         appends = not shape.replaces and all(map(is_, old, new))
         fields = run.input.data if self._is_fields(run.input.data) else {}
         update = new[len(old) :] if appends else shape.overwrite("messages", new)
@@ -155,7 +156,7 @@ class Turn:
         return messages.user_message([input.text, data], input.files)
 
     def _given(self) -> dict[str, Any]:
-        given = self._shape.set_by_caller(self._run, self._journal)
+        given = state.set_by_caller(self._run, self._shape, self._journal)
         # A graph may use the channel for something else, so it is left alone until a caller gives tools.
         if self._shape.takes_tools and (self._run.input.tools or "tools" in self._journal.thread.shown):
             self._journal.write(Shown({"tools": b""}))

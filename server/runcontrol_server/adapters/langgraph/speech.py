@@ -12,7 +12,7 @@ from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.pregel._messages import StreamMessagesHandler
 
-from runcontrol_server.adapters.langgraph import messages
+from runcontrol_server.adapters.langgraph import messages, usage
 from runcontrol_server.adapters.langgraph.calls import Calls, Pause, running_tool
 from runcontrol_server.adapters.langgraph.drafts import Drafts
 from runcontrol_server.adapters.langgraph.thread import Aside, Journal, Refused, Said
@@ -104,13 +104,13 @@ class Listener(StreamMessagesHandler):
         if reply and message:
             if not reply.silent:
                 self._finish(reply, message, run_id)
-            self._spend(reply, message)
+            usage.count(self._run, reply.model, message)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if reply := self._replies.pop(run_id, None):
             self._broken[reply.ns] = run_id
             if message := _first_message(details.get("response")):
-                self._spend(reply, message)
+                usage.count(self._run, reply.model, message)
 
     def _say(self, reply: _Reply, message: AIMessage, key: UUID) -> None:
         for text, reasoning in messages.pieces(message):
@@ -137,15 +137,6 @@ class Listener(StreamMessagesHandler):
             if node := self._active.get(ns):
                 node.texts.add(message.text)
             ns = ns.rpartition("|")[0]
-
-    def _spend(self, reply: _Reply, message: AIMessage) -> None:
-        if usage := message.usage_metadata:
-            self._run.add_usage(
-                usage["input_tokens"],
-                usage["output_tokens"],
-                model=message.response_metadata.get("model_name") or reply.model,
-                cached_tokens=usage.get("input_token_details", {}).get("cache_read") or 0,
-            )
 
     # Nodes
 

@@ -8,13 +8,21 @@ from agents import Agent, RunConfig, RunResult, RunResultStreaming, RunState
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 from agents.tool_context import ToolContext
 
+from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Shared
+
+_sdk = Patcher("openai-agents", "0.30.0")
 
 current: ContextVar[Shared | None] = ContextVar("runcontrol_openai_agents", default=None)
 
 
 def install() -> None:
     """`Agent.as_tool` passes no hooks on, so the SDK's runner is the one place that sees every agent."""
+    for method in "run", "run_streamed":
+        _sdk.require(f"agents.run:AgentRunner.{method}", "self, starting_agent, input")
+    # The adapter's copies of agents and tools read these private fields.
+    for field in "FunctionTool._agent_instance", "FunctionTool._is_agent_tool", "Handoff._agent_ref":
+        _sdk.require(f"agents:{field}")
     runner = get_default_agent_runner()
     if not isinstance(runner, _Runner):
         set_default_agent_runner(_Runner(runner))

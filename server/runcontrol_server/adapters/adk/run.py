@@ -17,7 +17,7 @@ from google.adk.plugins import PluginManager
 from google.adk.utils._schema_utils import validate_schema
 from google.genai import types
 
-from runcontrol_server.adapters.adk import pauses
+from runcontrol_server.adapters.adk import interrupts
 from runcontrol_server.adapters.adk.artifacts import Artifacts
 from runcontrol_server.adapters.adk.calls import Calls, in_tool
 from runcontrol_server.adapters.adk.client_tools import OfferClientTools
@@ -26,14 +26,14 @@ from runcontrol_server.adapters.adk.history import ABORTED, History, text_of, us
 from runcontrol_server.adapters.adk.memory import Memory
 from runcontrol_server.adapters.adk.open_calls import HIDDEN, Origin
 from runcontrol_server.adapters.adk.served import Served
-from runcontrol_server.adapters.adk.sessions import Sessions
+from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.adapters.adk.speech import Speech
 from runcontrol_server.adapters.adk.usage import Meter
 from runcontrol_server.agent import AgentError, Run, RunStopped
 
 log = logging.getLogger("runcontrol.agent")
 
-current_turn: ContextVar["Turn | None"] = ContextVar("runcontrol_adk_turn", default=None)
+current_adk_run: ContextVar["AdkRun | None"] = ContextVar("runcontrol_adk_run", default=None)
 
 # A hung tool keeps its thread, so ADK's four would soon starve the other runs.
 _THREADS = ToolThreadPoolConfig(max_workers=4096)
@@ -54,13 +54,13 @@ class _Abort(asyncio.Event):
         return super().is_set() or bool(self._task and self._task.cancelling() and self._signal.aborted)
 
 
-class Turn:
+class AdkRun:
     def __init__(self, served: Served, run: Run, history: History) -> None:
         self._served = served
         self._run = run
         self._abort = _Abort(run)
         self._speech = Speech(run)
-        self._sessions = sessions = Sessions(run, served.runner.app_name, history, self._on_event)
+        self._sessions = sessions = SessionService(run, served.runner.app_name, history, self._on_event)
         self.calls = Calls(run, sessions, self._abort)
         # The latest event that said, gave or failed at something.
         self._last: Event | None = None
@@ -82,7 +82,7 @@ class Turn:
 
     async def play(self) -> None:
         run = self._run
-        current_turn.set(self)
+        current_adk_run.set(self)
         try:
             if run.answers:
                 await self._resume()
@@ -100,7 +100,7 @@ class Turn:
 
     async def _resume(self) -> None:
         messages: list[list[types.Part]] = []
-        for origin, parts in pauses.responses(self._run, self._sessions).items():
+        for origin, parts in interrupts.responses(self._run, self._sessions).items():
             hidden = [it for it in parts if it.function_response and it.function_response.name in HIDDEN]
             # Results that shared an event with a confirmation would never reach the model.
             if hidden and (shown := [it for it in parts if it not in hidden]):
@@ -198,7 +198,7 @@ class Turn:
             code = getattr(last.error_code, "value", last.error_code)
             log.error("%s: %s", code, self._sessions.vault.redact(last.error_message))
             raise AgentError(f"The agent ended with the error {code}")
-        pauses.raise_interrupts(self._run, self._sessions, self.calls)
+        interrupts.raise_interrupts(self._run, self._sessions, self.calls)
         speaker = root.find_agent(last.author) if last and isinstance(root, BaseAgent) else None
         if last and isinstance(speaker, LlmAgent) and speaker.output_schema and (text := text_of(last)):
             try:

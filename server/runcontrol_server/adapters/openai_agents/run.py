@@ -1,6 +1,5 @@
 """A run of the served agent: its history, its answers, its stream and how it ends."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -13,24 +12,27 @@ from agents import (
     ToolApprovalItem,
 )
 
-from runcontrol_server.adapters.openai_agents import items, nesting
+from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.openai_agents import interrupts, items, patches
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Shared
 from runcontrol_server.adapters.openai_agents.copies import named
-from runcontrol_server.adapters.openai_agents.items import Item, call_id
-from runcontrol_server.agent import NO_EDITS, AgentError, Document, RunStopped
+from runcontrol_server.adapters.openai_agents.history import repaired
+from runcontrol_server.agent import AgentError, RunStopped, clone
 
 
-async def take_turn(root: Agent[Any], shared: Shared, context: Any, config: RunConfig) -> None:
+async def run_root(root: Agent[Any], shared: Shared, context: Any, config: RunConfig) -> None:
     run, document = shared.run, shared.document
-    nesting.current.set(shared)
+    patches.current.set(shared)
     config = replace(config, group_id=config.group_id or run.session_id)
     conversation = Conversation(shared, config, served=True)
     if run.answers:
-        shared.paused = {id: await _answered(shared, it) for id, it in document.value["inner"].items()}
-        agent, input = conversation.resume(root, await _answered(shared, document.value))
+        shared.paused = {
+            id: await interrupts.answered(shared, it) for id, it in document.value["inner"].items()
+        }
+        agent, input = conversation.resume(root, await interrupts.answered(shared, document.value))
         earlier = conversation.items
     else:
-        earlier = await _repaired(document)
+        earlier = await repaired(document)
         last = named(root, document.value.get("agent", root.name)) or root
         agent = conversation.start(last)
         if last is not root:
@@ -41,10 +43,10 @@ async def take_turn(root: Agent[Any], shared: Shared, context: Any, config: RunC
         screened = not all(
             it.run_in_parallel for it in [*agent.input_guardrails, *(config.input_guardrails or ())]
         )
-        earlier += [] if screened else [items.user(it) for it in await document.missed()]
+        earlier += [] if screened else [items.user(it) for it in await Repair.of(document).missed()]
         history = [*earlier, items.user(run.input)]
         conversation.keep(earlier if screened else history)
-        input = items.copied(history)
+        input = clone(history)
     try:
         result = await _stream(conversation, agent, input, context)
     except InputGuardrailTripwireTriggered as error:
@@ -65,38 +67,11 @@ async def take_turn(root: Agent[Any], shared: Shared, context: Any, config: RunC
     by_model = bool(conversation.reply)
     conversation.finish(result.new_items)
     if result.interruptions:
-        _pause(shared, result.interruptions)
+        interrupts.ask(shared, result.interruptions)
     elif not isinstance(result.final_output, str) or result.last_agent.output_type not in (None, str):
         run.set_output(result.final_output)
     elif not by_model:
         run.end_message(result.final_output, author=conversation.author)
-
-
-async def _repaired(document: Document) -> list[Item]:
-    """The history, with what a stop, a failure or a declined approval kept out of it."""
-    history: list[Item] = list(document.value.get("items", []))
-    for call in items.open_calls(history):
-        result = await document.result(call_id(call))
-        parts = items.output_in_parts(call, result.value) if result else []
-        history += parts or items.outputs(call, await document.result_text(call_id(call)))
-    history += map(items.assistant, document.unfinished(document.value.get("agent", "")))
-    return history
-
-
-async def _answered(shared: Shared, paused: dict[str, Any]) -> dict[str, Any]:
-    """A paused conversation with the edits made, and with results for the calls that need not run."""
-    run, history = shared.run, items.copied(paused["items"])
-    edits = {it.call.id: it.call.args for it in run.answers if it.call and it.edited}
-    for call in items.open_calls(history):
-        id = call_id(call)
-        if await shared.document.result(id):
-            history += items.outputs(call, await shared.document.result_text(id))
-        elif call["type"] == items.MCP_APPROVAL:
-            await run.tool(call["name"], items.arguments_of(call), id=id, author=paused["agent"]).start()
-            history.append(items.mcp_approval(call, True))
-        elif id in edits:
-            call["arguments"] = json.dumps(edits[id])
-    return {"items": history, "agent": paused["agent"]}
 
 
 async def _stream(
@@ -107,7 +82,7 @@ async def _stream(
     # An agent that paused as a tool had begun, so any approval that it needed itself was given.
     approved = {it.call.id for it in run.answers if it.call and it.approved} | shared.paused.keys()
     while True:
-        result = nesting.outer_runner().run_streamed(
+        result = patches.outer_runner().run_streamed(
             agent, input, context=context, max_turns=None, run_config=conversation.config
         )
         async for event in result.stream_events():
@@ -128,20 +103,3 @@ def _spend(approved: set[str], request: ToolApprovalItem) -> bool:
     found = request.call_id in approved
     approved.discard(request.call_id or "")
     return found
-
-
-def _pause(shared: Shared, requests: list[ToolApprovalItem]) -> None:
-    run = shared.run
-    inner = {id: it for id, it in shared.inner.items() if items.open_calls(it.items)}
-    shared.document.update(inner={id: {"items": it.items, "agent": it.author} for id, it in inner.items()})
-    for request in requests:
-        raw: Any = request.raw_item
-        call = raw if isinstance(raw, dict) else raw.model_dump(mode="json", exclude_none=True)
-        name, author = items.name_of(call), request.agent.name
-        use = run.tool(name, items.arguments_of(call), id=call_id(call), author=author)
-        if call["type"] != "function_call":
-            run.request_approval(use, parameters=NO_EDITS)
-        elif tool := shared.tools.get((author, name)):
-            run.request_approval(use, parameters=tool.params_json_schema)
-        else:
-            run.request_client_tool(use)

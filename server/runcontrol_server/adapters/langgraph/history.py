@@ -9,11 +9,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import END
 from langgraph.pregel._task_status import CONTROL_WRITES
 
+from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.langgraph import messages
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.thread import ROOT, Journal
-from runcontrol_server.agent import NOT_BEGUN, Run, ToolResult
+from runcontrol_server.agent import Run
 
 
 async def finish_turn(
@@ -28,12 +29,12 @@ async def finish_turn(
     results = await _close_subgraphs(run, journal, saver)
     if not shape.chat:
         return [], []
-    old = await history(shape, config)
+    old = await messages_of(shape, config)
     ids = {getattr(it, "id", None) for it in old} - {None} | thread.refused
     said = [(it.task, journal.codec.decode(it.message)) for it in thread.said]
     lost = [message for task, message in said if task not in finished and message.id not in ids]
     new = await _closed(run, journal, old + lost, results)
-    last = run.past[thread.unheard - 1].unfinished if thread.unheard else []
+    last = Repair(run, [run.past[thread.unheard - 1]]).unfinished() if thread.unheard else []
     # A message is recorded before it ends, so a crash can leave it both stored and unfinished.
     stored = {message.text for _, message in said}
     stored |= {it.text for it in old[-1:] if isinstance(it, AIMessage)}
@@ -41,7 +42,7 @@ async def finish_turn(
     return old, new
 
 
-async def history(shape: Shape, config: RunnableConfig) -> list[Any]:
+async def messages_of(shape: Shape, config: RunnableConfig) -> list[Any]:
     return list((await shape.graph.aget_state(config)).values.get("messages") or [])
 
 
@@ -50,8 +51,7 @@ async def _closed(run: Run, journal: Journal, history: list[Any], known: dict[st
     for index, call in reversed(messages.open_calls(history)):
         message = known.get(call["id"])
         if message is None:
-            result = await run.result_of(run.past[journal.thread.turn], call["id"])
-            result = result or ToolResult(call["id"], "not_run", {"error": NOT_BEGUN}, None)
+            result = await Repair(run, [run.past[journal.thread.turn]]).result(call["id"])
             message = messages.tool_message(call["name"], result)
             message.id = str(uuid4())
         history.insert(index, message)

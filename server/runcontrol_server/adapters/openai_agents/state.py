@@ -5,14 +5,14 @@ Tools trust their context, so it is kept in the adapter's records and not in the
 
 import json
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
-from runcontrol_server.agent import AgentError, Document, Run
+from runcontrol_server.adapters.common.state import StateMirror
+from runcontrol_server.agent import AgentError, Document, Run, clone
 
 _HOST = "runcontrol_server.adapters.openai_agents.host(agent, context=lambda run: ...)"
 
@@ -41,7 +41,7 @@ class ContextType:
         kind = self._kind
         context = kind.model_validate(given, by_name=True) if issubclass(kind, BaseModel) else kind(**given)
         for name in stored.keys() & self._plain.keys():
-            value = deepcopy(stored[name])
+            value = clone(stored[name])
             # A tool may have assigned what the annotation does not allow.
             with suppress(ValidationError):
                 value = self._plain[name].validate_python(value, strict=False, by_name=True)
@@ -67,12 +67,13 @@ class Context:
         self._kind = kind
         self._document = document
         self.value = kind.build(run, document.value.get("context", {}))
-        self._saved = kind.dump(self.value)
+        self._mirror = StateMirror(run, kind.dump(self.value))
 
     def save(self) -> None:
-        old, self._saved = self._saved, self._kind.dump(self.value)
-        if self._saved != old:
-            self._document.update(context=self._saved)
+        values = self._kind.dump(self.value)
+        if self._mirror.changed(values) or self._mirror.removed(values):
+            self._document.update(context=values)
+            self._mirror = StateMirror(self._document.run, values)
 
 
 def _hint(kind: type, name: str) -> Any:

@@ -16,7 +16,7 @@ from runcontrol_server.adapters.adk.open_calls import (
     OpenCall,
     Origin,
 )
-from runcontrol_server.adapters.adk.sessions import Sessions
+from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.agent import Answer, Run
 
 _AUTH_TYPES = ["apiKey", "http", "oauth2", "openIdConnect", "serviceAccount"]
@@ -42,7 +42,7 @@ def _parameters(tool: BaseTool) -> dict[str, Any] | None:
     return schema
 
 
-def raise_interrupts(run: Run, sessions: Sessions, calls: Calls) -> None:
+def raise_interrupts(run: Run, sessions: SessionService, calls: Calls) -> None:
     for request in sessions.open_calls.values():
         if request.long_running and not request.held and request.id not in calls.closed:
             _raise(run, request, calls)
@@ -102,7 +102,7 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
             )
 
 
-def responses(run: Run, sessions: Sessions) -> dict[Origin, list[types.Part]]:
+def responses(run: Run, sessions: SessionService) -> dict[Origin, list[types.Part]]:
     """The answers, by the agent that waits for them."""
     parts: dict[Origin, list[types.Part]] = defaultdict(list)
     for answer in run.answers:

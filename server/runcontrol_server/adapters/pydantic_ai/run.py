@@ -5,35 +5,30 @@ from typing import Any
 
 from pydantic_ai import (
     DeferredToolRequests,
-    DeferredToolResults,
-    ExternalToolset,
     ModelRequest,
-    ToolApproved,
-    ToolDefinition,
-    ToolDenied,
-    ToolFailed,
-    ToolReturn,
     UsageLimitExceeded,
     UserError,
 )
 from pydantic_ai.agent import AbstractAgent
 
+from runcontrol_server.adapters.common.state import StateMirror
+from runcontrol_server.adapters.pydantic_ai import interrupts
 from runcontrol_server.adapters.pydantic_ai.bridge import Bridge, jsonable, running_tool
 from runcontrol_server.adapters.pydantic_ai.history import History, prompt_of
-from runcontrol_server.adapters.pydantic_ai.state import Mirror
-from runcontrol_server.agent import DECLINED, AgentError, Run
+from runcontrol_server.agent import AgentError, Run
 
 
-class Turn:
+class PydanticRun:
     def __init__(
         self, run: Run, agent: AbstractAgent[Any, Any], deps: Any, state: Callable[[Any], dict[str, Any]]
     ) -> None:
         self._run = run
         self._agent = agent
         self._deps = deps
-        self._state = Mirror(run, lambda: state(deps))
+        self._dump_state = state
+        self._mirror = StateMirror(run, state(deps))
         self._history = History(run)
-        self._bridge = Bridge(run, save=self._history.save, after_tool=self._state.save)
+        self._bridge = Bridge(run, save=self._history.save, after_tool=self._save_state)
 
     async def play(self, options: dict[str, Any], screens_input: bool) -> None:
         run = self._run
@@ -43,7 +38,7 @@ class Turn:
             "user_id": run.user_id or None,
             **options,
             **(self._resumed() if run.answers else await self._fresh(screens_input)),
-            "toolsets": [*options.get("toolsets", ()), *self._client_tools()],
+            "toolsets": [*options.get("toolsets", ()), *interrupts.client_tools(run)],
             "capabilities": [*options.get("capabilities", ()), self._bridge],
         }
         try:
@@ -63,9 +58,9 @@ class Turn:
         if messages := result.all_messages():
             self._history.save(messages)
         (self._bridge.active or self._bridge).accept_answer()
-        self._state.save()
+        self._save_state()
         if isinstance(result.output, DeferredToolRequests):
-            self._ask(result.output)
+            interrupts.ask(run, self._bridge, result.output)
         elif not messages and isinstance(result.output, str):
             run.end_message(result.output)
         elif not (isinstance(result.output, str) and result.output == result.response.text):
@@ -83,37 +78,8 @@ class Turn:
         return {"user_prompt": prompt, "message_history": messages}
 
     def _resumed(self) -> dict[str, Any]:
-        results = DeferredToolResults()
-        for answer in self._run.answers:
-            assert answer.call
-            id = answer.call.id
-            if answer.context:
-                results.metadata[id] = answer.context
-            if answer.reason != "tool_call":
-                results.calls[id] = ToolFailed(DECLINED) if answer.cancelled else ToolReturn(answer.payload)
-            elif answer.approved:
-                results.approvals[id] = ToolApproved(
-                    override_args=answer.call.args if answer.edited else None
-                )
-                self._bridge.edits[id] = answer.call.args
-            else:
-                results.approvals[id] = ToolDenied(DECLINED)
+        results = interrupts.answered(self._run, self._bridge)
         return {"message_history": self._history.load(), "deferred_tool_results": results}
 
-    def _client_tools(self) -> list[ExternalToolset[Any]]:
-        tools = [
-            ToolDefinition(name=it.name, description=it.description, parameters_json_schema=it.schema)
-            for it in self._run.input.tools
-        ]
-        return [ExternalToolset(tools)] if tools else []
-
-    def _ask(self, requests: DeferredToolRequests) -> None:
-        run = self._run
-        for call in *requests.approvals, *requests.calls:
-            use = run.tool(call.tool_name, call.args_as_dict(), id=call.tool_call_id)
-            metadata = jsonable(requests.metadata.get(call.tool_call_id))
-            if call in requests.approvals:
-                parameters = self._bridge.parameters.get(call.tool_name)
-                run.request_approval(use, parameters=parameters, context=metadata, metadata=metadata)
-            else:
-                run.request_client_tool(use, context=metadata)
+    def _save_state(self) -> None:
+        self._mirror.replace(self._dump_state(self._deps))
