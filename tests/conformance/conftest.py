@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from runcontrol_server.testing import Server
+from tests.conformance.player import Player
 from tests.conformance.talk import Talk
 from tests.harness import Api
 
-KITS = {it.stem: it for it in sorted((Path(__file__).parent / "kits").glob("[!_]*.py"))}
+KITS = {path.stem: path for path in sorted((Path(__file__).parent / "kits").glob("[!_]*.py"))}
 
 
 @cache
@@ -20,19 +21,48 @@ def declared(kind, name):
     return {}
 
 
+def capabilities(kind):
+    return {
+        *declared(kind, "CAPABILITIES"),
+        "real_client" if declared(kind, "PROVIDERS") else "model_in_process",
+    }
+
+
+def agent_names(kind):
+    """The kit's agent on each of its providers."""
+    providers = declared(kind, "PROVIDERS")
+    return {provider: "agent" if provider == providers[0] else f"on_{provider}" for provider in providers}
+
+
 def pytest_generate_tests(metafunc):
-    """A test marked `needs` exists only for the kinds that declare those capabilities."""
-    needs = {it for mark in metafunc.definition.iter_markers("needs") for it in mark.args}
-    kinds = [
-        pytest.param(kind, id=f"kit_{kind}", marks=pytest.mark.xdist_group(f"conformance-{kind}"))
+    """A test marked `needs` exists only for the kinds that declare those capabilities.
+
+    One that takes `provider` runs on each provider of each kit, and the others on the kit's first.
+    """
+    needs = {name for mark in metafunc.definition.iter_markers("needs") for name in mark.args}
+    on_each = "provider" in metafunc.fixturenames
+    cases = [
+        pytest.param(
+            kind,
+            *rest,
+            id="-".join([f"kit_{kind}", *rest]),
+            marks=pytest.mark.xdist_group(f"conformance-{kind}"),
+        )
         for kind in KITS
-        if needs <= declared(kind, "CAPABILITIES")
+        if needs <= capabilities(kind)
+        for rest in ([[provider] for provider in agent_names(kind)] if on_each else [[]])
     ]
-    metafunc.parametrize("kind", kinds)
+    metafunc.parametrize(["kind", "provider"] if on_each else ["kind"], cases)
 
 
 @pytest.fixture(scope="session")
-def servers():
+def player():
+    with Player() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(scope="session")
+def servers(player):
     started = {}
     yield started
     for server in started.values():
@@ -40,20 +70,28 @@ def servers():
 
 
 @pytest.fixture
-def server(kind, servers):
+def server(kind, servers, player):
     if kind not in servers:
-        names = ["agent", "typed"] if "structured_output" in declared(kind, "CAPABILITIES") else ["agent"]
-        env = {"NO_GCE_CHECK": "true", **declared(kind, "ENV")}
-        servers[kind] = Server(*(f"{KITS[kind]}:{name}" for name in names), env=env)
+        names = {"agent", *agent_names(kind).values()}
+        names |= {"typed"} if "structured_output" in capabilities(kind) else set()
+        env = {**player.env(), **declared(kind, "ENV")}
+        servers[kind] = Server(*(f"{KITS[kind]}:{name}" for name in sorted(names)), env=env)
     return servers[kind]
 
 
 @pytest.fixture
-def new_talk(server):
-    """Gives a `Talk` with a fresh session."""
-    api = Api(server.address, "agent")
-    yield lambda: Talk(api)
+def agent_name():
+    return "agent"
+
+
+@pytest.fixture
+def new_talk(kind, server, player, agent_name):
+    """Gives a `Talk` with a fresh session. The test fails if the stand-in refuses a request."""
+    api = Api(server.address, agent_name)
+    player.forget()
+    yield lambda: Talk(api, player=player if "real_client" in capabilities(kind) else None)
     api.channel.close()
+    assert player.refusals == []
 
 
 @pytest.fixture

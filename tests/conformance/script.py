@@ -6,13 +6,17 @@ A script is a list of replies, and a reply is a list of actions:
     ["pause", seconds]   ["hang"]   ["fail"]   ["listen", port]
 
 The model gives the first reply whose calls have no results yet. Past the last reply, and to any other
-message, it says "ok". It reports each prompt as a Custom event, unless "quiet" precedes the script.
+message, it says "ok".
+
+`player.py` plays scripts to real clients. `play` and its pieces are for a model inside the agent's process,
+which alone knows "listen", and reports each prompt as a Custom event unless "quiet" precedes the script.
 """
 
 import asyncio
 import json
 import os
 from contextlib import closing
+from itertools import chain
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -77,20 +81,26 @@ def script(*replies):
     return json.dumps(replies)
 
 
+def with_action(replies, action):
+    """Yields the script with the action at each place in turn, and the text that comes before it."""
+    for number, reply in enumerate(replies):
+        for place in range(len(reply) + 1):
+            before = chain(*replies[:number], reply[:place])
+            # The rest stays, so that the reply still counts as the one with those calls.
+            changed = [*reply[:place], action, *reply[place:]]
+            yield script(*replies[:number], changed), "".join(step[1] for step in before if step[0] == "say")
+
+
 async def hang():
     current_run().emit("hanging", os.getpid())
     await asyncio.Event().wait()
 
 
 async def play(prompt, tool_names=()):
-    """Yields the pieces of the model's next reply."""
-    start = max(index for index, entry in enumerate(prompt) if entry[0] == "user")
-    text = prompt[start][1]
-    if not text.startswith("quiet"):
-        current_run().emit("prompt", {"entries": _renumbered(prompt), "tools": sorted(tool_names)})
-    text = text.removeprefix("quiet")
-    results = sum(entry[0] == "result" for entry in prompt[start:])
-    for name, *arguments in _reply(json.loads(text) if text.startswith("[") else [], results):
+    """Yields the pieces of the next reply of a model inside the agent's process."""
+    if not prompt[_turn_start(prompt)][1].startswith("quiet"):
+        current_run().emit("prompt", report(prompt, tool_names))
+    for name, *arguments in next_actions(prompt):
         if name in _PIECES:
             yield _PIECES[name](*arguments)
         elif name == "call":
@@ -109,8 +119,20 @@ async def play(prompt, tool_names=()):
                     yield Say(line.decode())
 
 
-def _reply(replies, results):
-    for reply in replies:
+def report(prompt, tool_names):
+    return {"entries": _renumbered(prompt), "tools": sorted(tool_names)}
+
+
+def _turn_start(prompt):
+    return max(index for index, entry in enumerate(prompt) if entry[0] == "user")
+
+
+def next_actions(prompt):
+    """The reply that the script in the prompt has come to."""
+    turn = prompt[_turn_start(prompt) :]
+    text = turn[0][1].removeprefix("quiet")
+    results = sum(entry[0] == "result" for entry in turn)
+    for reply in json.loads(text) if text.startswith("[") else []:
         calls = sum(action[0] == "call" for action in reply)
         if calls == 0 or results < calls:
             return reply

@@ -1,10 +1,13 @@
 """One session with a scripted agent, and the checks that hold for every prompt and ledger."""
 
 import json
+import os
+import signal
 from collections import Counter
 from pathlib import Path
 
 from runcontrol.v1 import ledger_pb2 as pb
+from tests.conformance.script import script
 from tests.harness import new_id
 
 SUCCEEDED, FAILED = pb.TOOL_OUTCOME_SUCCEEDED, pb.TOOL_OUTCOME_FAILED
@@ -24,6 +27,9 @@ def lines(path):
 
 
 def reports(stream):
+    """The entries and the tools of each prompt that the run gave its model."""
+    if hasattr(stream, "model_calls"):
+        return stream.model_calls.reports()
     return [json.loads(it.value_json) for it in stream.of("custom") if it.name == "prompt"]
 
 
@@ -71,22 +77,55 @@ def until_all(stream, *conditions):
         stream.until(lambda event: True)
 
 
+def until_text(stream, text):
+    """An adapter may keep white space back until it knows that more follows."""
+    until_all(stream, lambda _: stream.text.strip() == text.strip())
+
+
 def has(name, times=1):
     return lambda stream: sum(it.name == name for it in stream.of("custom")) >= times
 
 
 class Talk:
-    def __init__(self, api, session=""):
+    """`player` is the `Player` that the agent's client calls, unless its model is inside the process."""
+
+    def __init__(self, api, session="", player=None):
         self.api = api
         self.session = session or new_id()
+        self.player = player
 
     def start(self, text="", **fields):
         # Kept, since gRPC cancels a call that is collected.
-        self._stream = self.api.start(self.session, text, **fields)
+        self._stream = self.follow(lambda: self.api.start(self.session, text, **fields), text)
         return self._stream
 
+    def follow(self, start, text=""):
+        """Gives the stream of the run that `start()` begins, ready for `reports`."""
+        if not self.player:
+            return start()
+        model_calls = self.player.watch(text)
+        stream = start()
+        stream.model_calls = model_calls
+        return stream
+
+    def until_model_hangs(self, stream):
+        """Waits for a script's "hang". From a `Player` it gives the `Hold`."""
+        return stream.model_calls.until_held() if self.player else until_all(stream, has("hanging"))
+
+    def kill_in_a_reply(self, actions, text):
+        """Starts a run, and kills its worker once the model has done the actions and said the text."""
+        # The tool returns at once, having reported its process.
+        stream = self.start(script([call("wait_for_file", path=__file__)], [*actions, ["hang"]]))
+        worker = int(stream.until(custom("waiting")).custom.value_json)
+        self.until_model_hangs(stream)
+        until_text(stream, text)
+        os.kill(worker, signal.SIGKILL)
+        return stream
+
     def run(self, text="", expect=pb.RUN_STATUS_COMPLETED, **fields):
-        stream = self.api.run(self.session, text, **fields)
+        stream = self.follow(lambda: self.api.run(self.session, text, **fields), text)
+        if self.player:
+            stream.model_calls.end()
         assert expect in (None, stream.run.status), stream.run
         return stream
 
@@ -101,7 +140,8 @@ class Talk:
         return self.api.Rewind(session_id=self.session, **fields).rewound
 
     def fork(self, **fields):
-        return Talk(self.api, self.api.ForkSession(session_id=self.session, **fields).session.session_id)
+        forked = self.api.ForkSession(session_id=self.session, **fields).session
+        return Talk(self.api, forked.session_id, self.player)
 
     def state(self):
         return self.api.state(self.session)

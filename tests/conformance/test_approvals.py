@@ -14,7 +14,6 @@ from tests.conformance.talk import (
     UNKNOWN,
     Talk,
     call,
-    custom,
     last_prompt,
     lines,
     outcomes,
@@ -102,7 +101,7 @@ def test_an_approved_result_outlives_the_model_call_after_it(talk, path, ending)
     (interrupt,) = talk.ask(script([gate(path)], [[ending]]))
     stream = talk.start(resume=[answer(interrupt, YES)])
     if ending == "hang":
-        stream.until(custom("hanging"))
+        talk.until_model_hangs(stream)
         talk.cancel()
     assert stream.finish().status == (pb.RUN_STATUS_FAILED if ending == "fail" else pb.RUN_STATUS_CANCELLED)
     assert refused(talk.start, resume=[answer(interrupt, YES)]).reason == "INTERRUPT_ALREADY_ANSWERED"
@@ -163,7 +162,7 @@ def test_a_restart_keeps_an_open_approval_and_closes_a_running_call(talk, new_ta
     server.stop(signal.SIGKILL)
     server.start()
     again = Api(server.address, "agent")
-    talk, busy = Talk(again, talk.session), Talk(again, busy.session)
+    talk, busy = Talk(again, talk.session, talk.player), Talk(again, busy.session, talk.player)
 
     assert list(again.session(talk.session).open_interrupts) == [interrupt]
     assert talk.run(resume=[answer(interrupt, YES)]).text == "done"

@@ -53,8 +53,8 @@ def test_edit_and_regenerate_see_the_prompt_of_a_first_try(talk, new_talk):
     talk.run(turn("a"))
     edited = talk.run("next", replace_run_id=talk.run(turn("b")).run_id)
     assert last_prompt(edited) == prompt_after(new_talk(), "a")
-    again = talk.api.ExecuteRun(start={"session_id": talk.session, "replace_run_id": edited.run_id}).run
-    replay = talk.api.watch(talk.session, again.run_id)
+    again = {"session_id": talk.session, "replace_run_id": edited.run_id}
+    replay = talk.follow(lambda: talk.api.watch(talk.session, talk.api.ExecuteRun(start=again).run.run_id))
     replay.finish()
     assert last_prompt(replay) == last_prompt(edited)
 

@@ -23,6 +23,7 @@ from tests.conformance.talk import (
     said,
 )
 from tests.harness import answer, decline
+from tests.providers import PNG
 
 needs = pytest.mark.needs
 PICK = pb.ClientTool(
@@ -75,9 +76,8 @@ def test_reasoning_is_a_message_of_its_own(talk):
 
 @needs("files")
 def test_a_file_reaches_the_model_in_this_turn_and_later_ones(talk):
-    data = bytes(range(256))
-    stream = talk.run("look", files=[pb.File(name="dot.png", media_type="image/png", data=data)])
-    entry = ["file", "image/png", data.hex()]
+    stream = talk.run("look", files=[pb.File(name="dot.png", media_type="image/png", data=PNG)])
+    entry = ["file", "image/png", PNG.hex()]
     assert last_prompt(stream).count(entry) == 1
     assert talk.fork().next_prompt().count(entry) == 1
     assert talk.next_prompt().count(entry) == 1

@@ -4,14 +4,13 @@ import os
 import signal
 import socket
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 import psutil
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from tests.conformance.script import script
+from tests.conformance.script import script, with_action
 from tests.conformance.talk import (
     FAILED,
     SUCCEEDED,
@@ -24,6 +23,7 @@ from tests.conformance.talk import (
     results,
     said,
     until_all,
+    until_text,
 )
 from tests.harness import eventually
 
@@ -32,17 +32,6 @@ def busy_run(pause=0):
     """Two replies, the first with parallel tools."""
     tools = [call("echo", text="a", seconds=0), call("echo", text="b", seconds=2 * pause)]
     return [[["think", "hm"], ["say", "one "], ["say", "two"], *tools], [["say", "three "], ["say", "four"]]]
-
-
-def with_action(action):
-    """`busy_run` with the action at each place in turn, and the text that comes before it."""
-    for number, reply in enumerate(busy_run()):
-        for place in range(len(reply) + 1):
-            replies = busy_run()[: number + 1]
-            text = "".join(it[1] for it in chain(*replies[:-1], reply[:place]) if it[0] == "say")
-            # The rest stays, so that the reply still counts as the one with those calls.
-            replies[-1].insert(place, action)
-            yield script(*replies), text
 
 
 def check_kept(talk, stream):
@@ -57,20 +46,21 @@ def check_kept(talk, stream):
 
 
 def test_cancel_at_each_point_of_the_models_replies(new_talk):
-    for text, spoken in with_action(["hang"]):
+    for text, spoken in with_action(busy_run(), ["hang"]):
         talk = new_talk()
         stream = talk.start(text)
-        until_all(stream, has("hanging"), lambda it, spoken=spoken: it.text == spoken)
+        talk.until_model_hangs(stream)
+        until_text(stream, spoken)
         assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
         assert stream.finish().status == pb.RUN_STATUS_CANCELLED
         assert said(check_kept(talk, stream), "user") == [text, "next"]
 
 
 def test_failure_at_each_point_of_the_models_replies(new_talk):
-    for text, _ in with_action(["fail"]):
+    for text, _ in with_action(busy_run(), ["fail"]):
         talk = new_talk()
         stream = talk.run(text, pb.RUN_STATUS_FAILED)
-        assert stream.run.failure.code == "AGENT_ERROR"
+        assert stream.run.failure.code in ("AGENT_ERROR", "PROVIDER_ERROR")
         assert said(check_kept(talk, stream), "user") == [text, "next"]
 
 
@@ -106,9 +96,11 @@ def test_text_cut_off_by_a_second_client_stays_and_is_marked(talk):
     assert said(talk.next_prompt()) == ["half an ans"]
 
 
-def test_a_message_stays_although_its_run_never_reached_the_agent(talk, new_talk):
+def test_a_message_stays_although_its_run_never_reached_the_agent(talk, new_talk, path):
     probe = new_talk()
-    worker = psutil.Process(int(probe.start(script([["hang"]])).until(custom("hanging")).custom.value_json))
+    worker = psutil.Process(
+        int(probe.start(script([call("hang", path=path)])).until(custom("hanging")).custom.value_json)
+    )
     probe.cancel()
     worker.suspend()
     try:
@@ -151,10 +143,7 @@ def test_a_worker_killed_in_a_tool_fails_the_run_and_loses_nothing(talk, path):
 
 
 def test_a_worker_killed_in_a_message_leaves_its_text(talk):
-    stream = talk.start(script([["say", "half"], ["hang"]]))
-    until_all(stream, has("hanging"), lambda it: it.text == "half")
-    (pid,) = (it.value_json for it in stream.of("custom") if it.name == "hanging")
-    os.kill(int(pid), signal.SIGKILL)
+    stream = talk.kill_in_a_reply([["say", "half"]], "half")
     assert stream.finish().failure.code == "WORKER_LOST"
     assert said(talk.next_prompt()) == ["half"]
 
@@ -204,6 +193,16 @@ def test_a_late_cancel_leaves_the_next_run_alone(talk, path):
     assert second.finish().status == pb.RUN_STATUS_COMPLETED
 
 
+@pytest.mark.needs("real_client")
+def test_cancel_closes_the_connection_to_the_provider(talk):
+    stream = talk.start(script([["say", "token"], ["hang"]]))
+    hold = talk.until_model_hangs(stream)
+    until_text(stream, "token")
+    talk.cancel()
+    assert hold.left.wait(30)
+
+
+@pytest.mark.needs("model_in_process")
 def test_cancel_closes_the_models_connection(talk):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         stream = talk.start(script([["listen", listener.getsockname()[1]]]))

@@ -1,19 +1,19 @@
 """One kit for each kind of agent. The suite finds them by listing this folder, and serves each one.
 
-To add a kind, write `<kind>.py` here, as an ordinary user of the framework would (`plain.py` is an example):
+To add a kind, write `<kind>.py` here, as an ordinary user of the framework would (see `pydantic_ai.py`):
 
-1. A scripted model. It turns the framework's prompt into `script`'s entries (`user`, `file`, `assistant`,
-   `call`, `result`; leave out instructions and reasoning), and turns each piece that
-   `script.play(entries, tool_names)` yields (`Think`, `Say`, `Call`, `Usage`, `Output`) into the
-   framework's streamed reply. It keeps no state.
-2. `agent`, with that model and every function of `tools.FREE`, and what its capabilities need.
+1. `PROVIDERS`, a literal list of the keys of `tests.providers.MODELS` that the framework has clients for. The
+   server's environment points those clients at the providers' stand-in, which plays the suite's scripts.
+2. `agent`, on the client of the first provider, with every function of `tools.FREE` and what its capabilities
+   need. The whole suite runs on it. For each other provider, the same agent as `on_<provider>`, on which
+   only `test_providers.py` runs.
 3. `CAPABILITIES`, a literal set. The suite reads it without importing the kit, and skips the rest.
 
    | Capability        | The kit has                                                                     |
    |-------------------|---------------------------------------------------------------------------------|
-   | reasoning         | A model that streams `Think` as reasoning                                       |
-   | files             | A model that reports `file` entries                                             |
-   | usage             | A model that reports `Usage`                                                    |
+   | reasoning         | A first provider whose client streams reasoning                                 |
+   | files             | An adapter that gives images to the model                                       |
+   | usage             | An adapter that reports usage                                                   |
    | approvals         | The tool `tools.guarded`, which needs approval                                  |
    | edits             | Approvals whose arguments can be edited                                         |
    | client_tools      | An adapter that offers `Input.tools` to the model                               |
@@ -25,6 +25,9 @@ To add a kind, write `<kind>.py` here, as an ordinary user of the framework woul
 
    `recall` and `load` return `tools.found(value)`, with None for what is absent.
 4. Optionally `ENV`, a literal dict of variables for the server.
+
+A kit without `PROVIDERS` has a model inside its process, which gives `script.play` its prompt and streams the
+pieces that it yields (see `plain.py`).
 
 Run one kind with `pytest tests/conformance -k kit_<kind>`.
 """

@@ -8,9 +8,13 @@ from uuid import uuid4
 
 from pydantic_ai import Agent, BinaryContent, RequestUsage, RunContext, Tool
 from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.google import GoogleModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.ui import StateDeps
 
 from tests.conformance import script, tools
+from tests.providers import MODELS
 
 CAPABILITIES = {
     "reasoning",
@@ -24,7 +28,46 @@ CAPABILITIES = {
     "state",
     "shared_state",
 }
-ENV = {"PYDANTIC_AI_NO_BANNER": "1", "PYDANTIC_AI_NO_VERSION_CHECK": "1"}
+PROVIDERS = ["responses", "chat", "gemini"]
+MODEL_CLASSES = {
+    "anthropic": AnthropicModel,
+    "chat": OpenAIChatModel,
+    "gemini": GoogleModel,
+    "responses": OpenAIResponsesModel,
+}
+
+
+async def remember(ctx: RunContext[StateDeps[dict]], key: str, value: str) -> str:
+    ctx.deps.state[key] = value
+    return "remembered"
+
+
+async def recall(ctx: RunContext[StateDeps[dict]], key: str) -> str:
+    return tools.found(ctx.deps.state.get(key))
+
+
+def build(provider):
+    model = MODEL_CLASSES[provider](MODELS[provider])
+    sub_agent = Agent(model, tools=tools.FREE)
+
+    async def helper(ctx: RunContext[StateDeps[dict]], request: str) -> str:
+        return (await sub_agent.run(request, usage=ctx.usage)).output
+
+    return Agent(
+        model,
+        instructions="Follow the script.",
+        deps_type=StateDeps[dict],
+        tools=[*tools.FREE, Tool(tools.guarded, requires_approval=True), remember, recall, helper],
+    )
+
+
+agent = build("responses")
+on_chat = build("chat")
+on_gemini = build("gemini")
+typed = Agent(agent.model, output_type=tools.Verdict)
+
+
+# The suite uses nothing below. It is the model of the agents in tests/adapters/.
 
 
 def entries(messages):
@@ -81,28 +124,3 @@ class Scripted(Model):
     @asynccontextmanager
     async def request_stream(self, messages, settings, parameters, run_context=None):
         yield Reply(parameters, list(entries(messages)))
-
-
-async def remember(ctx: RunContext[StateDeps[dict]], key: str, value: str) -> str:
-    ctx.deps.state[key] = value
-    return "remembered"
-
-
-async def recall(ctx: RunContext[StateDeps[dict]], key: str) -> str:
-    return tools.found(ctx.deps.state.get(key))
-
-
-sub_agent = Agent(Scripted(), tools=tools.FREE)
-
-
-async def helper(ctx: RunContext[StateDeps[dict]], request: str) -> str:
-    return (await sub_agent.run(request, usage=ctx.usage)).output
-
-
-agent = Agent(
-    Scripted(),
-    instructions="Follow the script.",
-    deps_type=StateDeps[dict],
-    tools=[*tools.FREE, Tool(tools.guarded, requires_approval=True), remember, recall, helper],
-)
-typed = Agent(Scripted(), output_type=tools.Verdict)
