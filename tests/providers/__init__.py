@@ -42,10 +42,10 @@ from tests.providers.server import API_KEY, Script, StandIn, env
 
 MODELS = {
     "anthropic": "claude-sonnet-5-5",
-    "chat": "gpt-5",
-    "gemini": "gemini-3-flash-preview",
-    "interactions": "gemini-3-flash-preview",
-    "responses": "gpt-5",
+    "chat": "gpt-4.1",
+    "gemini": "gemini-3.8-flash",
+    "interactions": "gemini-3.8-flash",
+    "responses": "gpt-5.6-terra",
 }
 
 __all__ = [

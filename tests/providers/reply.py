@@ -65,7 +65,7 @@ class Reply:
         exchange, connection, request = self._exchange, self._connection, self._exchange.request
         pieces = [Say(piece) if isinstance(piece, str) else piece for piece in pieces]
         pieces = [as_asked(piece, request) if isinstance(piece, Output) else piece for piece in pieces]
-        estimate = Usage(len(request.raw) // 4, len(pieces))
+        estimate = Usage(10 * (len(request.entries) + len(request.tools)), len(pieces))
         exchange.usage = next((piece for piece in pieces if isinstance(piece, Usage)), estimate)
         self._unsent = exchange.begin()
         for piece in pieces:

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from tests.providers import API_KEY, PNG, Call, Say, Think, User
+from tests.providers import API_KEY, MODELS, PNG, Call, Say, Think, User
 
 pytestmark = pytest.mark.xdist_group("providers")
 CALLS = [Call("add", {"a": 1}, "first"), Call("add", {"a": 2}, "second")]
@@ -163,7 +163,7 @@ def test_an_interaction_needs_the_thought_before_a_call(connect, refusal, after)
 def test_a_gemini_cache_serves_until_it_is_deleted(stand_in, connect, refusal):
     gemini = connect("gemini")
     config = {"contents": [gemini.user("old")], "system_instruction": "Be brief.", "ttl": "60s"}
-    name = gemini.client.caches.create(model="gemini-3-flash-preview", config=config).name
+    name = gemini.client.caches.create(model=MODELS["gemini"], config=config).name
     with stand_in.script(["fine"]) as script:
         gemini.ask([gemini.user("new")], cached_content=name)
     assert (script.requests[0].system, script.requests[0].entries) == (

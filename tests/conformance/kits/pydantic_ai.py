@@ -11,10 +11,13 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.google import GoogleModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.google import GoogleProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.ui import StateDeps
 
 from tests.conformance import script, tools
-from tests.providers import MODELS
+from tests.providers import API_KEY, MODELS
 
 CAPABILITIES = {
     "reasoning",
@@ -29,11 +32,11 @@ CAPABILITIES = {
     "shared_state",
 }
 PROVIDERS = ["responses", "chat", "gemini"]
-MODEL_CLASSES = {
-    "anthropic": AnthropicModel,
-    "chat": OpenAIChatModel,
-    "gemini": GoogleModel,
-    "responses": OpenAIResponsesModel,
+CLIENTS = {
+    "anthropic": (AnthropicModel, AnthropicProvider),
+    "chat": (OpenAIChatModel, OpenAIProvider),
+    "gemini": (GoogleModel, GoogleProvider),
+    "responses": (OpenAIResponsesModel, OpenAIProvider),
 }
 
 
@@ -47,7 +50,8 @@ async def recall(ctx: RunContext[StateDeps[dict]], key: str) -> str:
 
 
 def build(provider):
-    model = MODEL_CLASSES[provider](MODELS[provider])
+    model_class, provider_class = CLIENTS[provider]
+    model = model_class(MODELS[provider], provider=provider_class(api_key=API_KEY))
     sub_agent = Agent(model, tools=tools.FREE)
 
     async def helper(ctx: RunContext[StateDeps[dict]], request: str) -> str:
