@@ -10,7 +10,7 @@ NAMES = ["shop", "judge", "inconstant"]
 
 @pytest.fixture
 def stream():
-    """The adapter makes the model stream even for a caller who wants whole messages, so only this is equal."""
+    """Only this is compared, since the adapter makes the model stream for whole messages too."""
     return True
 
 

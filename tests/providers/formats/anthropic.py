@@ -22,6 +22,8 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+# A signature is two digests. Clients decode it as base64, so its length must be a multiple of four.
+_DIGEST_LENGTH = 24
 _DELTAS = {
     "say": ("text_delta", "text"),
     "think": ("thinking_delta", "thinking"),
@@ -30,7 +32,7 @@ _DELTAS = {
 
 
 def _digest(value):
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:24]
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:_DIGEST_LENGTH]
 
 
 class Anthropic(Exchange):
@@ -120,7 +122,8 @@ class Anthropic(Exchange):
         if "signature" not in block:
             raise Refusal("missing_signature", f"{place}.thinking.signature: Field required")
         invalid = f"{place}: Invalid `signature` in `thinking` block"
-        of_text, _, of_prefix = (block["signature"] or "").partition("+")
+        signature = block["signature"] or ""
+        of_text, of_prefix = signature[:_DIGEST_LENGTH], signature[_DIGEST_LENGTH:]
         if of_text != _digest(block["thinking"]):
             raise Refusal("wrong_signature" if of_text else "missing_signature", invalid)
         if _BINDING.search(self.request.model) and of_prefix != self._prefix_digest():
@@ -140,7 +143,7 @@ class Anthropic(Exchange):
         return _digest([request.system, tools, [astuple(entry) for entry in entries]])
 
     def _signature(self, block):
-        return f"{_digest(block.text)}+{self._prefix_digest()}"
+        return _digest(block.text) + self._prefix_digest()
 
     def begin(self):
         self._id = new_id("msg")
