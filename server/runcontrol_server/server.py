@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("runcontrol")
 
+_STREAMING = {
+    "auto": api.STREAMING_UNSPECIFIED,
+    "tokens": api.STREAMING_TOKENS,
+    "messages": api.STREAMING_MESSAGES,
+}
+
 
 def _policy(settings: Settings) -> Policy:
     limits = api.Limits(
@@ -38,7 +44,14 @@ def _policy(settings: Settings) -> Policy:
         max_cost_usd=settings.max_cost_usd,
     )
     limits.timeout.FromTimedelta(timedelta(seconds=settings.timeout))
-    return Policy(limits, settings.max_active_runs, settings.max_queue, settings.heartbeat)
+    return Policy(
+        limits,
+        settings.max_active_runs,
+        settings.max_queue,
+        settings.heartbeat,
+        _STREAMING[settings.streaming],
+        frozenset(settings.user_setting),
+    )
 
 
 def _http_edge(service: Service, gate: Gate, settings: Settings) -> "HttpEdge | None":

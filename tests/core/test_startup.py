@@ -15,12 +15,12 @@ from tests.core.conftest import SCRIPTED
 from tests.harness import ROOT, Api, answer
 
 
-def refusal(folder, *arguments):
+def refusal(folder, *arguments, lines=1):
     command = [sys.executable, "-m", "runcontrol", "serve", "--listen", "127.0.0.1:0", *map(str, arguments)]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
-    (line,) = (result.stdout + result.stderr).splitlines()
-    assert result.returncode == 1
-    return line
+    output = result.stdout + result.stderr
+    assert (result.returncode, len(output.splitlines())) == (1, lines), output
+    return output
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,15 @@ def test_a_wrong_target_stops_start_up_with_one_line(tmp_path, targets, cause):
     (tmp_path / "broken.py").write_text("\n1 / 0\n")
     (tmp_path / "crashes.py").write_text("import os; os._exit(0)\n")
     assert cause in refusal(tmp_path, *targets)
+
+
+def test_a_file_finds_modules_in_the_current_folder(tmp_path, monkeypatch, session):
+    (tmp_path / "settings_of_shop.py").write_text("WORD = 'found'\n")
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/bot.py").write_text("from settings_of_shop import WORD\ndef agent(run): return WORD\n")
+    monkeypatch.chdir(tmp_path)
+    with Server("deep/bot.py:agent") as server:
+        assert Api(server.address).run(session, "hi").text == "found"
 
 
 def test_a_taken_port_or_an_open_address_is_refused(tmp_path):
@@ -87,12 +96,17 @@ def functions(serve_agents, tmp_path_factory):
         "def function(run):\n    with run.tool('t') as use:\n        use.result = 1\n    return WORD\n"
         "def generator(run):\n    yield from WORD\n"
         "async def structured(run):\n    return {'got': run.input.data}\n"
+        "def factory(model='small'):\n    return coroutine\n"
+        "async def async_factory():\n    return generator\n"
+        "def decorated(*arguments):\n    return function(*arguments)\n"
     )
-    names = "coroutine", "function", "generator", "structured"
+    names = "coroutine", "function", "generator", "structured", "factory", "async_factory", "decorated"
     return Api(serve_agents(*(f"{package}/agents.py:{name}" for name in names)).address)
 
 
-@pytest.mark.parametrize("agent", ["coroutine", "function", "generator"])
+@pytest.mark.parametrize(
+    "agent", ["coroutine", "function", "generator", "factory", "async_factory", "decorated"]
+)
 def test_any_kind_of_function_is_an_agent(functions, session, agent):
     assert functions.run(session, "hi", agent=agent).text == "hello"
 

@@ -384,6 +384,7 @@ class Failure(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     HTTP_STATUS_FIELD_NUMBER: builtins.int
     RETRYABLE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     code: builtins.str
     """AGENT_ERROR, PROVIDER_ERROR, WORKER_LOST, SERVER_LOST or LIMIT_EXCEEDED."""
     message: builtins.str
@@ -392,6 +393,10 @@ class Failure(google.protobuf.message.Message):
     """For PROVIDER_ERROR: the HTTP status that the model's provider gave, or 0 if it gave none."""
     retryable: builtins.bool
     """For PROVIDER_ERROR: the same request may succeed later, as after a rate limit or an outage."""
+    reason: builtins.str
+    """For PROVIDER_ERROR: BAD_KEY, NOT_ALLOWED, UNKNOWN_MODEL, NO_QUOTA, RATE_LIMITED, TOO_LARGE,
+    REQUEST_REFUSED, TIMED_OUT, NO_CONNECTION or PROVIDER_FAILED.
+    """
     def __init__(
         self,
         *,
@@ -399,8 +404,9 @@ class Failure(google.protobuf.message.Message):
         message: builtins.str = ...,
         http_status: builtins.int = ...,
         retryable: builtins.bool = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "http_status", b"http_status", "message", b"message", "retryable", b"retryable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "http_status", b"http_status", "message", b"message", "reason", b"reason", "retryable", b"retryable"]) -> None: ...
 
 global___Failure = Failure
 

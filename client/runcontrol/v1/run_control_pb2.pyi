@@ -425,7 +425,7 @@ class ExecuteRunResponse(google.protobuf.message.Message):
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Message]:
-        """What the agent added to the conversation, partial output of a stopped run included."""
+        """What the agent added to the conversation. A message that was cut off is among them only with STREAMING_TOKENS."""
 
     def __init__(
         self,

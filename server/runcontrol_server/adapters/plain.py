@@ -15,8 +15,8 @@ _SLICE_SECONDS = 0.005
 
 def adapt(function: Callable[[Run], Any]) -> Agent:
     on_loop = any(
-        inspect.iscoroutinefunction(it) or inspect.isasyncgenfunction(it)
-        for it in (function, type(function).__call__)
+        inspect.iscoroutinefunction(callee) or inspect.isasyncgenfunction(callee)
+        for callee in (function, type(function).__call__)
     )
 
     async def run_agent(run: Run) -> None:

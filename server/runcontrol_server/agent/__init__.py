@@ -4,6 +4,7 @@ from runcontrol_server.agent.copies import Copies, clone
 from runcontrol_server.agent.document import Document
 from runcontrol_server.agent.importing import import_source
 from runcontrol_server.agent.interrupts import NO_EDITS
+from runcontrol_server.agent.provider_errors import ProviderError
 from runcontrol_server.agent.run import Agent, Run, current_run
 from runcontrol_server.agent.scope import RunStopped, shared
 from runcontrol_server.agent.tools import ToolUse
@@ -13,6 +14,7 @@ from runcontrol_server.agent.values import (
     Artifact,
     Blob,
     ClientTool,
+    Failure,
     File,
     Input,
     LimitExceeded,
@@ -24,6 +26,7 @@ from runcontrol_server.agent.values import (
 )
 from runcontrol_server.contract.jsontext import describe as json_text
 from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
+from runcontrol_server.contract.unicode import encodable
 
 __all__ = [
     "DECLINED",
@@ -37,12 +40,14 @@ __all__ = [
     "ClientTool",
     "Copies",
     "Document",
+    "Failure",
     "File",
     "Input",
     "LimitExceeded",
     "Message",
     "Outcome",
     "PastRun",
+    "ProviderError",
     "Run",
     "RunStopped",
     "ToolCall",
@@ -50,6 +55,7 @@ __all__ = [
     "ToolUse",
     "clone",
     "current_run",
+    "encodable",
     "import_source",
     "json_text",
     "shared",

@@ -9,10 +9,10 @@ import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent.host import Host
-from runcontrol_server.agent.speech import printable
 from runcontrol_server.agent.values import Artifact, LimitExceeded, within
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.reports import PutBlob, ReadBlob, ReadVersions, SetArtifact
+from runcontrol_server.contract.unicode import printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -80,5 +80,5 @@ class Artifacts:
     async def load(self, name: str, version: int | None = None) -> bytes | None:
         artifact = self.latest(name)
         if artifact and version not in (None, artifact.version):
-            artifact = next((it for it in await self.versions(name) if it.version == version), None)
+            artifact = next((old for old in await self.versions(name) if old.version == version), None)
         return await read_blob(self._host, artifact.blob.id) if artifact else None

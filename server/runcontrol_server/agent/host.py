@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.contract.reports import Question, Report
 
 Asking = Callable[[int], Question]
@@ -34,6 +35,4 @@ class Host(Protocol):
     def finish(self) -> None:
         """Unwinds the agent, and ends the run as if it had returned."""
 
-    def price(
-        self, model: str, input_tokens: int, output_tokens: int, cached_tokens: int
-    ) -> float | None: ...
+    def price(self, call: ModelCall) -> float | None: ...

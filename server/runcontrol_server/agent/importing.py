@@ -19,7 +19,11 @@ def import_source(source: str) -> ModuleType:
     root, name = path.parent, path.stem
     while (root / "__init__.py").is_file():
         root, name = root.parent, f"{root.name}.{name}"
-    sys.path.append(str(root))
+    # The current folder comes last, so that its files hide neither a library nor those beside the agent.
+    here = str(Path.cwd())
+    if sys.path[-1] == here:
+        sys.path.pop()
+    sys.path += [str(root), here]
     # So is a file whose name is free, since a spawned process or a file beside it imports it by that name.
     if root != path.parent or _imports_as(name, path):
         return importlib.import_module(name.removesuffix(".__init__"))

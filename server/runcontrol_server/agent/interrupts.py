@@ -17,7 +17,11 @@ def approval_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     arguments = {"$id": "urn:runcontrol:arguments", "type": "object", **(parameters or {})}
     return {
         "type": "object",
-        "properties": {"approved": {"type": "boolean"}, "editedArgs": arguments},
+        "properties": {
+            "approved": {"type": "boolean"},
+            "editedArgs": arguments,
+            "reason": {"type": "string", "maxLength": limits.REASON},
+        },
         "required": ["approved"],
     }
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,16 +12,19 @@ from uuid import uuid4
 
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.agent.files import Artifacts, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
 from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
-from runcontrol_server.agent.speech import Speech, printable
+from runcontrol_server.agent.speech import HeldSpeech, Speech
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.tools import ToolUse, send_result
+from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.agent.values import Blob, File, Input, Message, Outcome, PastRun, ToolResult, within
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.reports import CLIENT_TOOL, Did, Emit, Record, Seal, Spent, Start
+from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -51,12 +54,15 @@ class Run:
         # The conversation's earlier runs, oldest first. Rewound runs are not among them.
         self.past = past
         self.signal = signal
+        # False if the caller gets whole messages. An adapter then calls the model without streaming.
+        self.streams_tokens = record.streaming != api.STREAMING_MESSAGES
         self.state = State(host, start.state)
         self.artifacts = Artifacts(host, start.artifacts)
         self._host = host
         self._scope = scope
         self._opening = [Message.of(data) for data in start.opening]
-        self._speech = Speech(host, record.number)
+        speech = Speech(host, record.number)
+        self._speech = speech if self.streams_tokens else HeldSpeech(speech)
         self._raised = Raised()
         self._output = ""
         self._records: list[bytes] = []
@@ -82,7 +88,9 @@ class Run:
                 break
             past = self.past[past.index + 1]
             messages += past.messages
-        found = [it.tool_result for it in messages if it.tool_result and it.tool_result.call_id == call_id]
+        found = [
+            result for message in messages if (result := message.tool_result) and result.call_id == call_id
+        ]
         if found and (blob := found[-1].blob):
             value = jsontext.loads((await self.read_blob(blob)).decode())
             return ToolResult(call_id, found[-1].outcome, value, blob)
@@ -92,7 +100,10 @@ class Run:
         """The user message that `past` began with, with its files read back in. A resume has none."""
         for message in past.lend_messages():
             if message.role == "user":
-                files = [File(it.name, it.media_type, await self.read_blob(it), it) for it in message.files]
+                files = [
+                    File(blob.name, blob.media_type, await self.read_blob(blob), blob)
+                    for blob in message.files
+                ]
                 return Input(message.text, files, message.data, [])
         return None
 
@@ -110,6 +121,8 @@ class Run:
 
     def say(self, text: str, *, author: str = "", reasoning: bool = False, key: Hashable = None) -> None:
         """Streams text into the author's open message. `key` tells apart messages that interleave."""
+        if not isinstance(text, str):
+            raise TypeError(f"a run can say only a string, not {type(text).__name__}")
         author = author or self.agent
         self._speech.say(text, author, reasoning, key or author)
 
@@ -117,6 +130,10 @@ class Run:
         """Ends the open message. `text` replaces what was streamed, or is all of it if nothing was."""
         author = author or self.agent
         self._speech.end(key or author, author, text)
+
+    def withdraw_message(self, *, author: str = "", key: Hashable = None) -> None:
+        """Discards the open message, so that it is in neither the answer nor the conversation."""
+        self._speech.withdraw(key or author or self.agent)
 
     def emit(self, name: str, value: Any = None) -> None:
         """Sends a Custom event, such as progress."""
@@ -126,7 +143,7 @@ class Run:
 
     def set_output(self, value: Any) -> None:
         """Sets the run's structured output."""
-        text = jsontext.dumps(value)
+        text = jsontext.dumps(encodable(value))
         within(limits.OUTPUT, len(text.encode()), "The run's output")
         self._output = text
 
@@ -136,15 +153,32 @@ class Run:
         output_tokens: int = 0,
         *,
         model: str = "",
+        provider: str = "",
+        provider_url: str = "",
         cached_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        details: Mapping[str, float] | None = None,
         cost_usd: float | None = None,
     ) -> None:
-        """Counts one model call. `cached_tokens` is a part of `input_tokens`. `model` gives the price."""
-        input_tokens, output_tokens = max(int(input_tokens), 0), max(int(output_tokens), 0)
+        """Counts one model call. Input includes cache reads and writes, and output includes reasoning.
+
+        The price follows from the model, and from the provider's name or address. `details` has any other
+        counts that bear on it, under the names of genai-prices, such as "cache_write_1h_tokens".
+        """
+        input_tokens, output_tokens, cached, written = (
+            max(int(count), 0) for count in (input_tokens, output_tokens, cached_tokens, cache_write_tokens)
+        )
         if cost_usd is None:
-            cost_usd = self._host.price(model, input_tokens, output_tokens, min(cached_tokens, input_tokens))
+            call = ModelCall(
+                model, provider, provider_url, input_tokens, output_tokens, cached, written, details or {}
+            )
+            cost_usd = self._host.price(call)
         cost = None if cost_usd is None else float(cost_usd)
         self._host.send(Spent(input_tokens, output_tokens, cost, printable(model)[: limits.ID]))
+
+    def add_unknown_usage(self, *, model: str = "") -> None:
+        """Counts a finished model call that reported no usage. A run with a token or cost limit fails."""
+        self._host.send(Spent(0, 0, None, printable(model)[: limits.ID], known=False), now=True)
 
     # Tools
 
@@ -246,6 +280,7 @@ class Run:
         self._on_complete.append((call, action))
 
     async def _complete(self) -> None:
+        self._speech.finish()
         if not self._on_complete or self._raised.interrupts:
             return
         with suppress(RunStopped), self.shield():
@@ -269,6 +304,9 @@ class Agent:
     description: str = ""
     # Whether it offers `run.input.tools` to its model.
     client_tools: bool = False
+    # Whether it can check or rewrite a reply after the model has written it. Callers then get whole messages,
+    # unless they or the operator ask for tokens.
+    checks_replies: bool = False
 
 
 def current_run() -> Run:

@@ -1,21 +1,30 @@
 """The plain values that an agent is given."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
+import charset_normalizer
+
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.contract import denials, jsontext, limits
 from runcontrol_server.contract.reports import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 Outcome = Literal["succeeded", "failed", "not_run", "unknown"]
 Role = Literal["user", "assistant", "tool", "reasoning"]
 
-_TEXT_TYPE = re.compile(r"text/|application/([\w.-]+\+|x-)?(json|xml|yaml)\b", re.IGNORECASE)
 Status = Literal["completed", "input_required", "cancelled", "failed"]
+
+_TEXT_TYPE = re.compile(
+    r"text/|application/([\w.-]+\+|x-)?(json|jsonl|ndjson|xml|yaml|toml|csv|markdown|sql|javascript|sh)\b",
+    re.IGNORECASE,
+)
+# The first that fits is taken. The library tries UTF-16 and UTF-32 only after their byte order marks.
+_ENCODINGS = ["utf_32", "utf_16", "ascii", "utf_8", "cp1252", "latin_1"]
 
 OUTCOMES: dict[int, Outcome] = {
     pb.TOOL_OUTCOME_SUCCEEDED: "succeeded",
@@ -76,7 +85,11 @@ class File:
         """A text file under its name, for a model that takes no such file. None for any other."""
         if not _TEXT_TYPE.match(self.media_type):
             return None
-        return f"{self.name}:\n{self.data.decode('utf-8-sig', 'replace')}"
+        # The library's scores are left out of it, since they take a short text such as "£5" for another.
+        readings = charset_normalizer.from_bytes(
+            self.data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        return f"{self.name}:\n{min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +103,8 @@ class Artifact:
 
     @classmethod
     def of(cls, data: bytes) -> Self:
-        it = stored.Artifact.FromString(data)
-        return cls(Blob.of(it.blob), it.version, jsontext.loads(it.metadata_json), it.create_time)
+        saved = stored.Artifact.FromString(data)
+        return cls(Blob.of(saved.blob), saved.version, jsontext.loads(saved.metadata_json), saved.create_time)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,12 +127,14 @@ class Input:
     files: list[File]
     data: Any
     tools: list[ClientTool]
+    # What the caller chose for this run, such as a model's name. It is not state.
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def texts(self) -> list[str]:
-        """What a model reads: `text`, and then `data` as JSON, each if there is any."""
+        """What a model reads: `text`, and then `data` as JSON, each unless it is blank."""
         data = "" if self.data is None else json.dumps(self.data, ensure_ascii=False)
-        return [it for it in (self.text, data) if it]
+        return [text for text in (self.text, data) if text.strip()]
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,17 +178,17 @@ class Message:
 
     @classmethod
     def of(cls, data: bytes) -> Self:
-        it = pb.Message.FromString(data)
+        message = pb.Message.FromString(data)
         return cls(
-            it.message_id,
-            _ROLES[it.role],
-            it.text,
-            it.author,
-            [Blob.of(blob) for blob in it.files],
-            jsontext.loads(it.data_json),
-            [ToolCall.of(call) for call in it.tool_calls],
-            ToolResult.of(it.tool_result) if it.HasField("tool_result") else None,
-            it.incomplete,
+            message.message_id,
+            _ROLES[message.role],
+            message.text,
+            message.author,
+            [Blob.of(blob) for blob in message.files],
+            jsontext.loads(message.data_json),
+            [ToolCall.of(call) for call in message.tool_calls],
+            ToolResult.of(message.tool_result) if message.HasField("tool_result") else None,
+            message.incomplete,
         )
 
 
@@ -197,14 +212,35 @@ class Answer:
         """It was cancelled, or it denies an approval."""
         return self.cancelled or (self.reason == "tool_call" and not self.approved)
 
+    @property
+    def denial_reason(self) -> str:
+        """Why the user denied the approval, if they said."""
+        return denials.reason_in(self.payload)
+
+    @property
+    def refusal(self) -> str:
+        """What to tell the model of a call that was `refused`. It has the user's reason."""
+        return denials.explained(self.payload)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a run failed. `reason` is set for the code PROVIDER_ERROR."""
+
+    code: str
+    message: str
+    reason: str
+
 
 class PastRun:
-    """An ended run of the conversation. It never changes, so `memo` can keep what is derived from it."""
+    """An ended run of the conversation. It never changes, so `memo` can keep what is derived from message."""
 
     def __init__(self, past: Past) -> None:
         record = stored.RunRecord.FromString(past.record)
         self.run_id = record.run.run_id
         self.status = _STATUSES[record.run.status]
+        failure = record.run.failure
+        self.failure = Failure(failure.code, failure.message, failure.reason) if failure.code else None
         self.number = record.number
         self.previous = record.previous
         # Its index in `run.past`.
@@ -225,7 +261,9 @@ class PastRun:
 
     @cached_property
     def _has_json(self) -> bool:
-        return any(it.tool_calls or it.tool_result or it.data is not None for it in self.messages)
+        return any(
+            message.tool_calls or message.tool_result or message.data is not None for message in self.messages
+        )
 
     @property
     def unfinished(self) -> list[Message]:

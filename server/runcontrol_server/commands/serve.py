@@ -105,6 +105,18 @@ db_option = option(
     type=_price,
     metavar="MODEL=IN,OUT",
 )
+@option(
+    "--streaming",
+    "What StartRun sends by default. With auto, tokens unless the agent can check or rewrite its replies.",
+    default="auto",
+    type=click.Choice(["auto", "tokens", "messages"]),
+)
+@option(
+    "--user-setting",
+    "A key of a run's settings that a caller who is tied to an end user may set.",
+    multiple=True,
+    metavar="KEY",
+)
 @option("--max-active-runs", "Refuse new runs past this many.", default=10_000, type=_POSITIVE)
 @option("--max-queue", "Queued runs in one session.", default=100, type=click.IntRange(0, 200))
 @option("--drain", "Seconds that runs get to finish at shutdown.", default=25, type=Number(0))
@@ -113,8 +125,8 @@ db_option = option(
 def serve(**options: Any) -> None:
     """Serve agents.
 
-    A TARGET is module:attribute or file.py:attribute, optionally after NAME=; or an ADK agent's folder,
-    a folder of those, or a langgraph.json.
+    A TARGET is module:attribute or file.py:attribute, optionally after NAME=, where the attribute is an
+    agent or a function that returns one; or an ADK agent's folder, a folder of those, or a langgraph.json.
     """
     # gRPC reads this when it is imported. It would log its own version of a start-up error.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

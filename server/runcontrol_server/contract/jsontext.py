@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from runcontrol_server.contract import limits
+from runcontrol_server.contract.unicode import encodable
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -46,7 +47,10 @@ def dumps(value: object) -> str:
 def describe(value: object) -> str:
     """Like `dumps`, for values that are only shown: what JSON cannot hold becomes its `str`."""
     try:
-        return _lenient.encode(value).decode()
+        try:
+            return _lenient.encode(value).decode()
+        except UnicodeEncodeError:
+            return _lenient.encode(encodable(value)).decode()
     except (TypeError, ValueError, RecursionError):
         return dumps(ascii(value))
 

@@ -56,6 +56,8 @@ class Spent(Report):
     output_tokens: int
     cost_usd: float | None
     model: str
+    # False for a model call that reported no usage.
+    known: bool = True
 
 
 class Did(Report):

@@ -87,6 +87,8 @@ class Settings:
     max_tool_calls: int
     max_cost_usd: float
     price: tuple[tuple[str, tuple[float, float]], ...]
+    streaming: str
+    user_setting: tuple[str, ...]
     max_active_runs: int
     max_queue: int
     drain: float

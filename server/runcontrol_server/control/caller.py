@@ -1,6 +1,6 @@
 """Who is calling."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from runcontrol_server.contract import jsontext
@@ -37,6 +37,17 @@ class Caller:
             raise Refused(
                 "PERMISSION_DENIED", "A caller that is tied to a user cannot set app: state", field=field
             )
+
+    def must_keep_to(self, allowed: Container[str], settings_json: str) -> None:
+        """Agents trust their settings, so an end user may give only those that the operator allows."""
+        for key in jsontext.split(settings_json) if self.user_id else ():
+            if key not in allowed:
+                raise Refused(
+                    "PERMISSION_DENIED",
+                    f"A caller that is tied to a user cannot give the setting {key!r}, "
+                    "unless the server lists it with --user-setting",
+                    field="input.settings_json",
+                )
 
     def command(self, session_id: str) -> stored.Command:
         self.must_write()

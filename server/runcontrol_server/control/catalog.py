@@ -47,7 +47,10 @@ class Catalog:
         raise no_run(run_id)
 
     async def list_agents(self, request: api.ListAgentsRequest, caller: Caller) -> api.ListAgentsResponse:
-        return api.ListAgentsResponse(agents=self._replica.pool.agents.values())
+        response = api.ListAgentsResponse(agents=self._replica.pool.agents.values())
+        for agent in response.agents:
+            agent.default_streaming = self._replica.default_streaming(agent.name)
+        return response
 
     async def get_run(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:
         return api.GetRunResponse(

@@ -76,7 +76,11 @@ class RunDriver:
         messages = active.transcript.messages()
         opening = [message.SerializeToString() for message in messages if message.role != pb.ROLE_USER]
         input = pb.RunAccepted(
-            text=accepted.text, files=accepted.files, data_json=accepted.data_json, tools=accepted.tools
+            text=accepted.text,
+            files=accepted.files,
+            data_json=accepted.data_json,
+            tools=accepted.tools,
+            settings_json=accepted.settings_json,
         )
         record, address = active.record.SerializeToString(), journal.address
         return Start(

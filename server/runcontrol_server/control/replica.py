@@ -21,6 +21,10 @@ class Policy:
     most_active: int
     queue_limit: int
     heartbeat: float
+    # StartRun's default for every agent, or unspecified to leave each agent its own.
+    streaming: "api.Streaming.ValueType"
+    # The settings that a caller who is tied to an end user may give.
+    user_settings: frozenset[str]
 
 
 def ledger_failed(error: Exception) -> Refused:
@@ -41,6 +45,9 @@ class Replica:
         # Sessions that the ledger may still show as run by this replica.
         self.unrecovered: set[SessionName] = set()
         self.draining = False
+
+    def default_streaming(self, agent: str) -> "api.Streaming.ValueType":
+        return self.policy.streaming or self.pool.agents[agent].default_streaming
 
     def agent(self, name: str) -> str:
         agents = self.pool.agents

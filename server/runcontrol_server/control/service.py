@@ -45,6 +45,7 @@ class Service(Catalog):
         command = caller.command(request.session_id or uuid4().hex)
         fields.start(request)
         caller.must_own("input.state_json", request.input.state_json)
+        caller.must_keep_to(self._replica.policy.user_settings, request.input.settings_json)
         request.session_id, request.run_id = command.session_id, request.run_id or uuid4().hex
         request.user_id = caller.user(request.user_id)
         command.start.CopyFrom(request)

@@ -12,6 +12,12 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.errors import invalid
 
+# A framework reads these from the same place as its settings, to find the user, the session or a checkpoint.
+_RESERVED_SETTING = re.compile(
+    r"(user|session|thread|conversation|run|previous_response)_id|tenant|thread_ts|checkpoint_(id|ns|map)"
+    r"|__.*|langgraph_auth.*",
+    re.DOTALL,
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -71,6 +77,16 @@ def state(field: str, text: str) -> None:
             raise invalid(field, f"has a key of over {limits.STATE_KEY} bytes")
 
 
+def settings(field: str, text: str) -> None:
+    if text:
+        size(field, text, limits.SETTINGS)
+        value = json(field, text)
+        if not isinstance(value, dict):
+            raise invalid(field, "must be a JSON object")
+        if key := next(filter(_RESERVED_SETTING.fullmatch, value), None):
+            raise invalid(field, f"cannot set {key!r}, which only the server sets")
+
+
 def state_fits(field: str, current: Mapping[str, str], text: str) -> None:
     merged = {**current, **jsontext.split(text)}
     if len(merged) > max(limits.STATE_KEYS, len(current)):
@@ -92,6 +108,7 @@ def page_size(value: int) -> int:
 
 _ON_DISCONNECT = frozenset(api.OnDisconnect.values())
 _ON_BUSY = frozenset(api.OnBusy.values())
+_STREAMING = frozenset(api.Streaming.values())
 
 
 def start(request: api.StartRunRequest) -> None:
@@ -101,6 +118,7 @@ def start(request: api.StartRunRequest) -> None:
         raise invalid("session_id", "is required with run_id or replace_run_id")
     choice("on_disconnect", request.on_disconnect, _ON_DISCONNECT)
     choice("on_busy", request.on_busy, _ON_BUSY)
+    choice("streaming", request.streaming, _STREAMING)
     seconds("disconnect_grace", request.disconnect_grace)
     if request.HasField("limits"):
         timeout = seconds("limits.timeout", request.limits.timeout, limits.TIMEOUT_SECONDS)
@@ -112,15 +130,22 @@ def start(request: api.StartRunRequest) -> None:
     _input(request.input, bool(request.replace_run_id))
 
 
+def regenerates(input: pb.Input) -> bool:
+    """With `replace_run_id`, an input that has at most settings stands for that of the replaced run."""
+    return all(field.name == "settings_json" for field, _ in input.ListFields())
+
+
 def _input(input: pb.Input, replacing: bool) -> None:
-    message = bool(input.text or input.files or input.data_json)
-    if input.resume and (message or replacing):
+    message = bool(input.text.strip() or input.files or input.data_json)
+    if input.resume and (message or input.text or replacing):
         raise invalid("input.resume", "cannot come with text, files, data_json or replace_run_id")
-    if not message and not input.resume and (input.ByteSize() or not replacing):
-        raise invalid("input", "needs text, files, data_json or resume")
+    if not message and not input.resume and not (replacing and regenerates(input)):
+        blank = ", and its text is only white space" if input.text else ""
+        raise invalid("input", f"needs text, files, data_json or resume{blank}")
     size("input.text", input.text, limits.EVENT)
     name("input.message_id", input.message_id)
     state("input.state_json", input.state_json)
+    settings("input.settings_json", input.settings_json)
     json("input.data_json", input.data_json)
     count("input.files", input.files, limits.FILES)
     for index, file in enumerate(input.files):

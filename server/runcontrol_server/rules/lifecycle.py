@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.reports import CLIENT_TOOL, DECLINED, Done
+from runcontrol_server.contract.reports import CLIENT_TOOL, Done
 from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
-from runcontrol_server.rules.resume import denies
+from runcontrol_server.rules.resume import denies, refusal
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.rules.transcript import Transcript, abandoned, closed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -72,7 +72,7 @@ def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntr
             continue
         if entry.status == pb.RESUME_STATUS_CANCELLED or denies(interrupt, entry):
             active.barred.add(call_id)
-            result = closed(call_id, pb.TOOL_OUTCOME_NOT_RUN, DECLINED)
+            result = closed(call_id, pb.TOOL_OUTCOME_NOT_RUN, refusal(entry))
         elif interrupt.reason == CLIENT_TOOL:
             active.transcript.open_calls[call_id].started = True
             result = _clients_result(session, active, call_id, entry.payload_json or "null")

@@ -110,7 +110,7 @@ def _set_artifact(session: Session, record: stored.RunRecord, report: reports.Se
         session.emit(record, pb.Event(artifact_saved=blob))
     if not is_users(session.public.user_id, report.name):
         listed = session.public.artifacts
-        index = bisect_left(listed, report.name, key=lambda it: it.name)
+        index = bisect_left(listed, report.name, key=lambda artifact: artifact.name)
         if index < len(listed) and listed[index].name == report.name:
             del listed[index]
         if blob:
@@ -135,7 +135,12 @@ def _spend(session: Session, active: ActiveRun, spent: reports.Spent) -> None:
         usage.cost_usd += spent.cost_usd or 0
     session.emit(active.record, pb.Event(usage=usage))
     session.change.runs[active.record.number] = active.record
-    if most.max_cost_usd and active.unpriced:
+    if not spent.known and (most.max_tokens or most.max_cost_usd):
+        limit = "token" if most.max_tokens else "cost"
+        lifecycle.fail(
+            session, active, f"The run has a {limit} limit, but the model {spent.model!r} reported no usage"
+        )
+    elif most.max_cost_usd and active.unpriced:
         problem = f"The run has a cost limit, but the price of the model {spent.model!r} is unknown"
         lifecycle.fail(session, active, f"{problem}. Give it to the server with --price")
     elif most.max_cost_usd and usage.cost_usd >= most.max_cost_usd:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract import jsontext
+from runcontrol_server.contract import denials, jsontext
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.rules.session import Session
 
@@ -68,6 +68,11 @@ def _storable(interrupt: pb.Interrupt, entry: pb.ResumeEntry) -> str:
     if interrupt.secret:
         return '{"approved":false}' if denies(interrupt, entry) else ""
     return entry.payload_json
+
+
+def refusal(entry: pb.ResumeEntry) -> str:
+    """What the model is told of a call that this stored entry denies or cancels."""
+    return denials.explained(jsontext.loads(entry.payload_json))
 
 
 def denies(interrupt: pb.Interrupt, entry: pb.ResumeEntry) -> bool:

@@ -26,10 +26,10 @@ def declined_messages(number: int, run_id: str, calls: list[stored.WaitingCall])
             message_id=f"d{number}.{index}",
             run_id=run_id,
             role=pb.ROLE_TOOL,
-            author=it.call.author,
-            tool_result=abandoned(it.call.tool_call_id, it.paused, declined=True),
+            author=waiting.call.author,
+            tool_result=abandoned(waiting.call.tool_call_id, waiting.paused, declined=True),
         )
-        for index, it in enumerate(calls)
+        for index, waiting in enumerate(calls)
     ]
 
 
@@ -61,6 +61,8 @@ class Transcript:
         self._run_id = record.run.run_id
         self._messages: list[pb.Message] = []
         self._streaming: dict[str, tuple[pb.Message, list[str]]] = {}
+        # Withdrawn messages still count in the ids of later ones, which keeps those unique.
+        self._withdrawn = 0
         self._effects = stored.Effects()
         self._effects_size = 0
 
@@ -87,6 +89,9 @@ class Transcript:
                 message, pieces = self._streaming.pop(ended.message_id)
                 message.text = ended.text if ended.HasField("text") else "".join(pieces)
                 message.incomplete = ended.incomplete
+                if ended.withdrawn:
+                    self._messages.remove(message)
+                    self._withdrawn += 1
             case "tool_call":
                 self._call(event.tool_call)
             case "tool_result":
@@ -98,7 +103,8 @@ class Transcript:
         record = self._record
         if accepted.resume:
             self.open_calls = {
-                it.call.tool_call_id: OpenCall(it.call, False, it.paused) for it in record.inherited_calls
+                waiting.call.tool_call_id: OpenCall(waiting.call, False, waiting.paused)
+                for waiting in record.inherited_calls
             }
             return
         self._messages += declined_messages(
@@ -124,9 +130,9 @@ class Transcript:
         effects = stored.Effects()
         effects.CopyFrom(self._effects)
         size = self._effects_size
-        for it in self.open_calls.values():
-            if it.started:
-                effect = pb.Effect(run_id=self._run_id, call=it.call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
+        for open_call in self.open_calls.values():
+            if open_call.started:
+                effect = pb.Effect(run_id=self._run_id, call=open_call.call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
                 size = add_effect(effects, effect, size)
         return effects
 
@@ -137,7 +143,7 @@ class Transcript:
         return self._messages[-1]
 
     def _next_id(self) -> str:
-        return f"t{self._record.number}.{len(self._messages)}"
+        return f"t{self._record.number}.{len(self._messages) + self._withdrawn}"
 
     def _call(self, call: pb.ToolCall) -> None:
         kept = pb.ToolCall()

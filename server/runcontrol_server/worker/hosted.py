@@ -9,12 +9,12 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.agent import AgentError, Blob, ClientTool, File, Input, LimitExceeded, PastRun, Run
-from runcontrol_server.agent.files import read_blob
+from runcontrol_server.agent import AgentError, PastRun, Run
+from runcontrol_server.agent.failures import failure_of
 from runcontrol_server.agent.host import Asking, OpenMessage
+from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
-from runcontrol_server.agent.speech import printable
-from runcontrol_server.contract import jsontext, limits
+from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry.worker import continue_trace
@@ -94,15 +94,7 @@ class Hosted:
             self._fail(error, record.run)
 
     async def _prepare(self, record: stored.RunRecord) -> Run:
-        accepted = pb.RunAccepted.FromString(self._start.accepted)
-        files = [
-            File(blob.name, blob.media_type, await read_blob(self, blob.blob_id), Blob.of(blob))
-            for blob in accepted.files
-        ]
-        tools = [
-            ClientTool(it.name, it.description, jsontext.loads(it.parameters_json)) for it in accepted.tools
-        ]
-        input = Input(accepted.text, files, jsontext.loads(accepted.data_json), tools)
+        input = await read_input(self, self._start.accepted)
         past = await self._worker.pasts.load(self, self._start.session_key, record.previous, record.depth - 1)
         return Run(self, self._scope, self._start, record, input, past, self._descent.abort.signal)
 
@@ -113,10 +105,7 @@ class Hosted:
             log.error(
                 "The agent failed", exc_info=error, extra={"session_id": run.session_id, "run_id": run.run_id}
             )
-        failure = self._outcome.failure
-        failure.code = "LIMIT_EXCEEDED" if isinstance(error, LimitExceeded) else "AGENT_ERROR"
-        shown = str(error) if isinstance(error, AgentError) else f"The agent raised {type(error).__name__}"
-        failure.message = printable(shown)[: limits.REASON]
+        self._outcome.failure.CopyFrom(failure_of(error))
 
     def _on_returned(self, root: asyncio.Task[None]) -> None:
         if self._scope.stopping:
@@ -184,5 +173,5 @@ class Hosted:
         if not self._returned:
             root.cancel()
 
-    def price(self, model: str, input_tokens: int, output_tokens: int, cached_tokens: int) -> float | None:
-        return prices.price(self._worker.config.prices, model, input_tokens, output_tokens, cached_tokens)
+    def price(self, call: ModelCall) -> float | None:
+        return prices.price(self._worker.config.prices, call)

@@ -1,5 +1,6 @@
 """Imports the agents, and finds the adapter for each."""
 
+import asyncio
 import inspect
 import traceback
 from importlib.metadata import EntryPoint, entry_points
@@ -21,19 +22,33 @@ class Loader:
         self.modules: list[str] = []
         self._options = options
         self._adapters = entry_points(group="runcontrol.adapters")
+        # What an async factory opens belongs to its loop. An agent's module may unset the current one.
+        self._loop = _current_loop()
 
-    def load(self, target: str) -> None:
-        for found in targets.parse(target):
-            try:
-                agents = self._load(found)
-            except (AgentError, StartupError) as error:
-                raise StartupError(f"TARGET {target!r}: {error}") from None
-            except (Exception, SystemExit) as error:
-                raise StartupError(f"TARGET {target!r}: {self._explain(error)}") from None
-            for name, agent in agents.items():
-                if name in self.agents:
-                    raise StartupError(f"Two agents are named {name!r}. Give one another name: NAME=TARGET")
-                self.agents[name] = agent
+    def load(self, *wanted: str) -> None:
+        """Tries every agent of every target. Its StartupError has a line for each one that is broken."""
+        problems: list[str] = []
+        for target in wanted:
+            parts = targets.parse(target)
+            for part in parts:
+                if isinstance(part, targets.Unusable):
+                    problems.append(part.problem)
+                    continue
+                inside = (
+                    f", in {part.path.name}" if isinstance(part, targets.Folder) and len(parts) > 1 else ""
+                )
+                try:
+                    self._add(self._load(part))
+                except (Exception, SystemExit) as error:
+                    problems += (f"TARGET {target!r}{inside}: {problem}" for problem in self._explain(error))
+        if problems:
+            raise StartupError("\n".join(problems))
+
+    def _add(self, agents: dict[str, Agent]) -> None:
+        for name, agent in agents.items():
+            if name in self.agents:
+                raise StartupError(f"Two agents are named {name!r}. Give one another name: NAME=TARGET")
+            self.agents[name] = agent
 
     def _load(self, found: targets.Attribute | targets.Folder) -> dict[str, Agent]:
         if isinstance(found, targets.Attribute):
@@ -50,6 +65,26 @@ class Loader:
         return {found.name or name: agent for name, agent in agents.items()}
 
     def _adapt(self, value: Any) -> Agent:
+        if agent := self._of_framework(value):
+            return agent
+        subject = f"a {type(value).__name__} is"
+        if _is_factory(value):
+            value = value()
+            if inspect.isawaitable(value):
+                value = self._loop.run_until_complete(value)
+            if agent := self._of_framework(value):
+                return agent
+            subject = (
+                f"it takes no run, so it was called as a factory. The {type(value).__name__} that it gave is"
+            )
+        if not _accepts(value, "run"):
+            raise StartupError(
+                f"{subject} neither a function of one argument, the run, "
+                "nor an agent of a framework that has an adapter"
+            )
+        return plain.adapt(value)
+
+    def _of_framework(self, value: Any) -> Agent | None:
         if isinstance(value, Agent):
             return value
         for entry in self._adapters:
@@ -57,30 +92,61 @@ class Loader:
                 agent: Agent | None = self._open(entry)(value, self._options)
                 if agent:
                     return agent
-        try:
-            inspect.signature(value).bind("run")
-        except (TypeError, ValueError):
-            raise StartupError(
-                f"a {type(value).__name__} is neither a function of one argument, the run, "
-                "nor an agent of a framework that has an adapter"
-            ) from None
-        return plain.adapt(value)
+        return None
 
     def _open(self, entry: EntryPoint) -> Any:
         try:
             function = entry.load()
         except ModuleNotFoundError as error:
             raise StartupError(f"{error}{_install_hint(entry)}") from None
+        except ImportError as error:
+            raise StartupError(
+                f"the installed {entry.name} does not fit its adapter: {error}{_install_hint(entry)}"
+            ) from None
         self.modules.append(entry.module)
         return function
 
-    def _explain(self, error: BaseException) -> str:
-        frames = [it for it in traceback.extract_tb(error.__traceback__) if Path(it.filename).is_file()]
-        own = [it for it in frames if not is_library(it.filename) and "runcontrol_server" not in it.filename]
+    def _explain(self, error: BaseException) -> list[str]:
+        """A folder's loader raises a group if several of its agents are broken."""
+        if isinstance(error, BaseExceptionGroup):
+            return [problem for member in error.exceptions for problem in self._explain(member)]
+        if isinstance(error, AgentError | StartupError):
+            return [str(error)]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).is_file()
+        ]
+        own = [
+            frame
+            for frame in frames
+            if not is_library(frame.filename) and "runcontrol_server" not in frame.filename
+        ]
         where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
         hints = [_install_hint(entry) for entry in self._adapters if missing and entry.name == missing]
-        return f"{type(error).__name__}{where}: {error}{''.join(hints)}"
+        return [f"{type(error).__name__}{where}: {error}{''.join(hints)}"]
+
+
+def _current_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return asyncio.get_event_loop()
+    except RuntimeError:
+        return asyncio.new_event_loop()
+
+
+def _accepts(function: Any, *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_factory(value: Any) -> bool:
+    """A function with an optional `run`, or a decorator's `*args`, needs no argument but is an agent."""
+    if not _accepts(value):
+        return False
+    first = next(iter(inspect.signature(value).parameters.values()), None)
+    return first is None or not (first.name == "run" or first.kind is first.VAR_POSITIONAL)
 
 
 def _install_hint(entry: EntryPoint) -> str:

@@ -25,7 +25,21 @@ class Folder:
     loader: EntryPoint
 
 
-def parse(target: str) -> list[Attribute | Folder]:
+@dataclass(frozen=True)
+class Unusable:
+    """A target that names nothing. It is reported together with the agents that fail to load."""
+
+    problem: str
+
+
+def parse(target: str) -> list[Attribute | Folder | Unusable]:
+    try:
+        return [*_parse(target)]
+    except StartupError as error:
+        return [Unusable(str(error))]
+
+
+def _parse(target: str) -> list[Attribute | Folder]:
     named = None if Path(target).exists() else _NAMED.fullmatch(target)
     name, where = named.groups() if named else ("", target)
     path = Path(where).expanduser()
@@ -44,13 +58,18 @@ def parse(target: str) -> list[Attribute | Folder]:
 
 def _folders(target: str, name: str, path: Path, loaders: dict[str, EntryPoint]) -> list[Folder]:
     def marked(folders: list[Path], markers: list[str]) -> list[Folder]:
-        found = ((it, next((m for m in markers if (it / m).is_file()), None)) for it in folders)
+        found = (
+            (folder, next((marker for marker in markers if (folder / marker).is_file()), None))
+            for folder in folders
+        )
         return [Folder(name, folder, loaders[marker]) for folder, marker in found if marker]
 
     # A configuration file says more than Python source does, and any package has an __init__.py.
     markers = sorted(loaders, key=lambda marker: (marker == "__init__.py", marker.endswith(".py")))
     certain = [marker for marker in markers if marker != "__init__.py"]
-    children = sorted(it for it in path.iterdir() if it.is_dir() and not it.name.startswith((".", "__")))
+    children = sorted(
+        child for child in path.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))
+    )
     folders = marked([path], certain) or marked(children, certain) or marked([path], markers)
     folders = folders or marked(children, markers)
     if not folders:

@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Self
 
-from runcontrol_server.agent import NOT_BEGUN, Document, Input, Message, PastRun, Run, ToolResult
+from runcontrol_server.adapters.common.files import with_refused_files, without_files
+from runcontrol_server.adapters.common.text import is_blank
+from runcontrol_server.agent import NOT_BEGUN, Document, File, Input, Message, PastRun, Run, ToolResult
 
 
 class Repair:
@@ -32,16 +34,29 @@ class Repair:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     def unfinished(self) -> list[Message]:
-        """The answers that were cut off."""
-        return [message for past in self._since for message in past.unfinished if message.text]
+        """The answers that were cut off, but for blank ones."""
+        return [message for past in self._since for message in past.unfinished if not is_blank(message.text)]
 
     def unfinished_texts(self, author: str) -> list[str]:
         return [message.text for message in self.unfinished() if message.author == author]
 
     async def inputs(self) -> list[Input]:
-        """The user messages of all these runs."""
-        return [input for past in self._since if (input := await self._run.input_of(past))]
+        """The user messages of all these runs. A note stands for each file that the provider refused."""
+        return await self._inputs(self._since)
 
     async def missed(self) -> list[Input]:
-        """The user messages of the runs that ended before they recorded anything."""
-        return await Repair(self._run, [past for past in self._since if not past.records]).inputs()
+        """Like `inputs`, for the runs that ended before they recorded anything."""
+        return await self._inputs([past for past in self._since if not past.records])
+
+    async def refused_files(self) -> list[File]:
+        """The files to replace with their `left_out_note`, where the framework's history has them."""
+        inputs = [await self._run.input_of(past) for past in with_refused_files(self._run, self._since)]
+        return [file for input in inputs if input for file in input.files]
+
+    async def _inputs(self, runs: Sequence[PastRun]) -> list[Input]:
+        refused = with_refused_files(self._run, self._since)
+        return [
+            without_files(input) if past in refused else input
+            for past in runs
+            if (input := await self._run.input_of(past))
+        ]

@@ -24,12 +24,17 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     if request.after_sequence > session.public.last_sequence:
         # The caller is rejoining a run whose session has been deleted. It must not run again.
         raise no_run(request.run_id)
-    replica.agent(session.public.agent)
+    agent = replica.agent(session.public.agent)
     admission.check_head(session, request)
     pairs = await _check_resume(owner, request.input) if request.input.resume else []
     decision = admission.decide(session, request, replica.policy.queue_limit)
     replaced = await _replaced(owner, request.replace_run_id) if request.replace_run_id else None
-    input = await _input_of(owner, replaced) if replaced and not request.input.ByteSize() else request.input
+    input = (
+        await _input_of(owner, replaced) if replaced and fields.regenerates(request.input) else request.input
+    )
+    settings_json = request.input.settings_json or await _settings_of(
+        owner, session.head if pairs else replaced
+    )
     if input.state_json:
         fields.state_fits("input.state_json", (await owner.ledger.values(owner.address))[0], input.state_json)
     supersedes = decision is Admission.SUPERSEDE
@@ -45,6 +50,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         stopping.supersede(session, pending, replaced, move)
     secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
     record = admission.new_record(request, replica.policy.limits, secret_ids)
+    record.streaming = request.streaming or replica.default_streaming(agent)
     record.trace.update(observer.trace_of_run(command.trace))
     accepted = pb.RunAccepted(
         text=input.text,
@@ -54,6 +60,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         data_json=input.data_json,
         message_id=input.message_id,
         tools=input.tools,
+        settings_json=settings_json,
     )
     for file in input.files:
         number = session.summary.run_count + 1
@@ -102,6 +109,10 @@ async def _replaced(owner: Owner, run_id: str) -> stored.RunRecord:
     if record.run.rewound:
         raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} is no longer part of the conversation")
     return record if record.run.turn_run_id == run_id else await owner.get(record.run.turn_run_id)
+
+
+async def _settings_of(owner: Owner, record: stored.RunRecord | None) -> str:
+    return (await owner.ledger.accepted(owner.address.key, record)).settings_json if record else ""
 
 
 async def _input_of(owner: Owner, record: stored.RunRecord) -> pb.Input:
