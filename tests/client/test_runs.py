@@ -47,11 +47,11 @@ def test_execute_fetches_what_did_not_fit_its_response(client):
     assert client.execute("go", agent="wordy").text == "\n\n".join(letter * 2_000_000 for letter in "abc")
 
 
-@pytest.mark.parametrize("method", ["run", "execute"])
-def test_a_failed_run_raises_with_its_partial_result(client, method):
+@pytest.mark.parametrize(("method", "text"), [("run", "partial"), ("execute", "")])
+def test_a_failed_run_raises_with_its_partial_result(client, method, text):
     with pytest.raises(errors.RunFailed) as caught:
         getattr(client, method)("go", agent="broken")
-    assert (caught.value.reason, caught.value.result.text) == ("AGENT_ERROR", "partial")
+    assert (caught.value.reason, caught.value.result.text) == ("AGENT_ERROR", text)
 
 
 def test_text_raises_for_a_failed_run_and_events_do_not(client):

@@ -111,7 +111,7 @@ def test_a_dropped_request_stops_its_run(http, api, session, method):
     head = f"POST {url.path}{method} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/{kind}\r\n"
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-        watch.until("text_delta")
+        watch.until("run_started")
     assert watch.until("run_ended").run_ended.stop.cause == pb.STOP_CAUSE_DISCONNECTED
 
 

@@ -33,7 +33,27 @@ def ledger_text(api, session):
     return str(watch.events)
 
 
+def defaults(api):
+    return {agent.name: agent.default_streaming for agent in api.ListAgents().agents}
+
+
 # Streaming
+
+
+def test_an_agent_that_checks_its_replies_sends_messages_unless_asked_for_tokens(api, session):
+    assert defaults(api) == {"agent": TOKENS, "careful": MESSAGES, "ask_provider": TOKENS}
+    steps = script(["say", "card 4111"], ["end_message", "card ****"])
+    assert api.run(session, steps, agent="careful").text == "card ****"
+    assert api.run(session, steps, agent="careful", streaming=TOKENS).text == "card 4111"
+
+
+def test_execute_run_gives_messages_unless_asked_for_tokens(api, session):
+    for streaming, streams_tokens in (0, False), (TOKENS, True):
+        start = {"session_id": session, "agent": "agent", "streaming": streaming}
+        run = api.ExecuteRun(start={**start, "input": {"text": script(["mode"])}}).run
+        watch = api.watch(session, run.run_id)
+        watch.finish()
+        assert custom(watch, "streams_tokens") == [streams_tokens]
 
 
 def test_nothing_unchecked_reaches_the_ledger_in_messages_mode(api, session):

@@ -44,6 +44,16 @@ def test_a_wrong_target_stops_start_up_with_one_line(tmp_path, targets, cause):
     assert cause in refusal(tmp_path, *targets)
 
 
+def test_every_broken_agent_is_reported_at_once(tmp_path):
+    (tmp_path / "mine.py").write_text("def make(): return 1\n")
+    for name in "first", "second":
+        (tmp_path / "team" / name).mkdir(parents=True)
+        (tmp_path / "team" / name / "langgraph.json").write_text("{}")
+    output = refusal(tmp_path, "mine.py:other", "mine.py:make", "team", "missing.py:agent", lines=5)
+    for cause in "no attribute 'other'", "called as a factory", "in first", "in second", "no file missing.py":
+        assert cause in output
+
+
 def test_a_file_finds_modules_in_the_current_folder(tmp_path, monkeypatch, session):
     (tmp_path / "settings_of_shop.py").write_text("WORD = 'found'\n")
     (tmp_path / "deep").mkdir()

@@ -97,6 +97,7 @@ class Service(Catalog):
     async def execute_run(self, request: api.ExecuteRunRequest, caller: Caller) -> api.ExecuteRunResponse:
         start, last = request.start, b""
         start.after_sequence = 0
+        start.streaming = start.streaming or api.STREAMING_MESSAGES
         try:
             async with aclosing(self.start_run(start, caller)) as responses:
                 async for last in responses:  # noqa: B007

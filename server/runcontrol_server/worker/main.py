@@ -46,8 +46,7 @@ class Worker:
         threading.Thread(target=self._read, name="runcontrol-reader", daemon=True).start()
         loader = Loader(self.config.options)
         try:
-            for target in self.config.targets:
-                loader.load(target)
+            loader.load(*self.config.targets)
         except StartupError as error:
             self.link.put(0, wire.Unfit(str(error)), "", 0, True)
             die()
@@ -55,7 +54,11 @@ class Worker:
         telemetry.start(self.config.otlp_endpoint)
         described = [
             api.Agent(
-                name=name, description=it.description, framework=it.framework, client_tools=it.client_tools
+                name=name,
+                description=it.description,
+                framework=it.framework,
+                client_tools=it.client_tools,
+                default_streaming=api.STREAMING_MESSAGES if it.checks_replies else api.STREAMING_TOKENS,
             )
             for name, it in self.agents.items()
         ]
