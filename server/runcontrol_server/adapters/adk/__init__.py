@@ -33,6 +33,7 @@ def load(path: Path, options: dict[str, str]) -> dict[str, Agent]:
 def _agent(served: Served) -> Agent:
     for toolset in served.toolsets():
         patches.keep_open(toolset)
+    warm.clients(served.nodes())
 
     async def run_agent(run: Run) -> None:
         await (await AdkRun.begin(served, run)).play()

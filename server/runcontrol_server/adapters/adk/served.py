@@ -37,8 +37,11 @@ class Served:
         # The agents whose tokens nothing in the app can see or change.
         self.unwatched = set() if watched else {it.name for it in _unwatched(self.root)}
 
+    def nodes(self) -> list[BaseNode]:
+        return list(_nodes(self.root, set()))
+
     def toolsets(self) -> list[BaseToolset]:
-        tools = (tool for node in _nodes(self.root, set()) for tool in getattr(node, "tools", ()))
+        tools = (tool for node in self.nodes() for tool in getattr(node, "tools", ()))
         return [tool for tool in tools if isinstance(tool, BaseToolset)]
 
     def _has_plugin(self, callback: str) -> bool:

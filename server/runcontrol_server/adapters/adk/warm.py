@@ -1,10 +1,16 @@
-"""Does once, in the fork server, what ADK would otherwise do in each worker's first run."""
+"""Does once, as the agents are loaded, what ADK would otherwise do in each worker's first run."""
 
+import asyncio
 import importlib
+from collections.abc import Iterable
+from contextlib import suppress
 
+from google.adk.agents import LlmAgent
 from google.adk.events import Event
+from google.adk.models.google_llm import Gemini
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
+from google.adk.workflow import BaseNode
 from google.genai import types
 
 _LAZY_MODULES = (
@@ -32,3 +38,18 @@ def up() -> None:
         importlib.import_module(f"google.adk.{name}")
     for model in _LAZY_TYPES:
         model.model_rebuild()
+
+
+def clients(nodes: Iterable[BaseNode]) -> None:
+    """A Gemini client reads every certificate authority three times as it is made, and connects only later."""
+
+    async def make_clients() -> None:
+        for node in nodes:
+            # A missing key or an unknown model is for a run to report.
+            with suppress(Exception):
+                if isinstance(node, LlmAgent) and type(model := node.canonical_model) is Gemini:
+                    _ = model.api_client
+
+    # ADK keeps a client for each loop, and the runs will use this one.
+    with suppress(RuntimeError):
+        asyncio.get_event_loop().run_until_complete(make_clients())
