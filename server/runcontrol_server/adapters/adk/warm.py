@@ -41,7 +41,7 @@ def up() -> None:
 
 
 def clients(nodes: Iterable[BaseNode]) -> None:
-    """A Gemini client reads every certificate authority three times as it is made, and connects only later."""
+    """A Gemini client reads all certificates three times as it is made, and connects only later."""
 
     async def make_clients() -> None:
         for node in nodes:
