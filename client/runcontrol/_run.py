@@ -216,6 +216,14 @@ class BaseStream:
         return unread[0].sequence - 1 if unread else self._call.feed.cursor
 
 
+async def run(connection: Connection, text: str = "", **options: Unpack[RunOptions]) -> Result:
+    """Runs the agent until it completes, needs input or is cancelled. Raises RunFailed if it fails."""
+    # Nobody will read the tokens. A caller with a signal still wants them in a stopped run's result.
+    if not (options.get("streaming") or options.get("signal")):
+        options["streaming"] = "messages"
+    return await RunCall(connection, text, options).wait()
+
+
 async def resume(
     connection: Connection, *answers: ledger.ResumeEntry, **options: Unpack[RunOptions]
 ) -> Result:
@@ -223,7 +231,7 @@ async def resume(
     if not answers:
         raise ValueError("give one answer for each open interrupt")
     options["resume"] = answers
-    return await RunCall(connection, "", options).wait()
+    return await run(connection, **options)
 
 
 async def race(

@@ -182,10 +182,7 @@ class AsyncClient(BaseClient):
         """A run to start and follow in an `async with` block."""
         return AsyncRunStream(_run.RunCall(self._connection, text, options))
 
-    async def run(self, text: str = "", **options: Unpack[RunOptions]) -> Result:
-        """Runs the agent until it completes, needs input or is cancelled. Raises RunFailed if it fails."""
-        return await self.stream(text, **options).wait()
-
+    run = _method(_run.run)
     resume = _method(_run.resume)
     race = _method(_run.race)
     execute = _method(operations.execute)

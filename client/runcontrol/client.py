@@ -159,10 +159,7 @@ class Client(BaseClient):
         """A run to start and follow in a `with` block."""
         return RunStream(_run.RunCall(self._connection, text, options))
 
-    def run(self, text: str = "", **options: Unpack[RunOptions]) -> Result:
-        """Runs the agent until it completes, needs input or is cancelled. Raises RunFailed if it fails."""
-        return self.stream(text, **options).wait()
-
+    run = _method(_run.run)
     resume = _method(_run.resume)
     race = _method(_run.race)
     execute = _method(operations.execute)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-if TYPE_CHECKING:
-    from runcontrol.result import Result
+from runcontrol.result import Result, describe_failure
 
 _BY_CODE: dict[str, type[RunControlError]] = {}
 _BY_REASON: dict[tuple[str, str], type[RunControlError]] = {}
@@ -223,14 +222,20 @@ class ShuttingDown(Unavailable):
 class RunFailed(RunControlError):
     """The run ended as FAILED. `reason` is its `Failure.code`, and `result` has what it did."""
 
+    http_status: int
+    """For PROVIDER_ERROR, the status that the model's provider gave. Otherwise, or if it gave none, 0."""
+    retryable: bool
+    """Whether the provider may accept the same request later, as after a rate limit."""
+
     def __init__(self, result: Result) -> None:
         super().__init__()
         self.args = (result,)
         self.result = result
-        self.reason = result.run.failure.code
+        self._failure = failure = result.run.failure
+        self.reason, self.http_status, self.retryable = failure.code, failure.http_status, failure.retryable
 
     def __str__(self) -> str:
-        return f"{self.reason}: {self.result.run.failure.message}"
+        return f"{describe_failure(self._failure)}: {self._failure.message}"
 
 
 class NoWinner(RunControlError):

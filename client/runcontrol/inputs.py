@@ -36,10 +36,12 @@ class RunOptions(TypedDict, total=False):
     files: Iterable[ledger.File | os.PathLike[str]] | None
     data: Any
     state: Mapping[str, Any] | None
+    settings: Mapping[str, Any] | None
     resume: Iterable[ledger.ResumeEntry] | None
     tools: Iterable[ledger.ClientTool] | None
     message_id: str | None
 
+    streaming: Literal["tokens", "messages"] | None
     on_busy: Literal["reject", "enqueue", "cancel", "rewind"] | None
     replace_run_id: str | None
     expected_head_run_id: str | None
@@ -94,7 +96,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         if get(name) == 0:  # On the wire, zero would mean the server's default.
             raise ValueError(f"{name} must be more than 0")
 
-    data, state, grace = get("data"), get("state"), get("disconnect_grace")
+    data, state, settings, grace = get("data"), get("state"), get("settings"), get("disconnect_grace")
     if grace is None and reconnect:
         grace = min(reconnect, _LONGEST_GRACE)
     content = ledger.Input(
@@ -104,6 +106,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         tools=get("tools"),
         data_json="" if data is None else to_json(data),
         state_json="" if state is None else to_json(dict(state)),
+        settings_json="" if settings is None else to_json(dict(settings)),
         message_id=get("message_id") or "",
     )
     request = api.StartRunRequest(
@@ -114,6 +117,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         labels=get("labels"),
         # With no input at all, `replace_run_id` regenerates.
         input=content if content.ListFields() or not get("replace_run_id") else None,
+        streaming=enum_name("streaming", get("streaming"), api.Streaming.keys(), "STREAMING_"),
         on_busy=enum_name("on_busy", get("on_busy"), api.OnBusy.keys(), "ON_BUSY_"),
         on_disconnect=enum_name(
             "on_disconnect", get("on_disconnect"), api.OnDisconnect.keys(), "ON_DISCONNECT_"
@@ -168,9 +172,10 @@ def approve(
     return answer(interrupt, {"approved": True, **edit})
 
 
-def deny(interrupt: ledger.Interrupt | str) -> ledger.ResumeEntry:
-    """Refuses a tool call. The agent is told, and goes on."""
-    return answer(interrupt, {"approved": False})
+def deny(interrupt: ledger.Interrupt | str, reason: str = "") -> ledger.ResumeEntry:
+    """Refuses a tool call. The agent is told, with the `reason` if one is given, and goes on."""
+    why = {"reason": reason} if reason else {}
+    return answer(interrupt, {"approved": False, **why})
 
 
 def decline(interrupt: ledger.Interrupt | str) -> ledger.ResumeEntry:

@@ -18,6 +18,13 @@ def status_of(run: ledger.Run) -> Status:
     return cast(Status, ledger.RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower())
 
 
+def describe_failure(failure: ledger.Failure) -> str:
+    """The code and, for a provider's error, whether a retry can help. The message has the HTTP status."""
+    if failure.code != "PROVIDER_ERROR":
+        return failure.code
+    return f"{failure.code}, a retry {'may' if failure.retryable else 'will not'} help"
+
+
 @dataclass
 class _Text:
     reasoning: bool
@@ -52,7 +59,7 @@ class Result:
 
     @property
     def text(self) -> str:
-        """The agent's messages, with a blank line between them."""
+        """The agent's messages, with a blank line between them. One that it withdrew is left out."""
         return self._join(reasoning=False)
 
     @property
@@ -79,6 +86,7 @@ class Result:
                         text = texts[delta.message_id] = _Text(delta.reasoning)
                     text.parts.append(delta.text)
                 case "message_ended" if event.message_ended.HasField("text"):
+                    # The text replaces the message's deltas. For a withdrawn message it is empty.
                     ended = event.message_ended
                     texts.setdefault(ended.message_id, _Text(False)).parts = [ended.text]
                 case "tool_call":

@@ -7,7 +7,7 @@ import pytest
 
 from runcontrol_server.testing import Server
 from tests.agui.fronts import Page, body, events_of
-from tests.harness import ROOT, Api, require
+from tests.harness import AGENTS, ROOT, Api, require
 
 HERE = Path(__file__).parent
 
@@ -17,6 +17,8 @@ def server():
     with Server(
         f"main={HERE}/agents.py:agent",
         f"{HERE}/agents.py:toolless",
+        f"drafting={AGENTS}/drafting.py:agent",
+        f"{AGENTS}/drafting.py:careful",
         *("--http", "127.0.0.1:0", "--heartbeat", "0.2"),
         *("--allow-host", "Agents.test", "--allow-origin", "https://App.test:443/"),
         env={"PYTHONPATH": str(ROOT)},

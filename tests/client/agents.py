@@ -3,6 +3,8 @@
 import asyncio
 from pathlib import Path
 
+from runcontrol_server.agent import ProviderError
+
 
 async def echo(run):
     """Says its input back."""
@@ -58,6 +60,19 @@ async def guarded(run):
     run.end_message("final")
 
 
+async def hesitant(run):
+    """Withdraws a draft, and tells how it was asked to run."""
+    run.say("draft")
+    run.withdraw_message()
+    run.say("answer")
+    return {"tokens": run.streams_tokens, "settings": run.input.settings}
+
+
+async def refused(run):
+    """Fails as if its provider had answered with the status in its input."""
+    raise ProviderError(int(run.input.text))
+
+
 async def wordy(run):
     """Says more than one response can hold."""
     for letter in "abc":
@@ -73,7 +88,7 @@ async def payer(run):
             use.result = "ok"
         run.say(f"paid {answer.call.args['amount']}")
     else:
-        run.say("not paid")
+        run.say(f"not paid: {answer.denial_reason}" if answer.denial_reason else "not paid")
 
 
 async def asker(run):

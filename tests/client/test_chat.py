@@ -54,7 +54,9 @@ def terminal(server, request):
 
 @pytest.fixture
 def said(control, session):
-    return lambda: [each.text for each in control.list_messages(session) if each.role == pb.ROLE_USER]
+    return lambda: [
+        message.text for message in control.list_messages(session) if message.role == pb.ROLE_USER
+    ]
 
 
 def test_ctrl_c_stops_the_run_and_the_chat_goes_on(terminal, gate, session, said):
@@ -96,7 +98,9 @@ def test_approvals_are_asked_for(terminal, control, session):
     chat.type("\n", "Run it?")
     chat.type("y\n", "paid 5", "> ")
     chat.type("go\ny\n", "Run it?")  # An answer typed ahead of the question does not count.
-    chat.type("n\n", "not paid", "> ")
+    chat.type("n\n", "not paid\r", "> ")
+    chat.type("go\n", "Run it?")
+    chat.type("No, ask Finance\n", "not paid: ask Finance", "> ")
     chat.type("go\n", "Run it?")
     chat.type("e\n", "JSON: ")
     chat.type('{"amount": 8}\n', "paid 8", "> ")

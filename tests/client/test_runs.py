@@ -47,10 +47,12 @@ def test_execute_fetches_what_did_not_fit_its_response(client):
     assert client.execute("go", agent="wordy").text == "\n\n".join(letter * 2_000_000 for letter in "abc")
 
 
-@pytest.mark.parametrize(("method", "text"), [("run", "partial"), ("execute", "")])
-def test_a_failed_run_raises_with_its_partial_result(client, method, text):
+@pytest.mark.parametrize(
+    ("method", "streaming", "text"), [("run", "tokens", "partial"), ("run", None, ""), ("execute", None, "")]
+)
+def test_a_failed_run_raises_with_its_partial_result(client, method, streaming, text):
     with pytest.raises(errors.RunFailed) as caught:
-        getattr(client, method)("go", agent="broken")
+        getattr(client, method)("go", agent="broken", streaming=streaming)
     assert (caught.value.reason, caught.value.result.text) == ("AGENT_ERROR", text)
 
 

@@ -12,7 +12,7 @@ SERVE = [f"{AGENTS / 'scripted.py'}:agent", f"{ROOT / 'examples' / 'plain.py'}:e
 
 @pytest.fixture(scope="package")
 def server():
-    with Server(*SERVE) as server:
+    with Server(*SERVE, f"drafting={AGENTS / 'drafting.py'}:agent", env={"PYTHONPATH": str(ROOT)}) as server:
         yield server
         assert not re.search("A call failed|Exception in ASGI", server.log), server.log
 

@@ -227,17 +227,35 @@ def test_approvals_are_edited_approved_and_denied(console, api, session, tmp_pat
     console.open(session)
     form = console.page.get_by_role("region", name="Waiting for input")
     first, second = form.get_by_role("group").first, form.get_by_role("group").last
-    first.get_by_role("textbox").fill('{"line": 3}')
+    first.get_by_label("Arguments").fill('{"line": 3}')
     console.button("Approve", first).click()
+    second.get_by_label("Reason").fill('not "now"')
     console.button("Deny", second).click()
     expect(form.get_by_role("alert")).to_contain_text("cannot take this payload")
-    first.get_by_role("textbox").fill('{"line": "edited"}')
+    first.get_by_label("Arguments").fill('{"line": "edited"}')
     console.button("Approve", first).click()
     expect(console.page.locator(".tool .badge")).to_have_text(
         ["proposed", "proposed", "not run", "succeeded"]
     )
     expect(form).to_be_hidden()
     assert (approved.read_text(), denied.exists()) == ("edited\n", False)
+    results = [message.tool_result.result_json for message in api.messages(session)]
+    assert any(r"not \"now\"" in result for result in results)
+
+
+def test_a_withdrawn_message_disappears_and_a_providers_error_is_explained(
+    console, server, session, tmp_path
+):
+    steps = ["say", "a draft"], ["wait_for", str(tmp_path / "go")], ["withdraw"], ["refused", 401]
+    stream = Api(server.address, "drafting").start(session, script(*steps))
+    stream.until("text_delta")
+    console.open(session)
+    expect(console.page.locator(".item.assistant")).to_contain_text("a draft")
+    (tmp_path / "go").touch()
+    expect(console.page.locator(".note .problem")).to_contain_text(
+        re.compile("retry will not help.*HTTP 401")
+    )
+    expect(console.page.locator(".item.assistant")).to_have_count(0)
 
 
 def test_questions_are_answered_and_a_secret_is_never_shown(console, api, session):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from runcontrol.result import status_of
+from runcontrol.result import describe_failure, status_of
 from runcontrol.v1 import ledger_pb2 as ledger
 
 _SHORT = 200
@@ -34,7 +34,7 @@ def status(run: ledger.Run) -> str:
 def ending(run: ledger.Run) -> str:
     """The status, with its cause."""
     if run.HasField("failure"):
-        return f"{status(run)}: {run.failure.message} ({run.failure.code})"
+        return f"{status(run)}: {run.failure.message} ({describe_failure(run.failure)})"
     if not run.HasField("stop"):
         return status(run)
     stop = run.stop

@@ -9,12 +9,18 @@ class EventPrinter:
         self._inputs = inputs
         self._endings = endings
         self._speaking: str | None = None
+        # The ids of the current run's messages that have been printed.
+        self._shown: set[str] = set()
         self._at_line_start = True
 
     def print(self, run_id: str, event: ledger.Event) -> None:
         match event.WhichOneof("kind"):
             case "text_delta" if not event.text_delta.reasoning:
                 self._speak(event.text_delta.message_id, event.text_delta.text)
+            case "message_ended" if event.message_ended.withdrawn:
+                if event.message_ended.message_id in self._shown:
+                    last = event.message_ended.message_id == self._speaking
+                    self._note(f"The agent withdrew {'that' if last else 'an earlier'} message.")
             case "message_ended" if event.message_ended.HasField("text"):
                 ended = event.message_ended
                 if ended.message_id == self._speaking:
@@ -37,6 +43,7 @@ class EventPrinter:
                     self._note(f"Run {run_id} is queued.")
             case "run_ended":
                 self.end_line()
+                self._shown.clear()
                 if event.run_ended.output_json:
                     terminal.say(event.run_ended.output_json)
                 if self._endings:
@@ -59,6 +66,7 @@ class EventPrinter:
         if message_id != self._speaking:
             self.end_line()
             self._speaking = message_id
+            self._shown.add(message_id)
         if text:
             terminal.write(text)
             self._at_line_start = text.endswith("\n")

@@ -13,6 +13,7 @@ from runcontrol.cli.parameters import Decorator
 from runcontrol.client import Client
 from runcontrol.result import Status
 from runcontrol.v1 import ledger_pb2 as ledger
+from runcontrol.v1 import run_control_pb2 as api
 
 T = TypeVar("T")
 
@@ -186,5 +187,14 @@ def agents(client: Client, as_json: bool) -> None:
     if as_json:
         _emit_all(hosted)
     else:
-        rows = ([agent.name, agent.framework, describe.short(agent.description, 80)] for agent in hosted)
-        terminal.table(["AGENT", "FRAMEWORK", "DESCRIPTION"], rows)
+        terminal.table(["AGENT", "FRAMEWORK", "STREAMING", "DESCRIPTION"], map(_agent_row, hosted))
+
+
+def _agent_row(agent: api.Agent) -> list[str]:
+    streaming = describe.word(api.Streaming.Name(agent.default_streaming), "STREAMING_")
+    return [
+        agent.name,
+        agent.framework,
+        streaming if agent.default_streaming else "",
+        describe.short(agent.description, 80),
+    ]

@@ -1,6 +1,7 @@
 """Asks the person at the terminal to answer an interrupt."""
 
 import getpass
+import re
 import sys
 import termios
 
@@ -24,11 +25,12 @@ def ask(interrupt: ledger.Interrupt) -> ledger.ResumeEntry:
 
 
 def _approval(interrupt: ledger.Interrupt) -> ledger.ResumeEntry:
-    match input("Run it? [y]es, [n]o, [e]dit the arguments, [d]ecline: ").strip().lower():
+    typed = input("Run it? [y]es, [n]o [REASON], [e]dit the arguments, [d]ecline: ").strip()
+    if denial := re.fullmatch(r"no?(?:[\s,:]+(.*))?", typed, re.IGNORECASE):
+        return deny(interrupt, denial[1] or "")
+    match typed.lower():
         case "y" | "yes":
             return approve(interrupt)
-        case "n" | "no":
-            return deny(interrupt)
         case "e" | "edit":
             return approve(interrupt, parse_object(input("Arguments as JSON: ")))
         case "d" | "decline":

@@ -45,6 +45,14 @@ session_options = stack(
 )
 
 run_options = stack(
+    click.option(
+        "--settings", type=parse_object, metavar="JSON", help="Settings for the run, such as a model's name."
+    ),
+    click.option(
+        "--streaming",
+        type=click.Choice(["tokens", "messages"]),
+        help="Show text as it is written, or once the agent has checked it.  [default: the agent's]",
+    ),
     label_option("A label for the run."),
     click.option("--timeout", **SECONDS, help="Stop the run after this long."),
     click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop it after this many tokens."),
@@ -173,6 +181,7 @@ def run(client: Client, text: tuple[str, ...], **options: Any) -> None:
 @click.argument("session_id", metavar="SESSION")
 @click.option("--approve", multiple=True, metavar="ID", help="Let this interrupt's tool call run.")
 @click.option("--deny", multiple=True, metavar="ID", help="Refuse it, and let the agent go on.")
+@click.option("--reason", default="", metavar="TEXT", help="With --deny: why, which the model is told.")
 @click.option(
     "--edit", multiple=True, type=(str, parse_object), metavar="ID JSON", help="Approve with other arguments."
 )
@@ -187,6 +196,7 @@ def resume(
     session_id: str,
     approve: tuple[str, ...],
     deny: tuple[str, ...],
+    reason: str,
     edit: tuple[tuple[str, dict[str, Any]], ...],
     answer: tuple[tuple[str, Any], ...],
     decline: tuple[str, ...],
@@ -196,9 +206,11 @@ def resume(
 
     With no answers, it asks at the terminal, or else lists the interrupts.
     """
+    if reason and not deny:
+        raise click.UsageError("--reason goes with --deny")
     answers = [
         *map(inputs.approve, approve),
-        *map(inputs.deny, deny),
+        *(inputs.deny(interrupt_id, reason) for interrupt_id in deny),
         *(inputs.approve(interrupt_id, args) for interrupt_id, args in edit),
         *(inputs.answer(interrupt_id, value) for interrupt_id, value in answer),
         *map(inputs.decline, decline),

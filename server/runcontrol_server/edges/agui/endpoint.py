@@ -1,6 +1,7 @@
 """POST /agui/{agent}."""
 
 import asyncio
+from collections.abc import Container
 from typing import Final
 
 from ag_ui import core as ag
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.agui import events, request
+from runcontrol_server.edges.agui import events, forwarded, request
 from runcontrol_server.edges.agui.exchange import Exchange
 from runcontrol_server.edges.agui.thread import Thread
 from runcontrol_server.edges.common.errors import refusal
@@ -51,8 +52,9 @@ class _EventStream:
 
 
 class AgUiEndpoint:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, user_settings: Container[str]) -> None:
         self._service = service
+        self._user_settings = user_settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -73,7 +75,9 @@ class AgUiEndpoint:
             if not (agent := next((hosted for hosted in agents if hosted.name == name), None)):
                 raise Refused("AGENT_NOT_FOUND", f"There is no agent {name!r}")
             input = request.parse(body)
-            await Exchange(Thread(self._service, caller, input.thread_id), agent, input, stream.send).run()
+            props = forwarded.read(input, caller, self._user_settings)
+            thread = Thread(self._service, caller, input.thread_id)
+            await Exchange(thread, agent, input, props, stream.send).run()
         except Exception as error:
             refused = refusal(error)
             if not stream.is_open and not _is_about_the_thread(refused):

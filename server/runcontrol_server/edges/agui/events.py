@@ -21,6 +21,7 @@ class Translator:
         self.ended = pb.Run()
         # Whether the events leave the client with wrong messages, which only a snapshot can correct.
         self.needs_snapshot = False
+        self.withdrawn_reasoning: list[str] = []
         self._run_id = run_id
         self._state = state
         self._calls = calls
@@ -82,9 +83,16 @@ class Translator:
         id = ended.message_id
         reasoning, pieces = self._open_messages.pop(id)
         self.needs_snapshot |= ended.HasField("text") and ended.text != "".join(pieces)
-        if reasoning:
-            return [ag.ReasoningMessageEndEvent(message_id=id), ag.ReasoningEndEvent(message_id=id)]
-        return [ag.TextMessageEndEvent(message_id=id)]
+        events: list[ag.Event] = (
+            [ag.ReasoningMessageEndEvent(message_id=id), ag.ReasoningEndEvent(message_id=id)]
+            if reasoning
+            else [ag.TextMessageEndEvent(message_id=id)]
+        )
+        # AG-UI has no event that removes a message. The closing snapshot does, and this tells of it sooner.
+        if ended.withdrawn:
+            self.withdrawn_reasoning += [id] if reasoning else []
+            events.append(ag.CustomEvent(name="runcontrol.withdrawn", value={"messageId": id}))
+        return events
 
     def _call(self, call: pb.ToolCall) -> list[ag.Event]:
         id = call.tool_call_id
@@ -147,7 +155,7 @@ def finished(input: ag.RunAgentInput, runs: Sequence[pb.Run], waiting: Sequence[
     tokens = ag.TokenUsage(input_tokens=read, output_tokens=written, total_tokens=read + written)
     usage = [tokens] if read or written else None
     if run.status == pb.RUN_STATUS_FAILED and not waiting:
-        return ag.RunErrorEvent(code=run.failure.code, message=run.failure.message, usage=usage)
+        return _failed(run.failure, usage)
     event = ag.RunFinishedEvent(thread_id=input.thread_id, run_id=input.run_id, usage=usage)
     if interrupts := [_interrupt(interrupt) for interrupt in waiting if interrupt.reason != CLIENT_TOOL]:
         event.outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
@@ -159,6 +167,18 @@ def finished(input: ag.RunAgentInput, runs: Sequence[pb.Run], waiting: Sequence[
         pending = [interrupt.tool_call.tool_call_id for interrupt in waiting]
         event.outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
         event.result = jsontext.loads(run.output_json)
+    return event
+
+
+def _failed(failure: pb.Failure, usage: list[ag.TokenUsage] | None) -> ag.Event:
+    event = ag.RunErrorEvent(code=failure.code, message=failure.message, usage=usage)
+    if failure.code == "PROVIDER_ERROR":
+        details = {
+            "reason": failure.reason,
+            "httpStatus": failure.http_status,
+            "retryable": failure.retryable,
+        }
+        event.metadata = {"runcontrol": details}
     return event
 
 

@@ -17,7 +17,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.reports import CLIENT_TOOL
-from runcontrol_server.edges.agui import events, request, state
+from runcontrol_server.edges.agui import events, forwarded, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
 from runcontrol_server.edges.agui.thread import Thread
 from runcontrol_server.edges.agui.transcript import ClientTranscript, Comparison
@@ -34,7 +34,14 @@ def _resume_id(entries: list[pb.ResumeEntry]) -> str:
 
 
 class Exchange:
-    def __init__(self, thread: Thread, agent: api.Agent, input: ag.RunAgentInput, send: Send) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        agent: api.Agent,
+        input: ag.RunAgentInput,
+        props: forwarded.Forwarded,
+        send: Send,
+    ) -> None:
         self._thread = thread
         self._agent = agent
         self._input = input
@@ -43,10 +50,13 @@ class Exchange:
         self._state = state.SharedState()
         self._comparison = Comparison()
         self._state_json: str | None = None
+        self._props = props
+        self._settings_warnings = [warning("SETTING_IGNORED", message) for message in props.warnings]
         # Events that are held back until the next run is accepted.
         self._opening: list[ag.Event] = []
         self._runs: list[pb.Run] = []
         self._needs_snapshot = False
+        self._withdrawn_reasoning: list[str] = []
 
     async def run(self) -> None:
         """Raises `Refused`, before or after it has sent events."""
@@ -69,7 +79,9 @@ class Exchange:
         elif run_id := input.run_id if comparison.repeated == input.run_id else thread.session.active_run_id:
             await self._replay(run_id, thread.watch(run_id))
         else:
-            await self._send([events.started(input, ""), *await self._closing_events()])
+            await self._send(
+                [events.started(input, ""), *self._settings_warnings, *await self._closing_events()]
+            )
 
     async def _compare(self) -> None:
         await self._thread.load()
@@ -100,7 +112,7 @@ class Exchange:
                     return False
                 if earlier.rewound or unsent or answers:
                     raise resume.not_open(entries[0].interrupt_id, once_open=True)
-                await self._resume_again(earlier.run_id, entries)
+                await self._resume_again(earlier, entries)
                 return True
             except Refused as error:
                 if error.reason == "RUN_ID_REUSED":
@@ -113,16 +125,30 @@ class Exchange:
         return False
 
     async def _resume(self, entries: list[pb.ResumeEntry], results: list[pb.ResumeEntry]) -> None:
-        await self._start(
-            api.StartRunRequest(run_id=_resume_id(entries), input=pb.Input(resume=[*entries, *results]))
+        settings_json = await self._unless_inherited(
+            self._props.settings_json, self._thread.session.head_run_id
         )
+        input = pb.Input(resume=[*entries, *results], settings_json=settings_json)
+        await self._start(api.StartRunRequest(run_id=_resume_id(entries), input=input))
 
-    async def _resume_again(self, run_id: str, entries: list[pb.ResumeEntry]) -> None:
+    async def _unless_inherited(self, settings_json: str, resumed_run_id: str) -> str:
+        """A resume leaves out settings that it would inherit anyway.
+
+        RunAccepted does not say whether they were given, and a repeat has to rebuild the very same input.
+        """
+        if settings_json and resumed_run_id:
+            inherited = (await self._thread.accepted(resumed_run_id)).settings_json
+            return "" if settings_json == inherited else settings_json
+        return settings_json
+
+    async def _resume_again(self, earlier: pb.Run, entries: list[pb.ResumeEntry]) -> None:
         """Joins the run if the answers are the same. The rest of its input depended on when it was sent."""
+        run_id = earlier.run_id
         accepted, named = await self._thread.accepted(run_id), {entry.interrupt_id for entry in entries}
         input = pb.Input(
             resume=[*entries, *(entry for entry in accepted.resume if entry.interrupt_id not in named)],
             state_json=accepted.state_json,
+            settings_json=await self._unless_inherited(accepted.settings_json, earlier.previous_run_id),
             tools=accepted.tools,
         )
         await self._replay(run_id, self._thread.start(api.StartRunRequest(run_id=run_id, input=input)))
@@ -131,7 +157,10 @@ class Exchange:
         """Runs the first unsent message."""
         thread, message, run_id = self._thread, self._comparison.unsent[0], self._input.run_id
         input = pb.Input(
-            message_id=message.id, text=request.text_of(message), files=await thread.files(message)
+            message_id=message.id,
+            text=request.text_of(message),
+            files=await thread.files(message),
+            settings_json=self._props.settings_json,
         )
         if not all(map(request.is_readable, request.media_of(message))):
             self._opening.append(warning("PART_SKIPPED", "Files at a URL or a model provider are not read"))
@@ -139,7 +168,7 @@ class Exchange:
             await thread.load()
         if same_id := await thread.run(run_id):
             # A late copy of a request must not undo the edit or rewind that came after it.
-            if same_id.rewound and not request.wants_regeneration(self._input):
+            if same_id.rewound and not forwarded.wants_regeneration(self._input):
                 accepted = await thread.accepted(run_id)
                 if (accepted.message_id, accepted.text) == (input.message_id, input.text):
                     raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} has been rewound since")
@@ -158,7 +187,7 @@ class Exchange:
     async def _start(self, asked: api.StartRunRequest) -> None:
         if self._state_json is None:
             self._state_json = await self._prepare()
-        asked.agent = self._agent.name
+        asked.agent, asked.streaming = self._agent.name, self._props.streaming
         asked.input.state_json = "" if self._runs else self._state_json
         if self._agent.client_tools:
             asked.input.tools.extend(map(request.client_tool, self._input.tools or []))
@@ -177,6 +206,7 @@ class Exchange:
         if not comparison.replaced:
             opening.append(self._state.snapshot(thread.state | values))
         opening += [warning("STATE_IGNORED", message) for message in warnings]
+        opening += self._settings_warnings
         if self._input.tools and not self._agent.client_tools:
             opening.append(warning("TOOLS_IGNORED", "This agent does not take front-end tools"))
         if thread.is_new and self._transcript.has_foreign_turns:
@@ -208,6 +238,7 @@ class Exchange:
                 del start[:], opening[:]
         self._runs.append(translator.ended)
         self._needs_snapshot |= translator.needs_snapshot
+        self._withdrawn_reasoning += translator.withdrawn_reasoning
 
     async def _replay(self, run_id: str, responses: AsyncGenerator[bytes, None]) -> None:
         """Takes the client back to the run's start, since it may hold a part of the run, and streams it."""
@@ -236,7 +267,8 @@ class Exchange:
         """Snapshots of the thread as it is now, and the event that ends the stream."""
         transcript, thread = self._transcript, self._thread
         entries = transcript.entries(await thread.conversation())
-        closing = await transcript.restate(entries, self._comparison.unsent, afresh=self._needs_snapshot)
+        closing = transcript.make_removable(self._withdrawn_reasoning)
+        closing += await transcript.restate(entries, self._comparison.unsent, afresh=self._needs_snapshot)
         if thread.exists:
             closing.append(self._state.snapshot(thread.state))
         if self._comparison.unsent:

@@ -53,11 +53,6 @@ def _lists(value: Any, *names: str) -> list[Any]:
     return [item for member in members if isinstance(member, list) for item in member]
 
 
-def wants_regeneration(input: ag.RunAgentInput) -> bool:
-    ours = input.forwarded_props.get("runcontrol") if isinstance(input.forwarded_props, dict) else None
-    return isinstance(ours, dict) and ours.get("regenerate") is True
-
-
 def text_of(message: ag.Message) -> str:
     content = message.content
     if not isinstance(content, list):

@@ -10,7 +10,7 @@ from ag_ui import core as ag
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import invalid
-from runcontrol_server.edges.agui import request
+from runcontrol_server.edges.agui import forwarded, request
 from runcontrol_server.edges.agui.messages import MessageIds, render, with_files
 from runcontrol_server.edges.agui.request import text_of
 from runcontrol_server.edges.agui.thread import Thread
@@ -105,7 +105,7 @@ class ClientTranscript:
     async def _continues(self, head: pb.Run, answer_ids: set[str]) -> Comparison | None:
         """The usual case, in a fixed number of reads: the client holds the conversation, and adds to it."""
         newest = await self._thread.newest_message()
-        if newest is None or request.wants_regeneration(self._input):
+        if newest is None or forwarded.wants_regeneration(self._input):
             return None
         last = render(newest, MessageIds())[-1]
         if not self._holds(last):
@@ -168,7 +168,7 @@ class ClientTranscript:
                 # Trying a run again loses nothing if it ended before it had said or called anything.
                 cut_off = head is not None and head.status in _CUT_OFF and head.run_id == known.source.run_id
                 retried = cut_off and known is entries[-1] and known.source.run_id != self._input.run_id
-                if request.wants_regeneration(self._input) or retried:
+                if forwarded.wants_regeneration(self._input) or retried:
                     return message
         return None
 
@@ -252,6 +252,14 @@ class ClientTranscript:
             events.insert(0, ag.MessagesSnapshotEvent(messages=messages[:cut]))
         self.held = messages
         return events
+
+    def make_removable(self, reasoning_ids: list[str]) -> list[ag.Event]:
+        """Turns reasoning into empty messages of another role, which the next snapshot can take away.
+
+        A client keeps all its reasoning when it gets a snapshot that has none.
+        """
+        blanks = [ag.AssistantMessage(id=id, content="") for id in reasoning_ids]
+        return [ag.MessagesSnapshotEvent(messages=[*self.held, *blanks])] if blanks else []
 
     async def _with_files(self, entries: list[ConversationEntry]) -> list[ag.Message]:
         """The newest files go inline. The rest are handles, since the client sends all of it back."""

@@ -26,10 +26,13 @@ from runcontrol_server.system.tasks import spawn
 
 
 def _application(
-    service: Service, authenticator: Authenticator, health: Route, hosts: list[str], origins: tuple[str, ...]
+    service: Service, authenticator: Authenticator, health: Route, hosts: list[str], settings: Settings
 ) -> ASGIApp:
-    private = Mount("", routes=routes(service), middleware=[Middleware(Authenticate, authenticator)])
+    private = Mount(
+        "", routes=routes(service, settings), middleware=[Middleware(Authenticate, authenticator)]
+    )
     app = Starlette(routes=[health, *public_routes(), private], max_body_size=limits.HTTP_REQUEST)
+    origins = settings.allow_origin
     shared = CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=("*",), allow_private_network=True)
     return RequestChecks(shared, hosts, origins)
 
@@ -48,9 +51,7 @@ class HttpEdge:
         self.healthy = True
         hosts = [address.host, *settings.allow_host]
         config = uvicorn.Config(
-            _application(
-                service, authenticator, Route("/healthz", self._health), hosts, settings.allow_origin
-            ),
+            _application(service, authenticator, Route("/healthz", self._health), hosts, settings),
             http=CertifiedProtocol,
             ws="none",
             lifespan="off",

@@ -2,6 +2,7 @@
 
 from starlette.routing import BaseRoute, Route
 
+from runcontrol_server.contract.settings import Settings
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui.endpoint import AgUiEndpoint
 from runcontrol_server.edges.connect.endpoint import connect_route
@@ -16,6 +17,7 @@ def public_routes() -> list[BaseRoute]:
     return console_routes()
 
 
-def routes(service: Service) -> list[BaseRoute]:
+def routes(service: Service, settings: Settings) -> list[BaseRoute]:
     """Served to authenticated callers. `caller_of(scope)` gives the caller."""
-    return [Route("/agui/{agent}", AgUiEndpoint(service), methods=["POST"]), connect_route(service)]
+    agui = AgUiEndpoint(service, settings.user_setting)
+    return [Route("/agui/{agent}", agui, methods=["POST"]), connect_route(service)]

@@ -97,7 +97,7 @@ async function edit(model, runId) {
     acceptedOf(run),
     preview(model, { beforeRunId: run.runId }),
   ]);
-  const { text, dataJson, stateJson, tools, files = [] } = accepted;
+  const { text, dataJson, stateJson, settingsJson, tools, files = [] } = accepted;
   const message = h("textarea", { rows: 5, value: text ?? "" });
   const data = dataJson && h("textarea.code", { rows: 5, value: dataJson });
   const request = { sessionId, runId: newId(), replaceRunId: run.runId, labels: run.labels, expectedHeadRunId };
@@ -111,7 +111,8 @@ async function edit(model, runId) {
       body,
     ],
     async submit() {
-      const input = { text: message.value, dataJson: data && checked("Data", data.value), stateJson, tools };
+      const edited = { text: message.value, dataJson: data && checked("Data", data.value) };
+      const input = { ...edited, stateJson, settingsJson, tools };
       // To the server, no input at all means "the same again".
       if (!input.text && !data && !files.length) throw new Error("The message is empty");
       const again = async (blob) => fileMessage(blob.name, blob.mediaType, await readBlob(sessionId, blob));

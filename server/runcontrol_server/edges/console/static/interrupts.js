@@ -16,9 +16,13 @@ function approval({ toolCall, responseSchemaJson = "{}" }) {
   const rows = Math.min(8, original.split("\n").length);
   const input = h("textarea.code", { value: original, rows, readOnly, spellcheck: false });
   const edits = () => (input.value === original ? "" : `,"editedArgs":${checked("Arguments", input.value)}`);
+  const reason = h("input", { placeholder: "Optional. The model is told" });
   return {
-    control: field(`Arguments of ${toolCall.name}`, input),
-    choices: { Approve: () => resolved(`{"approved":true${edits()}}`), Deny: () => resolved('{"approved":false}') },
+    control: [field(`Arguments of ${toolCall.name}`, input), field("Reason, if you deny it", reason)],
+    choices: {
+      Approve: () => resolved(`{"approved":true${edits()}}`),
+      Deny: () => resolved(JSON.stringify({ approved: false, reason: reason.value.trim() || undefined })),
+    },
   };
 }
 

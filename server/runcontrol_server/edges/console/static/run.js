@@ -23,12 +23,17 @@ function facts(run, row, status) {
   ];
 }
 
+function failureText({ code, message = "", retryable }) {
+  const retry = code === "PROVIDER_ERROR" ? `, a retry ${retryable ? "may" : "will not"} help` : "";
+  return `${code}${retry}: ${message}`;
+}
+
 function ending({ stop, failure, outputJson }) {
   const how = stop && [word(stop.cause), stop.requestedBy && `by ${stop.requestedBy}`].filter(Boolean).join(" ");
   return [
     outputJson && note("output", jsonBlock(outputJson)),
     stop && note("stop", [how, word(stop.method), stop.reason].filter(Boolean).join(" · ")),
-    failure && note("failure", h("span.problem", `${failure.code}: ${failure.message ?? ""}`)),
+    failure && note("failure", h("span.problem", failureText(failure))),
   ];
 }
 

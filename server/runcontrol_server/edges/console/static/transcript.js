@@ -41,6 +41,9 @@ export class Transcript {
       const message =
         this.#messages.get(messageId) ?? this.#open(messageId, reasoning ? "reasoning" : "assistant", author);
       message.pieces.push(text);
+    } else if (messageEnded?.withdrawn) {
+      const withdrawn = this.#messages.get(messageEnded.messageId);
+      this.items = this.items.filter((item) => item !== withdrawn);
     } else if (messageEnded) {
       const { messageId, text, incomplete } = messageEnded;
       const message = this.#messages.get(messageId) ?? this.#open(messageId, "assistant");
