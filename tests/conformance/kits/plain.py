@@ -1,10 +1,16 @@
-"""An agent loop written on the plain API."""
+"""An agent loop written on the plain API and OpenAI's own client."""
 
 import asyncio
-from contextlib import aclosing
+import base64
+import inspect
+import json
 
-from runcontrol_server.agent import current_run
-from tests.conformance import script, tools
+from openai import AsyncOpenAI
+from pydantic import TypeAdapter
+
+from runcontrol_server.agent import ToolCall, current_run
+from tests.conformance import tools
+from tests.providers import API_KEY, MODELS
 
 CAPABILITIES = {
     "reasoning",
@@ -17,90 +23,128 @@ CAPABILITIES = {
     "shared_state",
     "artifacts",
 }
+PROVIDERS = ["chat"]
 
-GUARDED = {
-    "type": "object",
-    "properties": {"path": {"type": "string"}, "line": {"type": "string"}},
-    "required": ["path", "line"],
-}
+completions = AsyncOpenAI(api_key=API_KEY).chat.completions
 
 
-async def remember(key, value):
+async def remember(key: str, value: str):
     current_run().state[key] = value
     return "remembered"
 
 
-async def recall(key):
+async def recall(key: str):
     return tools.found(current_run().state.get(key))
 
 
-async def save(name, text):
+async def save(name: str, text: str):
     current_run().artifacts.save(name, text.encode(), "text/plain")
     return "saved"
 
 
-async def load(name):
+async def load(name: str):
     data = await current_run().artifacts.load(name)
     return tools.found(data and data.decode())
 
 
-TOOLS = {it.__name__: it for it in [*tools.FREE, tools.guarded, remember, recall, save, load]}
+TOOLS = {tool.__name__: tool for tool in [*tools.FREE, tools.guarded, remember, recall, save, load]}
+PARAMETERS = {name: TypeAdapter(tool).json_schema() for name, tool in TOOLS.items()}
+OFFERED = [
+    {"type": "function", "function": {"name": name, "parameters": schema}}
+    for name, schema in PARAMETERS.items()
+]
+
+
+def user_message(text, images):
+    urls = [f"data:{media_type};base64,{base64.b64encode(data).decode()}" for media_type, data in images]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
+
+
+def assistant_message(text, calls):
+    made = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.args)},
+        }
+        for call in calls
+    ]
+    return {"role": "assistant", "content": text or None, **({"tool_calls": made} if made else {})}
+
+
+def tool_message(call_id, value):
+    content = value if isinstance(value, str) else json.dumps(value)
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
 async def opening(run):
     prompt = []
     for message in run.history:
         if message.role == "user":
-            prompt.append(script.user(message.text))
-            prompt += [script.file(it.media_type, await run.read_blob(it)) for it in message.files]
+            images = [(blob.media_type, await run.read_blob(blob)) for blob in message.files]
+            prompt.append(user_message(message.text, images))
         elif message.role == "assistant":
-            prompt += [script.assistant(message.text)] if message.text else []
-            prompt += [script.call(it.id, it.name, it.args) for it in message.tool_calls]
+            prompt.append(assistant_message(message.text, message.tool_calls))
         elif message.role == "tool":
-            prompt.append(script.result(message.tool_result.call_id, message.tool_result.value))
+            prompt.append(tool_message(message.tool_result.call_id, message.tool_result.value))
     if not run.answers:
-        prompt.append(script.user(run.input.text))
-        prompt += [script.file(it.media_type, it.data) for it in run.input.files]
+        prompt.append(
+            user_message(run.input.text, [(file.media_type, file.data) for file in run.input.files])
+        )
     return prompt
+
+
+async def ask_model(run, prompt, **options):
+    """Says the reply as it comes, and gives its text and its calls."""
+    stream = await completions.create(
+        model=MODELS["chat"], messages=prompt, stream=True, stream_options={"include_usage": True}, **options
+    )
+    text, calls = "", {}
+    async with stream:
+        async for chunk in stream:
+            if chunk.usage:
+                run.add_usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens, model=chunk.model)
+            for delta in (choice.delta for choice in chunk.choices):
+                run.say(getattr(delta, "reasoning_content", ""), reasoning=True)
+                run.say(delta.content or "")
+                text += delta.content or ""
+                for piece in delta.tool_calls or ():
+                    calls.setdefault(piece.index, []).append(piece)
+    return text, [joined(pieces, run.agent) for pieces in calls.values()]
+
+
+def joined(pieces, author):
+    args = json.loads("".join(piece.function.arguments or "" for piece in pieces))
+    return ToolCall(pieces[0].id, pieces[0].function.name, args, author)
 
 
 async def execute(run, call):
     function = TOOLS[call.name]
     async with run.tool(call.name, call.args, id=call.id) as use:
-        if asyncio.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(function):
             use.result = await function(**call.args)
         else:
             use.result = await asyncio.to_thread(function, **call.args)
-    return script.result(call.id, use.result)
+    return tool_message(call.id, use.result)
 
 
 async def agent(run):
     prompt = await opening(run)
-    prompt += [await execute(run, it.call) for it in run.answers if it.approved]
+    prompt += [await execute(run, answer.call) for answer in run.answers if answer.approved]
     while True:
-        text, calls = "", []
-        async with aclosing(script.play(prompt, TOOLS)) as pieces:
-            async for piece in pieces:
-                match piece:
-                    case script.Think():
-                        run.say(piece.text, reasoning=True)
-                    case script.Say():
-                        run.say(piece.text)
-                        text += piece.text
-                    case script.Call():
-                        calls.append(piece)
-                    case script.Usage():
-                        run.add_usage(*piece)
-                    case script.Output():
-                        run.set_output(piece.value)
-        prompt += [script.assistant(text)] if text else []
-        prompt += [script.call(*it) for it in calls]
-        gated = [it for it in calls if it.name == "guarded"]
-        prompt += await asyncio.gather(*(execute(run, it) for it in calls if it not in gated))
-        for it in gated:
-            run.request_approval(run.tool(it.name, it.args, id=it.id), parameters=GUARDED)
+        text, calls = await ask_model(run, prompt, tools=OFFERED)
+        prompt.append(assistant_message(text, calls))
+        gated = [call for call in calls if call.name == "guarded"]
+        prompt += await asyncio.gather(*(execute(run, call) for call in calls if call not in gated))
+        for call in gated:
+            run.request_approval(run.tool(call.name, call.args, id=call.id), parameters=PARAMETERS[call.name])
         if gated or not calls:
             return
 
 
-typed = agent
+async def typed(run):
+    schema = {"name": "verdict", "schema": tools.Verdict.model_json_schema()}
+    response_format = {"type": "json_schema", "json_schema": schema}
+    text, _ = await ask_model(run, await opening(run), response_format=response_format)
+    run.set_output(json.loads(text))

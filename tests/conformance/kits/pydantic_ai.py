@@ -1,13 +1,6 @@
 """A Pydantic AI agent."""
 
-import json
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from uuid import uuid4
-
-from pydantic_ai import Agent, BinaryContent, RequestUsage, RunContext, Tool
-from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai import Agent, RunContext, Tool
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.google import GoogleModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -16,7 +9,7 @@ from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.ui import StateDeps
 
-from tests.conformance import script, tools
+from tests.conformance import tools
 from tests.providers import API_KEY, MODELS
 
 CAPABILITIES = {
@@ -31,7 +24,7 @@ CAPABILITIES = {
     "state",
     "shared_state",
 }
-PROVIDERS = ["responses", "chat", "gemini"]
+PROVIDERS = ["responses", "anthropic", "chat", "gemini"]
 CLIENTS = {
     "anthropic": (AnthropicModel, AnthropicProvider),
     "chat": (OpenAIChatModel, OpenAIProvider),
@@ -66,65 +59,7 @@ def build(provider):
 
 
 agent = build("responses")
+on_anthropic = build("anthropic")
 on_chat = build("chat")
 on_gemini = build("gemini")
 typed = Agent(agent.model, output_type=tools.Verdict)
-
-
-# The suite uses nothing below. It is the model of the agents in tests/adapters/.
-
-
-def entries(messages):
-    for part in (part for message in messages for part in message.parts):
-        if part.part_kind == "user-prompt":
-            for it in [part.content] if isinstance(part.content, str) else part.content:
-                yield (
-                    script.file(it.media_type, it.data) if isinstance(it, BinaryContent) else script.user(it)
-                )
-        elif part.part_kind == "text":
-            yield script.assistant(part.content)
-        elif part.part_kind == "tool-call":
-            yield script.call(part.tool_call_id, part.tool_name, part.args_as_dict())
-        elif part.part_kind == "tool-return":
-            yield script.result(part.tool_call_id, part.model_response_str())
-
-
-@dataclass
-class Reply(StreamedResponse):
-    prompt: list
-    model_name = "scripted"
-    provider_name = provider_url = None
-    timestamp = datetime.now(UTC)
-
-    async def _get_event_iterator(self):
-        parts, parameters = self._parts_manager, self.model_request_parameters
-        async with aclosing(
-            script.play(self.prompt, [it.name for it in parameters.function_tools])
-        ) as pieces:
-            async for piece in pieces:
-                if isinstance(piece, script.Output):
-                    piece = script.Call(f"call_{uuid4().hex}", parameters.output_tools[0].name, piece.value)
-                match piece:
-                    case script.Think():
-                        for event in parts.handle_thinking_delta(vendor_part_id="think", content=piece.text):
-                            yield event
-                    case script.Say():
-                        for event in parts.handle_text_delta(vendor_part_id="say", content=piece.text):
-                            yield event
-                    case script.Usage(given, made):
-                        self._usage = RequestUsage(input_tokens=given, output_tokens=made)
-                    case script.Call(id, name, args):
-                        yield parts.handle_tool_call_part(
-                            vendor_part_id=id, tool_name=name, args=json.dumps(args), tool_call_id=id
-                        )
-
-
-class Scripted(Model):
-    model_name = system = "scripted"
-
-    async def request(self, *_):
-        raise NotImplementedError
-
-    @asynccontextmanager
-    async def request_stream(self, messages, settings, parameters, run_context=None):
-        yield Reply(parameters, list(entries(messages)))

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import pydantic_ai
 from pydantic_ai.agent import AbstractAgent
 
 from runcontrol_server.adapters.pydantic_ai import patches
+from runcontrol_server.adapters.pydantic_ai.guards import Guards
 from runcontrol_server.adapters.pydantic_ai.run import PydanticRun
 from runcontrol_server.adapters.pydantic_ai.state import Deps
 from runcontrol_server.agent import Agent, Run
@@ -33,20 +33,14 @@ def host(
 ) -> Agent:
     """`deps` gives each run's dependencies. Other options, such as `usage_limits`, go to `agent.run`."""
     patches.install()
+    patches.install_for_mcp()
     typed = Deps(type(None) if deps else agent.deps_type)
-    pausable = patches.pausable(agent)
-    # Any capability but the stock ones may be a guard.
-    screens_input = bool(
-        options.get("capabilities") or _capabilities(agent) - _capabilities(pydantic_ai.Agent())
-    )
+    pausable, guards = patches.pausable(agent), Guards(agent, options)
 
     async def run_agent(run: Run) -> None:
-        await PydanticRun(run, pausable, (deps or typed.build)(run), typed.dump).play(options, screens_input)
+        await PydanticRun(run, pausable, guards, (deps or typed.build)(run), typed.dump).play(options)
 
-    return Agent(run_agent, "pydantic-ai", agent.description or "", client_tools=True)
-
-
-def _capabilities(agent: AbstractAgent[Any, Any]) -> set[type]:
-    kinds: set[type] = set()
-    agent.root_capability.apply(lambda it: kinds.add(type(it)))
-    return kinds
+    description = agent.description or ""
+    return Agent(
+        run_agent, "pydantic-ai", description, client_tools=True, checks_replies=guards.check_replies
+    )

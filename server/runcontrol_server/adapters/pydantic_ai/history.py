@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_ai import (
-    BinaryContent,
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
@@ -17,13 +16,16 @@ from pydantic_ai import (
 )
 
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import Copies, Document, File, Input, Run
+from runcontrol_server.adapters.common.text import prompt_texts
+from runcontrol_server.adapters.pydantic_ai import files
+from runcontrol_server.adapters.pydantic_ai.prompts import drop_claudes_thinking
+from runcontrol_server.agent import Copies, Document, Input, Run, encodable, json_text
 
 _OUTCOMES: dict[str, Any] = {"succeeded": "success", "failed": "failed"}
 
 
 def _serialise(message: ModelMessage) -> str:
-    return ModelMessagesTypeAdapter.dump_json([message]).decode()
+    return ModelMessagesTypeAdapter.dump_json([encodable(message)]).decode()
 
 
 def _parse(text: str) -> ModelMessage:
@@ -31,14 +33,10 @@ def _parse(text: str) -> ModelMessage:
 
 
 def prompt_of(input: Input) -> str | list[UserContent]:
-    texts = input.texts
+    texts = prompt_texts(input.texts)
     if len(texts) < 2 and not input.files:
         return "".join(texts)
-    return [*texts, *map(_content, input.files)]
-
-
-def _content(file: File) -> UserContent:
-    return BinaryContent.narrow_type(BinaryContent(file.data, media_type=file.media_type))
+    return [*texts, *map(files.content_of, input.files)]
 
 
 class History:
@@ -47,6 +45,11 @@ class History:
         self._document = Document(run)
         self._repair = Repair.of(self._document)
         self._copies: Copies[str] = Copies(self._document.memo)
+        self._client_tools = [
+            json_text([tool.name, tool.description, tool.schema]) for tool in run.input.tools
+        ]
+        # The messages as this run last saved them.
+        self.saved: Sequence[ModelMessage] = []
 
     @property
     def is_empty(self) -> bool:
@@ -57,27 +60,33 @@ class History:
         # What a history processor dropped must not stay in memory.
         for text in parsed.keys() - set(texts):
             del parsed[text]
-        return [self._copies.load(text, _parse) for text in texts]
+        messages = [self._copies.load(text, _parse) for text in texts]
+        if self._client_tools != self._document.value.get("client_tools", []):
+            drop_claudes_thinking(messages)
+        return messages
 
     def save(self, messages: Sequence[ModelMessage]) -> None:
-        self._document.update(messages=[self._copies.dump(it, _serialise) for it in messages])
+        self.saved = list(messages)
+        texts = [self._copies.dump(message, _serialise) for message in messages]
+        self._document.update(messages=texts, client_tools=self._client_tools)
 
     async def repaired(self) -> list[ModelMessage]:
         """What comes before a new user message. It adds the results and text that the messages lack."""
         messages = self.load()
+        files.leave_out(await self._repair.refused_files(), messages)
         if results := [await self._result(call) for call in _open_calls(messages)]:
             # Parsing makes a file of a file's JSON, which a model would otherwise be given as text.
             messages.append(_parse(_serialise(ModelRequest(results))))
         last = messages[-1] if messages else None
         texts = self._repair.unfinished_texts(self._run.agent)
         # A response is saved a moment before its message ends, so a stop can leave it both ways.
-        saved = [it.content for it in _last_response(messages) if isinstance(it, TextPart)]
+        saved = [_last_text(messages)]
         if texts and not (texts == saved and (results or isinstance(last, ModelResponse))):
             messages.append(ModelResponse([TextPart(text) for text in texts]))
         return messages
 
     async def missed(self) -> list[ModelMessage]:
-        return [ModelRequest([UserPromptPart(prompt_of(it))]) for it in await self._repair.missed()]
+        return [ModelRequest([UserPromptPart(prompt_of(input))]) for input in await self._repair.missed()]
 
     async def _result(self, call: ToolCallPart) -> ToolReturnPart:
         result = await self._repair.stored_result(call.tool_call_id)
@@ -86,8 +95,8 @@ class History:
         return ToolReturnPart(call.tool_name, content, call.tool_call_id, outcome=outcome)
 
 
-def _last_response(messages: list[ModelMessage]) -> Sequence[Any]:
-    return next((it.parts for it in reversed(messages) if isinstance(it, ModelResponse)), [])
+def _last_text(messages: list[ModelMessage]) -> str | None:
+    return next((message.text for message in reversed(messages) if isinstance(message, ModelResponse)), None)
 
 
 def _open_calls(messages: list[ModelMessage]) -> list[ToolCallPart]:

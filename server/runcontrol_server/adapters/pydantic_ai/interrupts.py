@@ -13,41 +13,43 @@ from pydantic_ai import (
     ToolReturn,
 )
 
-from runcontrol_server.adapters.pydantic_ai.bridge import Bridge, jsonable
-from runcontrol_server.agent import DECLINED, Run
+from runcontrol_server.adapters.pydantic_ai.calls import Calls
+from runcontrol_server.adapters.pydantic_ai.values import jsonable
+from runcontrol_server.agent import Run, encodable
 
 
-def answered(run: Run, bridge: Bridge) -> DeferredToolResults:
+def answered(run: Run, calls: Calls) -> DeferredToolResults:
     results = DeferredToolResults()
-    for answer in run.answers:
+    for answer in encodable(run.answers):
         assert answer.call
-        id = answer.call.id
+        call_id, args = answer.call.id, answer.call.args
         if answer.context:
-            results.metadata[id] = answer.context
+            results.metadata[call_id] = answer.context
         if answer.reason != "tool_call":
-            results.calls[id] = ToolFailed(DECLINED) if answer.cancelled else ToolReturn(answer.payload)
+            result = ToolFailed(answer.refusal) if answer.refused else ToolReturn(answer.payload)
+            results.calls[call_id] = result
         elif answer.approved:
-            results.approvals[id] = ToolApproved(override_args=answer.call.args if answer.edited else None)
-            bridge.edits[id] = answer.call.args
+            results.approvals[call_id] = ToolApproved(override_args=args if answer.edited else None)
+            calls.approved_args[call_id] = args
         else:
-            results.approvals[id] = ToolDenied(DECLINED)
+            results.approvals[call_id] = ToolDenied(answer.refusal)
     return results
 
 
 def client_tools(run: Run) -> list[ExternalToolset[Any]]:
     tools = [
-        ToolDefinition(name=it.name, description=it.description, parameters_json_schema=it.schema)
-        for it in run.input.tools
+        ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.schema)
+        for tool in run.input.tools
     ]
     return [ExternalToolset(tools)] if tools else []
 
 
-def ask(run: Run, bridge: Bridge, requests: DeferredToolRequests) -> None:
+def ask(run: Run, calls: Calls, requests: DeferredToolRequests) -> None:
     for call in *requests.approvals, *requests.calls:
         use = run.tool(call.tool_name, call.args_as_dict(), id=call.tool_call_id)
         metadata = jsonable(requests.metadata.get(call.tool_call_id))
         if call in requests.approvals:
-            parameters = bridge.parameters.get(call.tool_name)
+            parameters = calls.parameters.get(call.tool_name)
             run.request_approval(use, parameters=parameters, context=metadata, metadata=metadata)
         else:
             run.request_client_tool(use, context=metadata)

@@ -2,36 +2,126 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_ai import Agent
+from pydantic_ai import Agent, CustomEvent
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 
 from runcontrol_server.adapters.common.patches import Patcher
-from runcontrol_server.adapters.pydantic_ai.bridge import Bridge, running_tool
-from runcontrol_server.agent import current_run
+from runcontrol_server.adapters.pydantic_ai import usage
+from runcontrol_server.adapters.pydantic_ai.calls import Calls, running_tool
+from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
+from runcontrol_server.adapters.pydantic_ai.values import jsonable
+from runcontrol_server.agent import current_run, shared
 
 _pydantic_ai = Patcher("pydantic-ai-slim", "2.85.0")
+_fastmcp = Patcher("fastmcp-slim", "4.2.12")
+
+Function = Callable[..., Any]
 
 
 @functools.cache
 def install() -> None:
-    """An agent that a tool delegates to inherits nothing from its caller, so `Agent.iter` adds the bridge."""
-    _pydantic_ai.replace("pydantic_ai:Agent.iter", "self, user_prompt, capabilities", _add_bridge)
+    replace = _pydantic_ai.replace
+    replace("pydantic_ai:Agent.iter", "self, user_prompt, capabilities", _admit_calls)
+    replace("pydantic_ai:RunContext.emit", "self, event", _forward_events)
+    replace("pydantic_ai._agent_graph:_record_billed_usage", "usage, billed", _count_response)
+    replace("pydantic_ai._agent_graph:_record_attempts_usage", "usage, attempts", _count_attempts)
+    replace("pydantic_ai.direct:_prepare_model", "model, instrument", _count_direct_calls)
+    # guards.py reads these.
+    _pydantic_ai.require("pydantic_ai.capabilities:Hooks._get", "self, key")
+    _pydantic_ai.require("pydantic_ai._fallback:FallbackPredicates", "exception_handlers, response_handlers")
+    if not hasattr(Agent(), "_output_validators"):
+        raise _pydantic_ai.misfit("an agent has no _output_validators")
 
 
-def _add_bridge(iterate: Callable[..., Any]) -> Callable[..., Any]:
-    def bridged(self: Agent[Any, Any], *arguments: Any, capabilities: Any = None, **options: Any) -> Any:
-        tool = running_tool.get()
-        if tool is not None and not any(isinstance(it, Bridge) for it in capabilities or ()):
+def install_for_mcp() -> None:
+    """The MCP client is optional and slow to import, so it is patched only once an agent has imported it."""
+    if "pydantic_ai.mcp" in sys.modules:
+        _patch_mcp()
+
+
+@functools.cache
+def _patch_mcp() -> None:
+    _fastmcp.replace("fastmcp.client.transports:StdioTransport.connect", "self", _share_server)
+
+
+def _in_run() -> bool:
+    """A task that is meant to last, such as an MCP connection, inherits `running_tool` but has no run."""
+    try:
+        current_run()
+    except LookupError:
+        return False
+    return running_tool.get() is not None
+
+
+def _admit_calls(iterate: Function) -> Function:
+    """An agent that another one runs inherits no capabilities from it."""
+
+    def patched(self: Agent[Any, Any], *arguments: Any, capabilities: Any = None, **options: Any) -> Any:
+        if _in_run() and not any(isinstance(capability, Calls) for capability in capabilities or ()):
             run = current_run()
-            author = self.name if self.name and self.name != run.agent else tool or "helper"
-            # Outside a tool it is a summariser or a guard, whose text is not for the user.
-            capabilities = [*(capabilities or ()), Bridge(run, author, silent=not tool)]
+            author = self.name if self.name and self.name != run.agent else running_tool.get() or "helper"
+            capabilities = [*(capabilities or ()), Calls(run, author), Sendable()]
+        install_for_mcp()
         return iterate(self, *arguments, capabilities=capabilities, **options)
 
-    return bridged
+    return patched
+
+
+def _forward_events(emit: Function) -> Function:
+    """A capability that listened for these events would make the model stream."""
+
+    async def patched(self: Any, event: Any) -> Any:
+        emitted = await emit(self, event)
+        if isinstance(emitted, CustomEvent) and emitted.ui and _in_run():
+            current_run().emit(emitted.name, jsonable(emitted.to_payload()))
+        return emitted
+
+    return patched
+
+
+def _count_response(record: Function) -> Function:
+    """No hook sees every response that is billed, such as a compaction's or one that a guard cut short."""
+
+    def patched(total: Any, billed: Any) -> None:
+        record(total, billed)
+        if _in_run():
+            usage.count_response(billed)
+
+    return patched
+
+
+def _count_attempts(record: Function) -> Function:
+    def patched(total: Any, attempts: Any) -> None:
+        record(total, attempts)
+        if attempts and _in_run():
+            for attempt in attempts:
+                usage.count_attempt(attempt)
+
+    return patched
+
+
+def _count_direct_calls(prepare: Function) -> Function:
+    def patched(model: Any, instrument: Any) -> Any:
+        prepared = prepare(model, instrument)
+        return usage.CountedModel(prepared) if _in_run() else prepared
+
+    return patched
+
+
+def _share_server(connect: Function) -> Function:
+    """The transport keeps its server between runs, and starts it again if it has died."""
+
+    async def patched(self: Any, **options: Any) -> Any:
+        if not self.keep_alive:
+            return await connect(self, **options)
+        with shared():
+            return await connect(self, **options)
+
+    return patched
 
 
 def pausable(agent: AbstractAgent[Any, Any]) -> AbstractAgent[Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from runcontrol_server.agent import AgentError, Run
+from runcontrol_server.agent import AgentError, Run, encodable
 
 
 class Deps:
@@ -14,11 +14,15 @@ class Deps:
     def __init__(self, deps_type: Any) -> None:
         self._type = get_origin(deps_type) or deps_type
         self._fields = (
-            {it.name: it for it in fields(self._type) if it.init} if is_dataclass(self._type) else None
+            {field.name: field for field in fields(self._type) if field.init}
+            if is_dataclass(self._type)
+            else None
         )
         self._state = _state_adapter(deps_type) if "state" in (self._fields or ()) else None
         required = {
-            name for name, it in (self._fields or {}).items() if it.default is it.default_factory is MISSING
+            name
+            for name, field in (self._fields or {}).items()
+            if field.default is field.default_factory is MISSING
         }
         if self._fields is None:
             possible = deps_type in (type(None), object, Any) or type(None) in get_args(deps_type)
@@ -38,12 +42,16 @@ class Deps:
             try:
                 given["state"] = self._state.validate_python(run.state.snapshot())
             except ValidationError as error:
-                problems = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
+                problems = "; ".join(
+                    f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
+                )
                 raise AgentError(f"The session's state does not fit the agent's: {problems}") from None
         return self._type(**given)
 
     def dump(self, deps: Any) -> dict[str, Any]:
-        return dict(self._state.dump_python(deps.state, mode="json", by_alias=True)) if self._state else {}
+        if not self._state:
+            return {}
+        return dict(self._state.dump_python(encodable(deps.state), mode="json", by_alias=True))
 
 
 def _state_adapter(deps_type: Any) -> TypeAdapter[Any] | None:

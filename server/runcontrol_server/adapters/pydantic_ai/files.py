@@ -1,0 +1,40 @@
+"""A user's files in the agent's messages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_ai import BinaryContent, ModelMessage, UserContent, UserPromptPart
+from pydantic_ai.exceptions import ModelFeatureUnsupportedError
+
+from runcontrol_server.adapters.common.files import left_out_note
+from runcontrol_server.agent import File
+
+
+def content_of(file: File) -> UserContent:
+    return file.as_text() or BinaryContent.narrow_type(BinaryContent(file.data, media_type=file.media_type))
+
+
+def leave_out(refused: list[File], messages: Sequence[ModelMessage]) -> None:
+    """Puts a note in the place of each of these files, where the model has not yet answered to it."""
+    notes = {file.data: left_out_note(file) for file in refused}
+    for contents, index, file in _unanswered_files(messages):
+        contents[index] = notes.get(file.data, file)
+
+
+def is_refusal_by_client(error: Exception, messages: Sequence[ModelMessage]) -> bool:
+    """A model raises before it sends anything when it knows that its provider takes no such file."""
+    return any(
+        isinstance(error, ModelFeatureUnsupportedError) or file.media_type in str(error)
+        for _, _, file in _unanswered_files(messages)
+    )
+
+
+def _unanswered_files(messages: Sequence[ModelMessage]) -> Iterator[tuple[list[Any], int, BinaryContent]]:
+    for message in reversed(messages):
+        if message.kind == "response":
+            return
+        for part in message.parts:
+            if isinstance(part, UserPromptPart) and isinstance(part.content, list):
+                for index, content in enumerate(part.content):
+                    if isinstance(content, BinaryContent):
+                        yield part.content, index, content

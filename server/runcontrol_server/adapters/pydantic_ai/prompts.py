@@ -1,0 +1,64 @@
+"""Keeps a model's own responses from making its provider refuse later prompts."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+from uuid import uuid4
+
+from pydantic_ai import ModelMessage, ModelResponse, RunContext, TextPart, ThinkingPart, ToolCallPart
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import ModelRequestContext
+
+from runcontrol_server.adapters.common.text import is_blank
+from runcontrol_server.agent import encodable
+
+
+@dataclass
+class Sendable(AbstractCapability[Any]):
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Claude refuses the blank text that it writes. This changes the request, and not the history."""
+        if _is_claude(request_context.model.model_name):
+            request_context.messages = list(map(_without_blank_text, request_context.messages))
+        return request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """Some providers repeat call ids, and a stream can break a character in two."""
+        if response.tool_calls:
+            earlier = (each for each in ctx.messages if isinstance(each, ModelResponse))
+            taken = {
+                call.tool_call_id for each in earlier if each is not response for call in each.tool_calls
+            }
+            response = _with_unique_ids(response, taken)
+        return encodable(response)
+
+
+def drop_claudes_thinking(messages: list[ModelMessage]) -> None:
+    """For when the tools have changed, since Claude refuses thinking that it signed with other tools."""
+    for message in messages:
+        if isinstance(message, ModelResponse) and _is_claude(message.model_name):
+            message.parts = [part for part in message.parts if not isinstance(part, ThinkingPart)]
+
+
+def _is_claude(model_name: str | None) -> bool:
+    """Several providers serve it, and each keeps this word in its name."""
+    return "claude" in (model_name or "")
+
+
+def _without_blank_text(message: ModelMessage) -> ModelMessage:
+    if not isinstance(message, ModelResponse):
+        return message
+    parts = [part for part in message.parts if not (isinstance(part, TextPart) and is_blank(part.content))]
+    return message if len(parts) == len(message.parts) else replace(message, parts=parts)
+
+
+def _with_unique_ids(response: ModelResponse, taken: set[str]) -> ModelResponse:
+    parts = list(response.parts)
+    for index, part in enumerate(parts):
+        if isinstance(part, ToolCallPart):
+            if part.tool_call_id in taken:
+                parts[index] = replace(part, tool_call_id=f"call_{uuid4().hex[:24]}")
+            taken.add(part.tool_call_id)
+    return response if parts == response.parts else replace(response, parts=parts)
