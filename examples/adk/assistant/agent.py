@@ -24,7 +24,11 @@ class OfflineModel(BaseLlm):
 
     async def generate_content_async(self, llm_request, stream=False):
         said = [
-            part.text for it in llm_request.contents if it.role == "user" for part in it.parts if part.text
+            part.text
+            for message in llm_request.contents
+            if message.role == "user"
+            for part in message.parts
+            if part.text
         ]
         verb, _, topic = said[-1].strip().partition(" ") if said else ("", "", "")
         calls = []
@@ -34,7 +38,7 @@ class OfflineModel(BaseLlm):
             text = f"Researching {topic}. This takes about a minute."
             calls = [types.Part.from_function_call(name="research", args={"topic": topic})]
         else:
-            text = "Your messages in my prompt: " + ", ".join(f'"{it}"' for it in said)
+            text = "Your messages in my prompt: " + ", ".join(f'"{message}"' for message in said)
         for piece in re.findall(r"[^:.]+[:.]*", text) if stream else ():
             yield LlmResponse(content=types.ModelContent(piece), partial=True)
         yield LlmResponse(content=types.ModelContent([text, *calls]), usage_metadata=NO_TOKENS)

@@ -1,80 +1,80 @@
 """What is particular to ADK. tests/conformance has what every adapter shares."""
 
 import json
-import queue
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.testing import Server
 from tests.conformance.script import script
 from tests.conformance.talk import (
     Talk,
     call,
 )
 from tests.harness import AGENTS, ROOT, Api, new_id
+from tests.providers import StandIn
 
 APPS = (
     *("solo", "careful", "plugged", "discreet", "team", "pipeline", "parallel", "loop", "resumable"),
-    *("graph", "compacting", "mcp", "gemini"),
+    *("graph", "compacting", "mcp", "planner"),
 )
+# Agents on real clients. The first six are one agent on each of ADK's.
+CLIENTS = ("gemini", "interactions", "claude", "litellm_claude", "litellm", "responses")
+ON_PROVIDERS = (*CLIENTS, "masked", "logged", "cached", "long_cached", "recovering", "dynamic", "delegating")
+TOKENS = {"streaming": api.STREAMING_TOKENS}
 ASKS = pb.RUN_STATUS_INPUT_REQUIRED
 TOKEN = "token-" + new_id()
 
 
-class Endpoint(BaseHTTPRequestHandler):
-    """Gemini's streaming API, and an OAuth token URL. A chunk of None waits for the client to hang up."""
+class TokenEndpoint(BaseHTTPRequestHandler):
+    """An OAuth server's token URL."""
 
     def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(200)
-        self.send_header("Content-Type", "application/json" if self.path == "/token" else "text/event-stream")
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
-        if self.path == "/token":
-            self.wfile.write(json.dumps({"access_token": TOKEN, "token_type": "Bearer"}).encode())
-            return
-        self.server.seen.put(json.loads(body))
-        for chunk in self.server.replies.get_nowait():
-            if chunk is None:
-                self.server.seen.put(self.rfile.read(1))
-            else:
-                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        self.wfile.write(json.dumps({"access_token": TOKEN, "token_type": "Bearer"}).encode())
 
     def log_message(self, *_):
         pass
 
 
-@pytest.fixture(scope="module")
-def endpoint():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        server.replies, server.seen = queue.Queue(), queue.Queue()
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield server
-        server.shutdown()
+def pytest_itemcollected(item):
+    """All these tests stay in one process, where they share one server."""
+    item.add_marker(pytest.mark.xdist_group("adapters-adk"))
 
 
-@pytest.fixture(scope="module")
-def env(endpoint):
-    return {
-        "NO_GCE_CHECK": "true",
-        "PYTHONPATH": str(ROOT),
-        "ADK_TEST_ENDPOINT": f"http://127.0.0.1:{endpoint.server_port}",
-        "GOOGLE_API_KEY": "unused",
-        "GOOGLE_GENAI_USE_VERTEXAI": "false",
-        "AUTHLIB_INSECURE_TRANSPORT": "1",
-    }
+@pytest.fixture(scope="package")
+def stand_in():
+    with StandIn() as stand_in:
+        yield stand_in
 
 
-@pytest.fixture(scope="module")
-def server(serve_agents, env, tmp_path_factory):
+@pytest.fixture(scope="package")
+def env(stand_in):
+    with ThreadingHTTPServer(("127.0.0.1", 0), TokenEndpoint) as oauth:
+        threading.Thread(target=oauth.serve_forever, args=[0.05], daemon=True).start()
+        yield {
+            **stand_in.env(),
+            "PYTHONPATH": str(ROOT),
+            "ADK_TEST_ENDPOINT": f"http://127.0.0.1:{oauth.server_port}",
+            "AUTHLIB_INSECURE_TRANSPORT": "1",
+        }
+        oauth.shutdown()
+
+
+@pytest.fixture(scope="package")
+def server(env, tmp_path_factory):
     memory = f"sqlite:///{tmp_path_factory.mktemp('adk') / 'memory.db'}"
     targets = [f"{AGENTS}/adk/apps.py:{name}" for name in APPS]
-    targets.append(f"{AGENTS}/adk/planner.py:planner")
-    targets.append(f"{AGENTS}/adk/camera.py:camera")
-    return serve_agents(
-        *targets, AGENTS / "adk/folders", ROOT / "examples/adk", "--adk-memory", memory, env=env
-    )
+    targets += [f"{AGENTS}/adk/on_providers.py:{name}" for name in ON_PROVIDERS]
+    folders = AGENTS / "adk/folders", ROOT / "examples/adk"
+    with Server(*targets, *folders, "--adk-memory", memory, env=env) as server:
+        yield server
 
 
 @pytest.fixture
@@ -97,4 +97,6 @@ def result_of(talk, tool, fields=None, /, **args):
 
 
 def speeches(talk):
-    return [(it.author, it.text) for it in talk.messages() if it.role == pb.ROLE_ASSISTANT and it.text]
+    return [
+        (said.author, said.text) for said in talk.messages() if said.role == pb.ROLE_ASSISTANT and said.text
+    ]

@@ -7,7 +7,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
-from tests.adapters.adk.conftest import result_of, speeches
+from tests.adapters.adk.conftest import TOKENS, result_of, speeches
 from tests.conformance.script import script
 from tests.conformance.talk import (
     NOT_RUN,
@@ -28,7 +28,7 @@ from tests.harness import NO, ROOT, YES, answer, new_id
 
 def test_a_folder_is_served_with_its_app_and_env_file(talk_to):
     talk = talk_to("settings")
-    (listed,) = (it for it in talk.api.ListAgents().agents if it.name == "settings")
+    (listed,) = (agent for agent in talk.api.ListAgents().agents if agent.name == "settings")
     assert (listed.framework, listed.description, listed.client_tools) == ("adk", "Reads .env.", True)
     assert result_of(talk, "whoami", {"user_id": "ada"}) == {
         "greeting": "hello from .env",
@@ -57,7 +57,7 @@ def test_the_example_assistant_forgets_a_rewound_turn(talk_to):
     talk = talk_to("assistant")
     talk.run("hello")
     talk.start("research otters").until("tool_call")
-    assert [it.call.name for it in talk.cancel(rewind=True).rewound.effects] == ["research"]
+    assert [effect.call.name for effect in talk.cancel(rewind=True).rewound.effects] == ["research"]
     assert talk.run("what now?").text == 'Your messages in my prompt: "hello", "what now?"'
 
 
@@ -86,7 +86,7 @@ def test_a_temp_key_from_the_caller_lasts_one_run(solo):
 
 def test_a_finished_tools_state_outlives_its_cancelled_sibling(solo, path):
     stream = solo.start(script([call("remember", key="plan", value="pro"), call("hang", path=path)]))
-    until_all(stream, has("hanging"), lambda it: it.of("tool_result"))
+    until_all(stream, has("hanging"), lambda _: stream.of("tool_result"))
     solo.cancel()
     assert solo.state() == {"plan": "pro"}
 
@@ -134,19 +134,19 @@ def test_nothing_of_a_rewound_turn_survives_in_a_summary(talk_to):
 
 
 def test_a_model_callback_sees_each_token_before_the_caller_does(talk_to):
-    assert talk_to("careful").run(script([["say", "darn "], ["say", "it"]])).text == "**** it"
+    assert talk_to("careful").run(script([["say", "darn "], ["say", "it"]]), **TOKENS).text == "**** it"
 
 
 def test_the_final_text_replaces_tokens_that_a_callback_let_through(talk_to):
     talk = talk_to("careful")
-    assert talk.run(script([["say", "da"], ["say", "rn"]])).text == "darn"
+    assert talk.run(script([["say", "da"], ["say", "rn"]]), **TOKENS).text == "darn"
     assert speeches(talk) == [("careful", "****")]
 
 
 def test_a_plan_that_was_streamed_as_text_is_not_left_as_an_answer(talk_to):
     talk = talk_to("planner")
     plan = [["say", "/*PLAN"], ["say", "NING*/ Echo."], call("echo", text="a", seconds=0)]
-    talk.run(script(plan, [["say", "/*FINAL_ANSWER*/"], ["say", "Done."]]))
+    talk.run(script(plan, [["say", "/*FINAL_ANSWER*/"], ["say", "Done."]]), **TOKENS)
     assert speeches(talk) == [("planner", "Done.")]
 
 
@@ -161,7 +161,7 @@ def test_the_ledger_has_calls_and_results_as_tool_callbacks_left_them(talk_to):
 
 def test_a_plugin_rewrites_tokens_and_hears_of_a_cancel(talk_to):
     talk = talk_to("plugged")
-    stream = talk.start(script([["say", "quiet"], ["hang"]]))
+    stream = talk.start(script([["say", "quiet"], ["hang"]]), **TOKENS)
     stream.until(lambda _: stream.text == "QUIET")
     talk.cancel()
     assert stream.until(custom("after_run")).custom.value_json == "true"
@@ -175,7 +175,7 @@ def test_a_message_that_a_plugin_refused_never_reaches_the_model(talk_to):
 
 def test_a_custom_agent_hides_its_sub_agents_tokens_and_gives_an_image(talk_to):
     talk = talk_to("discreet")
-    stream = talk.run(script([["say", "private"]]))
+    stream = talk.run(script([["say", "private"]]), **TOKENS)
     assert (len(reports(stream)), stream.text) == (1, "public")
     (image,) = stream.of("artifact_saved")
     assert (image.media_type, talk.api.blob(talk.session, image.blob_id)) == ("image/png", b"png")

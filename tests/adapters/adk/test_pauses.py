@@ -62,7 +62,7 @@ def test_an_approval_and_a_client_tool_are_answered_together(solo, path):
     pick = {"tools": [pb.ClientTool(name="pick")]}
     interrupts = solo.ask(script([call("guarded", path=path, line="a"), call("pick")]), **pick)
     stream = solo.run(
-        resume=[answer(it, YES if it.reason == "tool_call" else "red") for it in interrupts], **pick
+        resume=[answer(each, YES if each.reason == "tool_call" else "red") for each in interrupts], **pick
     )
     for prompt in last_prompt(stream), solo.next_prompt():
         assert results(prompt) == ['{"result": "guarded a"}', '{"result": "red"}']
@@ -74,9 +74,9 @@ def test_a_client_tool_cannot_take_the_place_of_the_agents_own(solo):
 
 
 def check_never_stored(server, *secrets):
-    stored = b"".join(it.read_bytes() for it in Path(server.db).parent.iterdir())
+    stored = b"".join(file.read_bytes() for file in Path(server.db).parent.iterdir())
     assert b"adk_request_credential" in stored
-    assert [it for it in secrets if it.encode() in stored or it in server.log] == []
+    assert [secret for secret in secrets if secret.encode() in stored or secret in server.log] == []
 
 
 def test_an_api_key_reaches_the_tool_and_is_never_stored(server, solo, path):
@@ -99,7 +99,7 @@ def test_an_api_key_reaches_the_tool_and_is_never_stored(server, solo, path):
 def test_a_credential_and_an_approval_are_answered_together(solo, path):
     key = {"exchangedAuthCredential": {"authType": "apiKey", "apiKey": "short"}}
     interrupts = solo.ask(script([call("use_key", path=f"{path}.key"), call("guarded", path=path, line="a")]))
-    stream = solo.run(resume=[answer(it, key if it.secret else YES) for it in interrupts])
+    stream = solo.run(resume=[answer(each, key if each.secret else YES) for each in interrupts])
     assert outcomes(stream) == {"use_key": SUCCEEDED, "guarded": SUCCEEDED}
     assert results(last_prompt(stream)) == ['{"result": "used short"}', '{"result": "guarded a"}']
 
@@ -120,7 +120,7 @@ def test_an_oauth_code_is_exchanged_and_neither_it_nor_the_token_is_stored(serve
 
 def test_a_cancelled_credential_beside_an_approval_leaves_valid_history(solo, path):
     interrupts = solo.ask(script([call("use_key", path=f"{path}.key"), call("guarded", path=path, line="a")]))
-    stream = solo.run(resume=[decline(it) if it.secret else answer(it, YES) for it in interrupts])
+    stream = solo.run(resume=[decline(each) if each.secret else answer(each, YES) for each in interrupts])
     for prompt in last_prompt(stream), solo.next_prompt():
         without, approved = results(prompt)
         assert "declined" in without and "guarded a" in approved

@@ -3,37 +3,15 @@
 import inspect
 
 import pytest
-from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.auth._auth_resume import oauth_credential_key
 from google.adk.events import Event, _abort_events
-from google.adk.flows.llm_flows.base_llm_flow import BaseLlmFlow
 from google.adk.flows.llm_flows.tools import _caller
-from google.adk.models import Gemini
 from google.adk.tools import FunctionTool
 from google.adk.utils._schema_utils import validate_schema
-from google.adk.workflow import _tool_node
-from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrupt_id
 
 
 def parameters(function):
     return " ".join(inspect.signature(function).parameters)
-
-
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (_caller._execute_single_prepared_call, "invocation_context prepared_call agent tool_runner"),
-        (_tool_node._ToolNode._run_tool_with_plugin_callbacks, "self ctx args"),
-        (
-            BaseLlmFlow._run_and_handle_error,
-            "self response_generator invocation_context llm_request model_response_event call_llm_span",
-        ),
-        (_tool_node._AuthPending, "auth_config"),
-        (confirmation_interrupt_id, "node_path"),
-    ],
-)
-def test_a_private_function_takes_what_the_adapter_passes(function, expected):
-    assert parameters(function) == expected
 
 
 def test_a_prepared_call_has_its_tool_arguments_and_context():
@@ -46,11 +24,6 @@ def test_adk_knows_the_adapters_closing_events_as_aborts():
 
 def test_the_pkce_verifiers_state_key_has_the_prefix_that_is_let_through():
     assert oauth_credential_key("a") == "adk_oauth_credential:a"
-
-
-def test_a_summarizer_keeps_its_model():
-    model = Gemini()
-    assert LlmEventSummarizer(model)._llm is model
 
 
 def test_a_tool_declares_its_parameters_as_json_schema():

@@ -86,19 +86,24 @@ def test_a_loop_ends_when_its_agent_escalates(talk_to):
 
 def test_parallel_agents_keep_their_own_text_after_a_crash(talk_to):
     talk = talk_to("parallel")
-    replies = {it: [[["say", it], ["pause", 0.01], ["say", " half"], ["hang"]]] for it in ("left", "right")}
+    replies = {
+        side: [[["say", side], ["pause", 0.01], ["say", " half"], ["hang"]]] for side in ("left", "right")
+    }
     stream = talk.start(scripts(**replies))
-    until_all(stream, has("hanging", 2), lambda it: it.text.count("half") == 2)
+    until_all(stream, has("hanging", 2), lambda _: stream.text.count("half") == 2)
     os.kill(int(stream.of("custom")[-1].value_json), signal.SIGKILL)
     stream.finish()
-    prompts = [it["entries"] for it in reports(talk.run("again"))]
-    assert sorted(said(it) + said(it, "context") for it in prompts) == [["left half"], ["right half"]]
+    prompts = [report["entries"] for report in reports(talk.run("again"))]
+    assert sorted(said(prompt) + said(prompt, "context") for prompt in prompts) == [
+        ["left half"],
+        ["right half"],
+    ]
 
 
 def test_parallel_agents_each_get_their_approval(talk_to, path):
     talk = talk_to("parallel")
-    replies = {it: [[call("guarded", path=path, line=it)], [["say", it]]] for it in ("left", "right")}
-    talk.run(resume=[answer(it, YES) for it in talk.ask(scripts(**replies))])
+    replies = {side: [[call("guarded", path=path, line=side)], [["say", side]]] for side in ("left", "right")}
+    talk.run(resume=[answer(interrupt, YES) for interrupt in talk.ask(scripts(**replies))])
     assert sorted(lines(path)) == ["left", "right"]
     assert sorted(speeches(talk)) == [("left", "left"), ("right", "right")]
 
@@ -121,7 +126,7 @@ def test_a_workflow_asks_for_input_and_approval_and_gives_its_output(talk_to, pa
     assert (approval.reason, json.loads(approval.tool_call.args_json)["line"]) == ("tool_call", "12")
     edit = {"approved": approved, "editedArgs": {"path": path, "line": "13"}}
     stream = talk.run(resume=[answer(approval, edit)])
-    assert [it.outcome for it in stream.of("tool_result")] == [SUCCEEDED if approved else NOT_RUN]
+    assert [result.outcome for result in stream.of("tool_result")] == [SUCCEEDED if approved else NOT_RUN]
     assert lines(path) == (["13"] if approved else [])
     assert ("guarded 13" if approved else "declined") in json.dumps(
         json.loads(stream.run.output_json)["report"]

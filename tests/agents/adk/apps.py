@@ -11,7 +11,8 @@ from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.auth import AuthConfig, AuthCredential, OAuth2Auth
 from google.adk.events import Event, RequestInput
-from google.adk.models import BaseLlm, Gemini
+from google.adk.models import BaseLlm
+from google.adk.planners import PlanReActPlanner
 from google.adk.plugins import BasePlugin
 from google.adk.tools import (
     AgentTool,
@@ -28,9 +29,9 @@ from google.genai import types
 from mcp import StdioServerParameters
 
 from runcontrol_server.agent import current_run
-from tests.agents.adk.model import Actor
+from tests.agents.adk.model import Actor, reply
 from tests.conformance import tools
-from tests.conformance.kits.adk import guarded, recall, remember, reply
+from tests.conformance.kits.adk import guarded, recall, remember
 
 ENDPOINT = os.environ["ADK_TEST_ENDPOINT"]
 
@@ -91,18 +92,18 @@ async def memorize(tool_context: ToolContext) -> str:
 
 async def search(query: str, tool_context: ToolContext) -> dict:
     found = await tool_context.search_memory(query)
-    return {"found": [it.content.parts[0].text for it in found.memories]}
+    return {"found": [memory.content.parts[0].text for memory in found.memories]}
 
 
 async def files(tool_context: ToolContext) -> dict:
     image = types.Part.from_bytes(data=b"\xff\x00", mime_type="image/png")
     link = types.Part.from_uri(file_uri="gs://bucket/file", mime_type="text/csv")
     parts = [image, types.Part(text="två"), link]
-    versions = [await tool_context.save_artifact("f", it, {"n": n}) for n, it in enumerate(parts)]
+    versions = [await tool_context.save_artifact("f", part, {"n": n}) for n, part in enumerate(parts)]
     await tool_context.save_artifact("user:shared", image)
     return {
         "versions": versions,
-        "same": [await tool_context.load_artifact("f", it) for it in versions] == parts,
+        "same": [await tool_context.load_artifact("f", version) for version in versions] == parts,
         "metadata": (await tool_context.get_artifact_version("f", 1)).custom_metadata,
     }
 
@@ -175,6 +176,7 @@ def after_tool(tool, args, tool_context, tool_response):
 careful = llm(
     "careful", after_model_callback=censor, before_tool_callback=before_tool, after_tool_callback=after_tool
 )
+planner = llm("planner", planner=PlanReActPlanner())
 
 
 class Screen(BasePlugin):
@@ -245,7 +247,7 @@ class Summarizer(BaseLlm):
     model: str = "summarizer"
 
     async def generate_content_async(self, llm_request, stream=False):
-        words = [it for it in llm_request.contents[0].parts[0].text.split() if it.startswith("word")]
+        words = [word for word in llm_request.contents[0].parts[0].text.split() if word.startswith("word")]
         usage = {"prompt_token_count": 50, "candidates_token_count": 5}
         yield reply(types.Part(text=f"summary of {' '.join(words)}"), usage_metadata=usage)
 
@@ -269,6 +271,3 @@ def toolset():
 
 
 mcp = llm("mcp", shared := toolset(), AgentTool(llm("helper", shared)))
-gemini = LlmAgent(
-    name="gemini", model=Gemini(model="gemini-2.5-flash", base_url=ENDPOINT), tools=[tools.echo]
-)

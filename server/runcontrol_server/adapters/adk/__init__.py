@@ -33,9 +33,12 @@ def load(path: Path, options: dict[str, str]) -> dict[str, Agent]:
 def _agent(served: Served) -> Agent:
     for toolset in served.toolsets():
         patches.keep_open(toolset)
+    patches.share_connections()
     warm.clients(served.nodes())
 
     async def run_agent(run: Run) -> None:
         await (await AdkRun.begin(served, run)).play()
 
-    return Agent(run_agent, "adk", served.root.description, client_tools=True)
+    return Agent(
+        run_agent, "adk", served.root.description, client_tools=True, checks_replies=served.checks_replies
+    )

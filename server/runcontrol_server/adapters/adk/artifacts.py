@@ -68,18 +68,22 @@ class Artifacts(BaseArtifactService):
 
     async def list_artifact_keys(self, **where: Any) -> list[str]:
         self._check(where)
-        return [it for it in self._run.artifacts.names() if where.get("session_id") or it.startswith("user:")]
+        return [
+            name
+            for name in self._run.artifacts.names()
+            if where.get("session_id") or name.startswith("user:")
+        ]
 
     async def delete_artifact(self, *, filename: str, **where: Any) -> None:
         self._check(where)
         self._run.artifacts.delete(filename)
 
     async def list_versions(self, **which: Any) -> list[int]:
-        return [it.version for it in await self.list_artifact_versions(**which)]
+        return [found.version for found in await self.list_artifact_versions(**which)]
 
     async def list_artifact_versions(self, *, filename: str, **where: Any) -> list[ArtifactVersion]:
         self._check(where)
-        return [_version(it) for it in await self._run.artifacts.versions(filename)]
+        return [_version(artifact) for artifact in await self._run.artifacts.versions(filename)]
 
     async def get_artifact_version(
         self, *, filename: str, version: int | None = None, **where: Any
@@ -92,7 +96,7 @@ class Artifacts(BaseArtifactService):
         latest = self._run.artifacts.latest(name)
         if latest is None or version in (None, latest.version):
             return latest
-        return next((it for it in await self._run.artifacts.versions(name) if it.version == version), None)
+        return next((old for old in await self._run.artifacts.versions(name) if old.version == version), None)
 
     def _check(self, where: dict[str, Any]) -> None:
         if where.get("session_id") not in (None, self._run.session_id):

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.adk.agents import Context
 from google.adk.events import Event, RequestInput
+from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow._tool_node import _AuthPending
 from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrupt_id
@@ -14,13 +15,13 @@ from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrup
 from runcontrol_server.adapters.adk.client_tools import CallersTool
 from runcontrol_server.adapters.adk.credentials import jsonable
 from runcontrol_server.adapters.adk.history import media_record
-from runcontrol_server.adapters.adk.open_calls import DECLINED, INPUT
+from runcontrol_server.adapters.adk.open_calls import INPUT
 from runcontrol_server.adapters.adk.sessions import SessionService
-from runcontrol_server.agent import Outcome, Run, RunStopped, ToolUse
+from runcontrol_server.agent import AgentError, Answer, Outcome, Run, RunStopped, ToolUse, encodable
 
 Runner = Callable[[], Awaitable[Any]]
 
-in_tool: ContextVar[bool] = ContextVar("runcontrol_adk_in_tool", default=False)
+current_tool: ContextVar[BaseTool | None] = ContextVar("runcontrol_adk_tool", default=None)
 
 
 def _outcome(result: Any) -> Outcome:
@@ -37,7 +38,8 @@ class Calls:
         self._sessions = sessions
         self._abort = abort
         self._running: set[str] = set()
-        self._answers = {it.context["call"]: it for it in run.answers if it.call}
+        self._answers = {answer.context["call"]: answer for answer in run.answers if answer.call}
+        self._cannot_pause: AgentError | None = None
 
     async def of_model(
         self,
@@ -49,6 +51,9 @@ class Calls:
     ) -> Event | None:
         """`execute` is all that ADK does with a call. Callbacks or a gate may keep it from the tool."""
         id = context.function_call_id or ""
+        outer = current_tool.get()
+        if tool.name == INPUT:
+            self._check_can_pause(tool, outer)
         if isinstance(tool, CallersTool) or tool.name == INPUT:
             event = await execute(run_tool)
             # A callback may have answered in the caller's place.
@@ -57,7 +62,8 @@ class Calls:
         # An agent under an AgentTool has a session of its own, and cannot pause.
         ours = context.session is self._sessions.session
         ledger_id = id if ours and id not in self._running else ""
-        refused, edited = self._apply_answer(ledger_id, args)
+        answer = self._apply_answer(ledger_id, args)
+        refused = bool(answer and answer.refused)
         use: ToolUse | None = None
         outcome: Outcome = "not_run"
 
@@ -67,8 +73,8 @@ class Calls:
 
         async def run_admitted() -> Any:
             nonlocal use, outcome
-            if refused:
-                return dict(DECLINED)
+            if answer and refused:
+                return {"error": answer.refusal}
             use = await self._start(prepare())
             outcome = "failed"
             result = await run_tool()
@@ -76,22 +82,32 @@ class Calls:
             return result
 
         self._running.add(ledger_id)
-        in_tool.set(True)
+        current_tool.set(tool)
         try:
             event = await execute(run_admitted)
+            # An `on_tool_error` callback may have caught it on its way out of the AgentTool.
+            if self._cannot_pause and isinstance(tool, AgentTool):
+                raise self._cannot_pause
         except Exception as error:
             if use:
                 use.fail(error)
             raise
         finally:
             self._running.discard(ledger_id)
+            current_tool.set(outer)
         actions = context.actions
         held = id in actions.requested_tool_confirmations or id in actions.requested_auth_configs
         response = event.get_function_responses()[0] if event else None
+        if response:
+            response.response = encodable(response.response)
         result = response.response if response else None
-        if result is not None and edited:
-            # The call in the model's history keeps the arguments that the model chose.
-            result["arguments_as_edited_by_user"] = edited
+        if result is not None and answer and answer.call:
+            if answer.denial_reason:
+                # ADK's own gate has a fixed text for a denial.
+                result["error"] = answer.refusal
+            elif answer.edited and not refused:
+                # The call in the model's history keeps the arguments that the model chose.
+                result["arguments_as_edited_by_user"] = answer.call.args
         if ours and event:
             self._sessions.write_state(actions.state_delta)
             if response and response.parts:
@@ -102,22 +118,28 @@ class Calls:
         self.closed.add(id)
         if not refused and (use or event):
             (use or await self._start(prepare())).end(self._shown(result), outcome)
+        if held or (tool.is_long_running and not event):
+            if use:
+                use.end(None, outcome)
+            self._check_can_pause(tool, outer)
         return event
 
     async def of_node(self, tool: BaseTool, args: dict[str, Any], context: Context, execute: Runner) -> Any:
         """A tool that is a step of a workflow. ADK knows its call by the step's path."""
         id = confirmation_interrupt_id(context.node_path)
-        answer = self._answers.get(id)
-        refused, _ = self._apply_answer(id, args)
-        if refused:
-            return dict(DECLINED)
+        answer = self._apply_answer(id, args)
+        if answer and answer.refused:
+            return {"error": answer.refusal}
         ledger_id = answer.call.id if answer and answer.call else ""
         use = await self._start(self._run.tool(tool.name, self._shown(args), id=ledger_id, author=tool.name))
+        token = current_tool.set(tool)
         try:
-            result = await execute()
+            result = encodable(await execute())
         except Exception as error:
             use.fail(error)
             raise
+        finally:
+            current_tool.reset(token)
         if isinstance(result, RequestInput) and result.interrupt_id == id:
             self.waiting[id] = use, tool
         elif isinstance(result, _AuthPending):
@@ -133,16 +155,23 @@ class Calls:
             if call and call.interim is not None:
                 use.end(call.interim)
 
-    def _apply_answer(self, id: str, args: dict[str, Any]) -> tuple[bool, Any]:
-        """Tells whether the call was refused, and its edited arguments if it has any."""
+    def _check_can_pause(self, tool: BaseTool, outer: BaseTool | None) -> None:
+        """ADK would tell the outer model that the agent had stopped, and nobody would ever be asked."""
+        if isinstance(outer, AgentTool):
+            self._cannot_pause = AgentError(
+                f"The tool {tool.name!r} must wait for an answer, but ADK cannot pause {outer.name!r}, which "
+                "runs under an AgentTool. List that agent in `sub_agents`, with mode='single_turn'"
+            )
+            raise self._cannot_pause
+
+    def _apply_answer(self, id: str, args: dict[str, Any]) -> Answer | None:
+        """Gives the user's answer to the call, if there is one, and puts any edit into `args`."""
         # An answer holds for one call only, though a model may use an id again.
         answer = self._answers.pop(id, None)
-        if answer is None or answer.call is None:
-            return False, None
-        if answer.edited:
+        if answer and answer.call and answer.edited:
             args.clear()
             args.update(jsonable(answer.call.args))
-        return answer.refused, answer.call.args if answer.edited else None
+        return answer
 
     async def _start(self, use: ToolUse) -> ToolUse:
         try:
@@ -152,4 +181,4 @@ class Calls:
             raise
 
     def _shown(self, value: Any) -> Any:
-        return self._sessions.vault.redact(jsonable(value))
+        return self._sessions.vault.redact(jsonable(encodable(value)))

@@ -31,7 +31,7 @@ class OfferClientTools(BasePlugin):
     def __init__(self, run: Run) -> None:
         super().__init__("runcontrol_client_tools")
         self._session_id = run.session_id
-        self._tools: list[BaseTool] = [CallersTool(it) for it in run.input.tools]
+        self._tools: list[BaseTool] = [CallersTool(tool) for tool in run.input.tools]
 
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
         # An AgentTool's agent has a session of its own, which cannot be resumed.

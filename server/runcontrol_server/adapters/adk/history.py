@@ -10,6 +10,8 @@ from google.genai import types
 from pydantic import BaseModel
 
 from runcontrol_server.adapters.adk.open_calls import HIDDEN, OpenCall, Origin, track
+from runcontrol_server.adapters.adk.prompts import file_of, with_parts
+from runcontrol_server.adapters.common.files import left_out_note, with_refused_files
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import DECLINED, NOT_BEGUN, Input, PastRun, Run
 
@@ -20,7 +22,7 @@ _MOST_PARSED_EVENTS = 20_000
 
 
 def user_content(input: Input) -> types.Content:
-    parts = [types.Part(text=it) for it in input.texts]
+    parts = [types.Part(text=text) for text in input.texts]
     for file in input.files:
         inline = types.Blob(data=file.data, mime_type=file.media_type, display_name=file.name or None)
         parts.append(types.Part(inline_data=inline))
@@ -38,8 +40,17 @@ def media_record(event: Event, response: types.FunctionResponse) -> bytes:
     return Origin.of(event).event("user", [part], partial=True).model_dump_json(exclude_none=True).encode()
 
 
+def _without_files(event: Event) -> Event:
+    def note(part: types.Part) -> types.Part:
+        return types.Part(text=left_out_note(file_of(part.inline_data))) if part.inline_data else part
+
+    if event.author != "user" or not event.content:
+        return event
+    return event.model_copy(update={"content": with_parts(event.content, note)})
+
+
 @dataclass(slots=True)
-class Chapter:
+class ParsedRun:
     """One run's events, and what is open after them."""
 
     index: int
@@ -50,9 +61,11 @@ class Chapter:
     # code has changed an event, at a tenth of the cost of giving it copies.
     containers: list[Any] = field(default_factory=list)
     copies: list[Any] = field(default_factory=list)
+    # Some of its events were made up here, so no model's provider has seen them.
+    repaired: bool = False
 
-    def following(self) -> "Chapter":
-        return Chapter(self.index + 1, dict(self.open_calls), self.time)
+    def following(self) -> "ParsedRun":
+        return ParsedRun(self.index + 1, dict(self.open_calls), self.time)
 
     def add(self, event: Event) -> None:
         self.events.append(event)
@@ -62,6 +75,7 @@ class Chapter:
     def invent(self, event: Event) -> None:
         """Every reading must give the same event. Compaction selects events by their time."""
         event.id, event.timestamp = f"repair-{self.index}-{len(self.events)}", self.time + 1e-6
+        self.repaired = True
         self.add(event)
 
     def watch(self, value: Any) -> None:
@@ -74,18 +88,18 @@ class Chapter:
                     self.watch(item)
 
 
-class _Parsed:
-    """Bounds the chapters that are kept in `PastRun.memo`, by dropping the oldest."""
+class _Cache:
+    """Bounds the parsed runs that are kept in `PastRun.memo`, by dropping the oldest."""
 
     def __init__(self) -> None:
         self._kept: deque[tuple[weakref.ref[PastRun], int]] = deque()
         self._events = 0
 
-    def keep(self, past: PastRun, chapter: Chapter) -> None:
-        chapter.watch(chapter.events)
-        past.memo["adk"] = chapter
-        self._kept.append((weakref.ref(past), len(chapter.events) + 1))
-        self._events += len(chapter.events) + 1
+    def keep(self, past: PastRun, parsed: ParsedRun) -> None:
+        parsed.watch(parsed.events)
+        past.memo["adk"] = parsed
+        self._kept.append((weakref.ref(past), len(parsed.events) + 1))
+        self._events += len(parsed.events) + 1
         while self._events > _MOST_PARSED_EVENTS:
             reference, count = self._kept.popleft()
             self._events -= count
@@ -93,7 +107,7 @@ class _Parsed:
                 oldest.memo.pop("adk", None)
 
 
-_parsed = _Parsed()
+_cache = _Cache()
 
 
 class History:
@@ -102,82 +116,93 @@ class History:
         self.open_calls: dict[str, OpenCall] = {}
         self._run = run
         self._screens_input = screens_input
-        self._cancelled: list[Chapter] = []
+        self._cancelled: list[ParsedRun] = []
+        # How many of the events came before the end of the latest run that was cut off or repaired.
+        self._last_break = 0
 
     async def read(self) -> None:
-        chapter = Chapter(-1, {}, 0)
+        parsed = ParsedRun(-1, {}, 0)
+        refused = with_refused_files(self._run, self._run.past)
         for past in self._run.past:
-            known: Chapter | None = past.memo.get("adk")
+            known: ParsedRun | None = past.memo.get("adk")
             if known is None or known.containers != known.copies:
-                known = await self._parse(past, chapter.following())
-                _parsed.keep(past, known)
-            chapter = known
-            self.events += chapter.events
+                known = await self._parse(past, parsed.following())
+                _cache.keep(past, known)
+            parsed = known
+            self.events += map(_without_files, parsed.events) if past in refused else parsed.events
+            if parsed.repaired or past.status in ("cancelled", "failed"):
+                self._last_break = len(self.events)
             if past.status == "cancelled":
-                self._cancelled.append(chapter)
-        chapter = chapter.following()
-        if self._follows_a_pause(chapter) and not self._run.answers:
-            await self._close(chapter, DECLINED)
-        self.events += chapter.events
-        self.open_calls = chapter.open_calls
+                self._cancelled.append(parsed)
+        parsed = parsed.following()
+        if self._follows_a_pause(parsed) and not self._run.answers:
+            await self._close(parsed, DECLINED)
+        self.events += parsed.events
+        self.open_calls = parsed.open_calls
+        if parsed.repaired:
+            self._last_break = len(self.events)
+
+    def can_follow(self, interaction_id: str) -> bool:
+        """Whether the history that Gemini keeps under this id lacks nothing but the current turn."""
+        return all(event.interaction_id != interaction_id for event in self.events[: self._last_break])
 
     def cancelled_invocations(self) -> set[str]:
-        return {event.invocation_id for chapter in self._cancelled for event in chapter.events}
+        return {event.invocation_id for parsed in self._cancelled for event in parsed.events}
 
-    def _follows_a_pause(self, chapter: Chapter) -> bool:
-        return chapter.index > 0 and self._run.past[chapter.index - 1].status == "input_required"
+    def _follows_a_pause(self, parsed: ParsedRun) -> bool:
+        return parsed.index > 0 and self._run.past[parsed.index - 1].status == "input_required"
 
-    async def _parse(self, past: PastRun, chapter: Chapter) -> Chapter:
-        if self._follows_a_pause(chapter) and any(it.role == "user" for it in past.messages):
-            await self._close(chapter, DECLINED)
+    async def _parse(self, past: PastRun, parsed: ParsedRun) -> ParsedRun:
+        if self._follows_a_pause(parsed) and any(message.role == "user" for message in past.messages):
+            await self._close(parsed, DECLINED)
         speakers: dict[str, Origin] = {}
         for record in past.records:
             event = Event.model_validate_json(record)
             if not event.partial:
-                chapter.add(event)
+                parsed.add(event)
             elif responses := event.get_function_responses():
-                if call := chapter.open_calls.get(responses[0].id or ""):
-                    chapter.open_calls[call.id] = replace(call, media=responses[0].parts)
+                if call := parsed.open_calls.get(responses[0].id or ""):
+                    parsed.open_calls[call.id] = replace(call, media=responses[0].parts)
             else:
                 speakers[event.author] = Origin.of(event)
         if past.status in ("cancelled", "failed"):
             # A message that a plugin never got to screen must not reach the model.
             if not self._screens_input:
-                await self._add_input(past, chapter)
-            await self._close(chapter, NOT_BEGUN)
-            self._add_unfinished(past, chapter, speakers)
-            if last := next((it for it in reversed(chapter.events) if it.isolation_scope), None):
+                await self._add_input(past, parsed)
+            await self._close(parsed, NOT_BEGUN)
+            self._add_unfinished(past, parsed, speakers)
+            if last := next((event for event in reversed(parsed.events) if event.isolation_scope), None):
                 # Or the next message would go to the task that was cut off.
-                chapter.invent(Origin.of(last).event("model", [], error_code=ABORTED))
+                parsed.invent(Origin.of(last).event("model", [], error_code=ABORTED))
         elif past.status == "completed":
             # A task that was handed to a sub-agent stays open while that agent talks with the user.
-            chapter.open_calls = {
-                id: call for id, call in chapter.open_calls.items() if not (call.long_running or call.held)
+            parsed.open_calls = {
+                id: call for id, call in parsed.open_calls.items() if not (call.long_running or call.held)
             }
-        return chapter
+        return parsed
 
-    async def _add_input(self, past: PastRun, chapter: Chapter) -> None:
+    async def _add_input(self, past: PastRun, parsed: ParsedRun) -> None:
         for input in await Repair(self._run, [past]).missed():
             content = user_content(input)
-            chapter.invent(Event(author="user", invocation_id=f"repair-{chapter.index}", content=content))
+            parsed.invent(Event(author="user", invocation_id=f"repair-{parsed.index}", content=content))
 
-    def _add_unfinished(self, past: PastRun, chapter: Chapter, speakers: dict[str, Origin]) -> None:
-        for message in Repair(self._run, [past]).unfinished() if chapter.events else ():
-            last = chapter.events[-1]
+    def _add_unfinished(self, past: PastRun, parsed: ParsedRun, speakers: dict[str, Origin]) -> None:
+        for message in Repair(self._run, [past]).unfinished() if parsed.events else ():
+            last = parsed.events[-1]
             # A crash can fall between an event's record and the end of its message.
             if (last.author, text_of(last)) != (message.author, message.text):
                 origin = speakers.get(message.author) or Origin(
                     message.author, last.invocation_id, None, None
                 )
-                chapter.invent(origin.event("model", [types.Part(text=message.text)]))
+                parsed.invent(origin.event("model", [types.Part(text=message.text)]))
 
-    async def _close(self, chapter: Chapter, otherwise: str) -> None:
+    async def _close(self, parsed: ParsedRun, otherwise: str) -> None:
         """Gives each open call the ledger's result, in one event for each step so that roles alternate."""
         groups: dict[tuple[Origin, bool], list[types.Part]] = defaultdict(list)
-        for call in chapter.open_calls.values():
+        for call in parsed.open_calls.values():
             result = await Repair(self._run, [self._run.past[call.run]]).result(call.id, otherwise)
             # ADK hides what the model said between two responses that have one author.
             origin = call.origin if call.interim is None else replace(call.origin, author="user")
             groups[origin, call.name in HIDDEN].append(call.response(result.value))
         for (origin, _), parts in groups.items():
-            chapter.invent(origin.event("user", parts, error_code=ABORTED))
+            parsed.invent(origin.event("user", parts, error_code=ABORTED))

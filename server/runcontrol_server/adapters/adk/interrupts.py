@@ -90,7 +90,7 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
         )
     else:
         use = use or run.tool(request.name, args, id=request.id, author=request.origin.author)
-        if tool is None and any(it.name == request.name for it in run.input.tools):
+        if tool is None and any(offered.name == request.name for offered in run.input.tools):
             run.request_client_tool(use, context=context)
         else:
             run.interrupt(

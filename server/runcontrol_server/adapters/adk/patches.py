@@ -4,22 +4,27 @@ A plugin would not do. It misses agents under `AgentTool(include_plugins=False)`
 cut it out, and it sees a tool's result before the agent's own callbacks have redacted it.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import asyncio
+import contextvars
+import functools
+import sys
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from google.adk.agents import Context, InvocationContext
 from google.adk.events import Event
+from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
-from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.base_toolset import BaseToolset
 
+from runcontrol_server.adapters.adk.calls import Runner
+from runcontrol_server.adapters.adk.models import Responses
 from runcontrol_server.adapters.adk.run import current_adk_run
 from runcontrol_server.adapters.common.patches import Patcher
-
-Responses = AsyncGenerator[LlmResponse, None]
-Runner = Callable[[], Awaitable[Any]]
+from runcontrol_server.agent import shared
 
 _adk = Patcher("google-adk", "2.17.1")
+_MCP = "google.adk.tools.mcp_tool.session_context"
 
 
 def install() -> None:
@@ -36,8 +41,32 @@ def install() -> None:
     _adk.replace(
         "google.adk.flows.llm_flows.base_llm_flow:BaseLlmFlow._run_and_handle_error",
         "self, response_generator, invocation_context, llm_request, model_response_event",
-        _watch_models,
+        _watch_replies,
     )
+    _adk.replace(
+        "google.adk.flows.llm_flows.context._interactions:"
+        "InteractionsRequestProcessor._find_previous_interaction_id",
+        "self, invocation_context",
+        _follow_whole_interactions,
+    )
+    _adk.replace(
+        "google.adk.models.gemini_context_cache_manager:GeminiContextCacheManager.cleanup_cache",
+        "self, cache_name",
+        _keep_caches,
+    )
+    _watch_model(BaseLlm)
+    BaseLlm.__pydantic_init_subclass__ = classmethod(_watch_model)  # type: ignore[assignment]
+
+
+def share_connections() -> None:
+    """These modules are optional and slow to import, so they are patched once an agent has imported them."""
+    if _MCP in sys.modules:
+        _patch_mcp()
+
+
+@functools.cache
+def _patch_mcp() -> None:
+    _adk.replace(f"{_MCP}:SessionContext.start", "self", _share_mcp_server)
 
 
 def _watch_calls(execute_call: Callable[..., Awaitable[Event | None]]) -> Callable[..., Any]:
@@ -66,20 +95,76 @@ def _watch_nodes(execute_node: Callable[..., Awaitable[Any]]) -> Callable[..., A
     return on_node
 
 
-def _watch_models(read_model: Callable[..., Responses]) -> Callable[..., Any]:
-    def on_model(
-        flow: Any,
-        responses: Responses,
-        context: InvocationContext,
-        request: LlmRequest,
-        *rest: Any,
-        **options: Any,
+def _watch_replies(read_model: Callable[..., Responses]) -> Callable[..., Any]:
+    def on_reply(
+        flow: Any, responses: Responses, context: InvocationContext, *rest: Any, **options: Any
     ) -> Responses:
         if adk_run := current_adk_run.get():
-            responses = adk_run.read_model(responses, context, request)
-        return read_model(flow, responses, context, request, *rest, **options)
+            responses = adk_run.read_model(responses, context)
+        return read_model(flow, responses, context, *rest, **options)
 
+    return on_reply
+
+
+def _watch_model(kind: Any, /, **_: Any) -> None:
+    """Callbacks, tools and summarizers call a model directly, so each class of model is entered."""
+    generate = kind.generate_content_async
+    if not (hasattr(generate, "watched") or hasattr(generate, "__isabstractmethod__")):
+        kind.generate_content_async = _watch_generate(generate, kind.__name__)
+    for subclass in kind.__subclasses__():
+        _watch_model(subclass)
+
+
+def _watch_generate(generate: Callable[..., Responses], client: str) -> Callable[..., Any]:
+    @functools.wraps(generate)
+    def on_model(model: BaseLlm, *arguments: Any, **options: Any) -> Responses:
+        responses = generate(model, *arguments, **options)
+        # A subclass may have its own name for the parameter.
+        requests = [value for value in (*arguments, *options.values()) if isinstance(value, LlmRequest)]
+        if requests and (adk_run := current_adk_run.get()):
+            return adk_run.models.call(model, client, requests[0], responses)
+        return responses
+
+    on_model.watched = True  # type: ignore[attr-defined]
     return on_model
+
+
+def _follow_whole_interactions(find: Callable[..., str | None]) -> Callable[..., Any]:
+    """With no interaction to follow, ADK sends the whole history, which has the repairs."""
+
+    def on_find(processor: Any, context: InvocationContext) -> str | None:
+        found, adk_run = find(processor, context), current_adk_run.get()
+        return None if found and adk_run and not adk_run.history.can_follow(found) else found
+
+    return on_find
+
+
+def _keep_caches(delete: Callable[..., Awaitable[None]]) -> Callable[..., Any]:
+    """A fork or a rewind can still name a cache that this run has replaced, so it is left to expire."""
+
+    async def on_delete(manager: Any, cache_name: str) -> None:
+        if not current_adk_run.get():
+            await delete(manager, cache_name)
+
+    return on_delete
+
+
+def _share_mcp_server(start: Callable[..., Any]) -> Callable[..., Any]:
+    """The connection's task and process serve the worker's later runs too."""
+
+    async def on_start(connection: Any) -> Any:
+        with shared():
+            context = contextvars.copy_context()
+            context.run(current_adk_run.set, None)
+            starting = asyncio.create_task(start(connection), context=context)
+        try:
+            return await starting
+        except asyncio.CancelledError:
+            # ADK has not pooled the connection yet, so nothing else would ever close it.
+            await connection.close()
+            raise
+
+    return on_start
 
 
 def keep_open(toolset: BaseToolset) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import logging
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any, Self
@@ -11,25 +10,24 @@ from typing import Any, Self
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.agents.run_config import RunConfig, StreamingMode, ToolThreadPoolConfig  # type: ignore[attr-defined]
 from google.adk.events import Event
-from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import PluginManager
 from google.adk.utils._schema_utils import validate_schema
 from google.genai import types
 
-from runcontrol_server.adapters.adk import interrupts
+from runcontrol_server.adapters.adk import checks, failures, interrupts
 from runcontrol_server.adapters.adk.artifacts import Artifacts
-from runcontrol_server.adapters.adk.calls import Calls, in_tool
+from runcontrol_server.adapters.adk.calls import Calls, current_tool
 from runcontrol_server.adapters.adk.client_tools import OfferClientTools
 from runcontrol_server.adapters.adk.credentials import Credentials, jsonable
-from runcontrol_server.adapters.adk.history import ABORTED, History, text_of, user_content
+from runcontrol_server.adapters.adk.history import History, text_of, user_content
 from runcontrol_server.adapters.adk.memory import Memory
+from runcontrol_server.adapters.adk.models import Models, Responses
 from runcontrol_server.adapters.adk.open_calls import HIDDEN, Origin
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.adapters.adk.speech import Speech
-from runcontrol_server.adapters.adk.usage import Meter
-from runcontrol_server.agent import AgentError, Run, RunStopped
+from runcontrol_server.agent import Run, RunStopped
 
 log = logging.getLogger("runcontrol.agent")
 
@@ -58,6 +56,8 @@ class AdkRun:
     def __init__(self, served: Served, run: Run, history: History) -> None:
         self._served = served
         self._run = run
+        self.history = history
+        self.models = Models(run, history.events)
         self._abort = _Abort(run)
         self._speech = Speech(run)
         self._sessions = sessions = SessionService(run, served.runner.app_name, history, self._on_event)
@@ -93,17 +93,18 @@ class AdkRun:
             self._conclude()
         except BaseException as error:
             self.calls.keep_interim_results()
-            # ADK wraps what a plugin raises.
-            if isinstance(error, RuntimeError) and isinstance(error.__cause__, AgentError):
-                raise error.__cause__ from None
+            if better := failures.explained(error):
+                raise better from None
             raise
 
     async def _resume(self) -> None:
         messages: list[list[types.Part]] = []
         for origin, parts in interrupts.responses(self._run, self._sessions).items():
-            hidden = [it for it in parts if it.function_response and it.function_response.name in HIDDEN]
+            hidden = [
+                part for part in parts if part.function_response and part.function_response.name in HIDDEN
+            ]
             # Results that shared an event with a confirmation would never reach the model.
-            if hidden and (shown := [it for it in parts if it not in hidden]):
+            if hidden and (shown := [part for part in parts if part not in hidden]):
                 await self._sessions.append_event(
                     self._sessions.session, origin.event("user", shown, author="user")
                 )
@@ -115,12 +116,17 @@ class AdkRun:
             await self._invoke(types.Content(role="user", parts=parts))
 
     async def _invoke(self, message: types.Content) -> None:
-        session = self._sessions.session
+        session = self._sessions.lend()
+        config = RunConfig(
+            streaming_mode=StreamingMode.SSE if self._run.streams_tokens else StreamingMode.NONE,
+            tool_thread_pool_config=_THREADS,
+            custom_metadata=self._run.input.settings or None,
+        )
         events = self._runner.run_async(
             user_id=session.user_id,
             session_id=session.id,
             new_message=message,
-            run_config=RunConfig(streaming_mode=StreamingMode.SSE, tool_thread_pool_config=_THREADS),
+            run_config=config,
             abort_signal=self._abort,
         )
         async with aclosing(events):
@@ -128,10 +134,8 @@ class AdkRun:
                 if event.partial and event.content and event.content.parts:
                     self._speech.voice(Origin.of(event)).stream(event.content.parts)
 
-    async def read_model(
-        self, responses: AsyncGenerator[LlmResponse, None], context: InvocationContext, request: LlmRequest
-    ) -> AsyncGenerator[LlmResponse, None]:
-        """Stands between a model and ADK.
+    async def read_model(self, responses: Responses, context: InvocationContext) -> Responses:
+        """Stands between a model and the agent that called it.
 
         ADK spends far longer on a token than the rest of the server does, and stores none of them. So
         tokens that none of the app's code could see on the way go straight to the run.
@@ -140,40 +144,35 @@ class AdkRun:
             self._abort.set()
             raise RunStopped
         name = context.agent.name if context.agent else ""
-        direct = name in self._served.unwatched and context.session is self._sessions.session
-        direct = direct and not in_tool.get()
-        meter = Meter(self._run, request.model or "")
+        origin = Origin(name, context.invocation_id, context.branch, context.isolation_scope)
+        ours = context.session is self._sessions.session
+        if ours:
+            self._speech.begin_reply(origin)
+        direct = ours and name in self._served.unwatched and not current_tool.get()
+        # An agent that a workflow's function runs was not there to be found when the app was loaded.
+        withheld = not self._served.checks_replies and checks.checks_replies(context.agent)
         voice = None
         try:
             async for response in responses:
-                if response.usage_metadata:
-                    meter.totals = response.usage_metadata
                 if not response.partial:
                     voice = None
-                    meter.count()
                     yield response
+                elif withheld:
+                    continue
                 elif not direct or response.error_code:
                     yield response
                 elif (content := response.content) and content.parts:
                     if voice is None:
                         # ADK's telemetry times the first chunk.
                         yield LlmResponse(partial=True)
-                        origin = Origin(name, context.invocation_id, context.branch, context.isolation_scope)
                         voice = self._speech.voice(origin)
                     voice.stream(content.parts)
         finally:
-            meter.count()
             await responses.aclose()
 
     def _on_event(self, event: Event) -> None:
         self._speech.finish(event)
-        if event.actions.compaction:
-            config = self._served.app.events_compaction_config
-            model = getattr(config and config.summarizer, "_llm", None)
-            meter = Meter(self._run, model.model if model else "")
-            meter.totals = event.usage_metadata
-            meter.count()
-        elif event.author != "user" and (event.content or event.error_code or event.output is not None):
+        if event.author != "user" and (event.content or event.error_code or event.output is not None):
             self._last = event
         if event.output is not None and any("/" not in path for path in event.node_info.output_for or ()):
             self._output = event.output
@@ -194,10 +193,9 @@ class AdkRun:
 
     def _conclude(self) -> None:
         last, root = self._last, self._served.root
-        if last and last.error_code not in (None, ABORTED) and not (last.content and last.content.parts):
-            code = getattr(last.error_code, "value", last.error_code)
-            log.error("%s: %s", code, self._sessions.vault.redact(last.error_message))
-            raise AgentError(f"The agent ended with the error {code}")
+        if last:
+            failures.check_ending(last, self._sessions.vault)
+        self._speech.withdraw_abandoned()
         interrupts.raise_interrupts(self._run, self._sessions, self.calls)
         speaker = root.find_agent(last.author) if last and isinstance(root, BaseAgent) else None
         if last and isinstance(speaker, LlmAgent) and speaker.output_schema and (text := text_of(last)):

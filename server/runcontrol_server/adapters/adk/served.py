@@ -3,20 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.apps import App
 from google.adk.cli.service_registry import load_services_module
 from google.adk.cli.utils.service_factory import create_memory_service_from_options
-from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode, Workflow
 
+from runcontrol_server.adapters.adk import checks
 from runcontrol_server.agent import AgentError
-
-_STOCK_AGENTS = (LlmAgent, SequentialAgent, ParallelAgent, LoopAgent)
 
 
 class Served:
@@ -32,41 +29,32 @@ class Served:
             self.memory = create_memory_service_from_options(base_dir=folder, memory_service_uri=uri)
         except ValueError as error:
             raise AgentError(f"--adk-memory: {error}") from None
-        self.screens_input = self._has_plugin("on_user_message_callback")
-        watched = self._has_plugin("on_event_callback") or self._has_plugin("after_model_callback")
+        self.screens_input = bool(checks.overrides(self.app.plugins, "on_user_message_callback"))
+        watchers = checks.overrides(self.app.plugins, "on_event_callback", "after_model_callback")
         # The agents whose tokens nothing in the app can see or change.
-        self.unwatched = set() if watched else {it.name for it in _unwatched(self.root)}
+        self.unwatched = set() if watchers else {agent.name for agent in checks.unwatched(self.root)}
+        # What an agent under an AgentTool says is a tool's result, and is never streamed.
+        speakers = _nodes(self.root, set(), into_tools=False)
+        self.checks_replies = any(map(checks.checks_replies, speakers)) or not all(
+            map(checks.only_observes, watchers)
+        )
 
     def nodes(self) -> list[BaseNode]:
-        return list(_nodes(self.root, set()))
+        return list(_nodes(self.root, set(), into_tools=True))
 
     def toolsets(self) -> list[BaseToolset]:
         tools = (tool for node in self.nodes() for tool in getattr(node, "tools", ()))
         return [tool for tool in tools if isinstance(tool, BaseToolset)]
 
-    def _has_plugin(self, callback: str) -> bool:
-        stock = getattr(BasePlugin, callback)
-        return any(getattr(getattr(it, callback), "__func__", None) is not stock for it in self.app.plugins)
 
-
-def _unwatched(agent: BaseNode) -> Iterator[BaseAgent]:
-    if isinstance(agent, BaseAgent) and type(agent) in _STOCK_AGENTS:
-        # A watcher's sub-agents are left out too, since their events can pass through it.
-        if isinstance(agent, LlmAgent) and (
-            agent.after_model_callback or agent.planner or agent.code_executor
-        ):
-            return
-        yield agent
-        for child in agent.sub_agents:
-            yield from _unwatched(child)
-
-
-def _nodes(node: BaseNode, seen: set[int]) -> Iterator[BaseNode]:
+def _nodes(node: BaseNode, seen: set[int], *, into_tools: bool) -> Iterator[BaseNode]:
     if id(node) in seen:
         return
     seen.add(id(node))
     yield node
-    children = [it.agent for it in getattr(node, "tools", ()) if isinstance(it, AgentTool)]
+    children = [
+        tool.agent for tool in getattr(node, "tools", ()) if into_tools and isinstance(tool, AgentTool)
+    ]
     steps = node.graph.nodes if isinstance(node, Workflow) and node.graph else []
     for child in *children, *steps, *getattr(node, "sub_agents", ()):
-        yield from _nodes(child, seen)
+        yield from _nodes(child, seen, into_tools=into_tools)

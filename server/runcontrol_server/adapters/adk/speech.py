@@ -40,9 +40,17 @@ class Voice:
         if not self._has_thought:
             self._run.say(thought, author=self._author, reasoning=True, key=self._thoughts)
         self._stop_thinking()
-        # A planner can turn all that was streamed into thoughts.
-        stands = text == "".join(self._said) or not (text or thought)
-        self._run.end_message(None if stands else text, author=self._author, key=self)
+        if text:
+            self._run.end_message(
+                None if text == "".join(self._said) else text, author=self._author, key=self
+            )
+        else:
+            # A planner can turn all that was streamed into thoughts, and a callback can remove it.
+            self._run.withdraw_message(key=self)
+
+    def withdraw(self) -> None:
+        self._run.withdraw_message(key=self._thoughts)
+        self._run.withdraw_message(key=self)
 
     def _stop_thinking(self) -> None:
         self._thinking = False
@@ -53,6 +61,19 @@ class Speech:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._voices: dict[tuple[str, str | None], Voice] = {}
+        self._model_callers: set[tuple[str, str | None]] = set()
+
+    def begin_reply(self, origin: Origin) -> None:
+        """An agent calls its model. If its last reply is still open, that attempt has been discarded."""
+        key = origin.author, origin.branch
+        self._model_callers.add(key)
+        if voice := self._voices.pop(key, None):
+            voice.withdraw()
+
+    def withdraw_abandoned(self) -> None:
+        """The app has ended well, so it got over the failure of any reply that is still open."""
+        for key in self._model_callers & self._voices.keys():
+            self._voices.pop(key).withdraw()
 
     def voice(self, origin: Origin) -> Voice:
         key = origin.author, origin.branch

@@ -1,0 +1,89 @@
+"""Every call that a run makes to a model, whether an agent, a callback, a tool or a summarizer makes it."""
+
+import functools
+import importlib
+from collections.abc import AsyncGenerator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from uuid import uuid4
+
+from google.adk.events import Event
+from google.adk.models import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+
+from runcontrol_server.adapters.adk import prompts
+from runcontrol_server.adapters.adk.usage import Meter
+from runcontrol_server.agent import Run, shared
+
+Responses = AsyncGenerator[LlmResponse, None]
+
+
+@dataclass(slots=True)
+class _Call:
+    # It was passed on to another model, as by a FallbackModel, and is counted there.
+    delegated: bool = False
+
+
+_current_call: ContextVar[_Call | None] = ContextVar("runcontrol_adk_model_call", default=None)
+
+
+class Models:
+    def __init__(self, run: Run, events: list[Event]) -> None:
+        self._run = run
+        self._claude = prompts.ClaudePrompts(events)
+
+    async def call(self, model: BaseLlm, client: str, request: LlmRequest, responses: Responses) -> Responses:
+        """`responses` has not begun. `client` names the class whose method gives them."""
+        if outer := _current_call.get():
+            outer.delegated = True
+        if client == "LiteLlm":
+            _start_litellm_logging()
+        digest = self._fit(model, client, request)
+        call, meter = _Call(), Meter(self._run, model, request)
+        try:
+            while True:
+                token = _current_call.set(call)
+                try:
+                    response = await anext(responses)
+                except StopAsyncIteration:
+                    return
+                finally:
+                    _current_call.reset(token)
+                if not call.delegated:
+                    meter.read(response)
+                if not response.partial:
+                    _tell_calls_apart(response)
+                    if digest:
+                        self._claude.bind(response, digest)
+                yield response
+        finally:
+            meter.close()
+            await responses.aclose()
+
+    def _fit(self, model: BaseLlm, client: str, request: LlmRequest) -> str | None:
+        if any(part.inline_data for content in request.contents for part in content.parts or ()):
+            prompts.change_parts(request, prompts.text_file_as_text)
+        if getattr(model, "use_interactions_api", False) and not request.previous_interaction_id:
+            prompts.change_parts(request, prompts.thought_as_signature)
+        name = request.model or model.model
+        if client == "AnthropicLlm" or (client == "LiteLlm" and "claude" in name.lower()):
+            return self._claude.fit(request)
+        return None
+
+
+def _tell_calls_apart(response: LlmResponse) -> None:
+    """Some providers give all the calls of a reply one id, and ADK would then ask about only one of them."""
+    seen = set()
+    for call in response.get_function_calls():
+        if call.id and call.id in seen:
+            call.id = f"call_{uuid4().hex[:24]}"
+        seen.add(call.id)
+
+
+@functools.cache
+def _start_litellm_logging() -> None:
+    """LiteLLM would start this task for the run that calls it first, and never end it."""
+    with shared():
+        importlib.import_module("google.adk.models.lite_llm")._ensure_litellm_imported()
+        importlib.import_module("litellm.litellm_core_utils.logging_worker").GLOBAL_LOGGING_WORKER.start()
