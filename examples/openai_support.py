@@ -22,7 +22,7 @@ class StandIn(Model):
         return self._script(input, system_instructions).stream_response(None, input, *args, **options)
 
     def _script(self, input, instructions):
-        request = next(str(it["content"]) for it in reversed(input) if it.get("role") == "user")
+        request = next(str(item["content"]) for item in reversed(input) if item.get("role") == "user")
         result, id = input[-1].get("output", ""), uuid4().hex
         if "refund" not in request:
             reply = assistant_message('Try "refund order 17".', item_id=id)

@@ -1,6 +1,8 @@
 """The agents of test_openai_agents.py."""
 
 import asyncio
+import json
+import os
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -12,6 +14,9 @@ from agents import (
     AgentHooks,
     GuardrailFunctionOutput,
     HostedMCPTool,
+    Model,
+    ModelSettings,
+    OpenAIProvider,
     RunConfig,
     RunContextWrapper,
     Runner,
@@ -27,15 +32,20 @@ from agents import (
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.mcp import MCPServerStdio
 from agents.run import ModelInputData
-from pydantic import BaseModel, SecretStr
+from agents.testing import assistant_message
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItem
+from pydantic import BaseModel, SecretStr, TypeAdapter
 
 from runcontrol_server.adapters.openai_agents import host
-from runcontrol_server.agent import current_run
+from runcontrol_server.agent import AgentError, current_run
 from tests.conformance import tools
-from tests.conformance.kits.openai_agents import FREE, Scripted, as_tool, guarded
+from tests.conformance.kits.openai_agents import FREE, as_tool, guarded
 from tests.conformance.script import hang, script
+from tests.providers import MODELS
 
-judge = Agent("judge", model=Scripted())
+MODEL = MODELS["responses"]
+
+judge = Agent("judge", model=MODEL)
 
 
 @input_guardrail(run_in_parallel=False)
@@ -74,11 +84,29 @@ def never(data):
     return ToolGuardrailFunctionOutput.reject_content("not allowed")
 
 
+@function_tool(failure_error_function=None)
+async def fatal():
+    raise AgentError("out of paper")
+
+
 @function_tool
-async def pipes():
-    child = await asyncio.create_subprocess_exec("sleep", "600", stdin=asyncio.subprocess.PIPE)
-    current_run().emit("child", child.pid)
-    await child.wait()
+async def odd_name():
+    return os.fsdecode(b"report-\xe9.txt")
+
+
+@function_tool
+async def worker():
+    return os.getpid()
+
+
+@function_tool
+async def delegate(request: str, approves: bool):
+    result = await Runner.run(clerk, request)
+    if approves:
+        state = result.to_state()
+        state.approve(*result.interruptions)
+        result = await Runner.run(clerk, state)
+    return result.final_output
 
 
 @function_tool
@@ -92,24 +120,51 @@ async def seat(context: RunContextWrapper):
 
 
 barred = function_tool(tools.note, name_override="barred", needs_approval=True, tool_input_guardrails=[never])
-clerk = Agent("clerk", model=Scripted(), tools=[*FREE, guarded])
+clerk = Agent("clerk", model=MODEL, tools=[*FREE, guarded])
 streamer = clerk.clone(name="streamer")
 vault = clerk.clone(name="vault")
 desk = Agent(
     "desk",
-    model=Scripted(),
+    model=MODEL,
     tools=[
         *FREE,
-        *(guarded, breaks, slow, barred, pipes, seat),
+        *(guarded, breaks, slow, barred, fatal, photo, seat, delegate),
         as_tool(clerk, needs_approval=True),
         as_tool(streamer, on_stream=lambda event: None),
+        as_tool(clerk.clone(name="chained"), previous_response_id="resp_known"),
+        as_tool(clerk.clone(name="conversing"), conversation_id="conv_known"),
     ],
     handoffs=[clerk, handoff(vault, input_filter=remove_all_tools)],
     input_guardrails=[polite],
     output_guardrails=[discreet],
     hooks=Announce(),
 )
-direct = Agent("direct", model=Scripted(), tools=[guarded], tool_use_behavior="stop_on_first_tool")
+direct = Agent("direct", model=MODEL, tools=[guarded], tool_use_behavior="stop_on_first_tool")
+direct_and_guarded = direct.clone(name="direct_and_guarded", tools=FREE, output_guardrails=[discreet])
+forced = Agent("forced", model=MODEL, tools=[guarded], model_settings={"tool_choice": "required"})
+unbounded = host(clerk, max_turns=None)
+bounded = host(clerk, max_turns=2)
+
+
+@input_guardrail
+async def slow_to_judge(context, agent, input):
+    """It refuses the input once the file that the settings name exists."""
+    if path := current_run().input.settings.get("refuse_at"):
+        await tools.wait_for_file(path)
+    return GuardrailFunctionOutput(None, bool(path))
+
+
+screened = clerk.clone(name="screened", input_guardrails=[slow_to_judge])
+
+on_responses = Agent("on_responses", model=MODEL, tools=[*FREE, guarded, odd_name, worker])
+on_chat = on_responses.clone(model=OpenAIProvider(use_responses=False).get_model(MODELS["chat"]))
+on_anthropic, on_gemini = (
+    on_responses.clone(
+        model=f"litellm/{provider}/{MODELS[provider]}",
+        model_settings=ModelSettings(reasoning={"effort": "low"}),
+    )
+    for provider in ("anthropic", "gemini")
+)
 
 
 @dataclass
@@ -127,11 +182,11 @@ async def book(context: RunContextWrapper[Trip], day: int) -> str:
     # Python lets a tool break an annotation.
     trip.seat, trip.token = day, SecretStr("hidden")
     trip.days.append(date(2030, 1, day))
-    return f"{trip.user_id} {[it.day for it in trip.days]} {trip.lock.is_set()}"
+    return f"{trip.user_id} {[booked.day for booked in trip.days]} {trip.lock.is_set()}"
 
 
 # Only a sub-agent's tool names the context's type.
-travel = Agent("travel", model=Scripted(), tools=[as_tool(Agent("booker", model=Scripted(), tools=[book]))])
+travel = Agent("travel", model=MODEL, tools=[as_tool(Agent("booker", model=MODEL, tools=[book]))])
 
 
 class Airline(BaseModel):
@@ -152,8 +207,8 @@ async def rename(context: RunContextWrapper, name: str):
     context.context.passenger = name
 
 
-seating = Agent("seating", instructions=greet, model="gpt-4o", tools=[rename, *FREE])
-airline = Agent[Airline]("airline", model="gpt-4o", handoffs=[handoff(seating, on_handoff=assign_flight)])
+seating = Agent("seating", instructions=greet, model=MODEL, tools=[rename, *FREE])
+airline = Agent[Airline]("airline", model=MODEL, handoffs=[handoff(seating, on_handoff=assign_flight)])
 
 
 def shout(data):
@@ -172,11 +227,35 @@ configured = host(
     run_config=RunConfig(model="gpt-4o", call_model_input_filter=shout, input_guardrails=[counted]),
 )
 
-server = MCPServerStdio(
-    {"command": sys.executable, "args": [str(Path(__file__).with_name("pid_server.py"))]},
-    client_session_timeout_seconds=60,
+chosen = host(
+    clerk,
+    run_config=lambda run: RunConfig(model=run.input.settings["model"], output_guardrails=[discreet]),
 )
-connected = Agent("connected", model=Scripted(), mcp_servers=[server])
+
+server = MCPServerStdio(
+    {"command": sys.executable, "args": [str(Path(__file__).with_name("openai_agents_mcp_server.py"))]},
+    client_session_timeout_seconds=60,
+    cache_tools_list=True,
+)
+connected = Agent("connected", model=MODEL, mcp_servers=[server])
+
+
+class Verbatim(Model):
+    """Plays the kinds of item that the stand-in lacks. The user's message is a list of replies."""
+
+    def get_response(self, *args, **options):
+        raise NotImplementedError
+
+    async def stream_response(self, instructions, input, *args, **options):
+        current_run().emit("prompt", input)
+        given = {item.get("id") for item in input}
+        reply = next(
+            (reply for reply in json.loads(input[0]["content"]) if reply[0]["id"] not in given), None
+        )
+        output = TypeAdapter(list[ResponseOutputItem]).validate_python(reply or [assistant_message("done")])
+        response = Response.model_construct(id="resp", output=output, usage=None)
+        yield ResponseCompletedEvent(type="response.completed", response=response, sequence_number=0)
+
 
 wiki = {
     "type": "mcp",
@@ -185,5 +264,4 @@ wiki = {
     "require_approval": "always",
 }
 shell = ShellTool(executor=lambda request: "ran " + request.data.action.commands[0], needs_approval=True)
-forced = Agent("forced", model="gpt-4o", tools=[guarded], model_settings={"tool_choice": "required"})
-real = Agent("real", model="gpt-4o", tools=[*FREE, guarded, photo, shell, HostedMCPTool(wiki)])
+equipped = Agent("equipped", model=Verbatim(), tools=[shell, HostedMCPTool(wiki)])

@@ -1,4 +1,4 @@
-"""What the conformance suite does not cover of the OpenAI Agents SDK."""
+"""What the conformance suite and the differential test do not cover of the OpenAI Agents SDK."""
 
 import json
 import os
@@ -9,12 +9,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+from genai_prices import Usage as PricedUsage
+from genai_prices import calc_price
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.adapters.openai_agents.state import ContextType
 from runcontrol_server.agent import AgentError
 from runcontrol_server.testing import Server
-from tests.adapters.responses_server import HANG, check_keeps_an_image, function_call, message
+from tests.conformance.player import Player
 from tests.conformance.script import script
 from tests.conformance.talk import (
     FAILED,
@@ -30,17 +33,53 @@ from tests.conformance.talk import (
     said,
 )
 from tests.harness import NO, ROOT, YES, Api, answer, eventually, refused
+from tests.providers import MODELS, PNG, Call, Fail, Hold, HttpError, Incomplete, Result, Think, Usage
 
 AGENTS = Path(__file__).with_name("openai_agents_agents.py")
+PROVIDERS = ["responses", "chat", "anthropic", "gemini"]
+NAMES = [
+    *[
+        "desk",
+        "direct",
+        "direct_and_guarded",
+        "connected",
+        "equipped",
+        "forced",
+        "travel",
+        "airline",
+        "configured",
+    ],
+    "chosen",
+    "screened",
+    "bounded",
+    "unbounded",
+    *(f"on_{provider}" for provider in PROVIDERS),
+]
+TOKENS, MESSAGES = api.STREAMING_TOKENS, api.STREAMING_MESSAGES
+
+on_each_provider = pytest.mark.parametrize("provider", PROVIDERS)
+in_each_mode = pytest.mark.parametrize("streaming", [TOKENS, MESSAGES], ids=["tokens", "messages"])
 
 
 @pytest.fixture(scope="module")
-def talk_to(provider):
-    names = "desk direct connected real forced travel airline configured"
-    targets = [f"{AGENTS}:{name}" for name in names.split()]
-    env = {**provider.env, "OPENAI_AGENTS_DISABLE_TRACING": "1"}
-    with Server(*targets, f"example={ROOT}/examples/openai_support.py:agent", env=env) as server:
-        yield lambda agent: Talk(Api(server.address, agent))
+def player():
+    with Player() as stand_in:
+        stand_in._kept.update(resp_known=[], conv_known=[])
+        yield stand_in
+
+
+@pytest.fixture(scope="module")
+def server(player):
+    targets = [f"{AGENTS}:{name}" for name in NAMES]
+    with Server(*targets, f"example={ROOT}/examples/openai_support.py:agent", env=player.env()) as server:
+        yield server
+
+
+@pytest.fixture
+def talk_to(server, player):
+    player.forget()
+    yield lambda agent: Talk(Api(server.address, agent), player=player)
+    assert player.refusals == []
 
 
 @pytest.fixture
@@ -49,34 +88,167 @@ def desk(talk_to):
 
 
 def authors(stream):
-    return [it.author for it in stream.of("text_delta") if it.author]
+    return [delta.author for delta in stream.of("text_delta") if delta.author]
 
 
-def test_cancel_closes_the_real_clients_stream(talk_to, provider):
-    talk = talk_to("real")
-    provider.will_reply(HANG, [message("hello")])
-    talk.start("first").until("text_delta")
-    assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
-    assert provider.closed.wait(30)
-    usage = talk.run("second").run.usage
-    assert [it["content"] for it in provider.requests[-1]["input"]] == ["first", "half", "second"]
-    assert usage.cost_usd == pytest.approx(0.0035)
+def failure(talk, text, **fields):
+    return talk.run(text, pb.RUN_STATUS_FAILED, **fields).run.failure
 
 
-def test_a_resumed_step_keeps_its_order_and_shows_the_edit(talk_to, provider, path):
-    talk = talk_to("real")
-    reasoning = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "opaque"}
-    calls = [function_call("guarded", path=path, line="a"), function_call("note", path=path, line="free")]
-    provider.will_reply([reasoning, *calls], [message("done")])
-    (interrupt,) = talk.ask("go")
-    talk.run(resume=[answer(interrupt, {**YES, "editedArgs": {"path": path, "line": "b"}})])
-    _, thought, gated, free, *outputs = provider.requests[-1]["input"]
-    assert (thought, json.loads(gated["arguments"])["line"], free["name"]) == (reasoning, "b", "note")
-    assert [it["output"] for it in outputs] == ["noted free", "guarded b"]
+def spoken(talk):
+    return [
+        message.text for message in talk.messages() if message.role in (pb.ROLE_ASSISTANT, pb.ROLE_REASONING)
+    ]
 
 
-def test_a_finished_tools_image_is_still_an_image_after_a_cancel(talk_to, provider, path):
-    check_keeps_an_image(talk_to("real"), provider, path)
+# Providers
+
+
+@on_each_provider
+@in_each_mode
+def test_a_budget_stops_a_model_that_loops(talk_to, player, provider, streaming):
+    with player.script(lambda request: [Call("worker"), Usage(50, 5)]) as model:
+        run = talk_to(f"on_{provider}").run("go", None, streaming=streaming, limits={"max_tokens": 100}).run
+    assert (run.usage.input_tokens, len(model.requests), run.stop.cause) == (100, 2, pb.STOP_CAUSE_BUDGET)
+    assert {request.stream for request in model.requests} == {streaming == TOKENS}
+
+
+def test_a_budget_fails_the_run_of_a_model_that_reports_no_usage(talk_to, player):
+    with player.script(lambda request: [Call("worker"), Usage(0, 0)]):
+        assert "usage" in failure(talk_to("on_chat"), "go", limits={"max_tokens": 100}).message
+
+
+@in_each_mode
+def test_claudes_cache_is_priced_in_full(talk_to, player, streaming):
+    with player.script([["hi", Usage(10_000, 100, cache_read=2000, cache_write=7000)]]):
+        usage = talk_to("on_anthropic").run("go", streaming=streaming).run.usage
+    counts = PricedUsage(
+        input_tokens=10_000, output_tokens=100, cache_read_tokens=2000, cache_write_tokens=7000
+    )
+    assert usage.cost_usd == pytest.approx(float(calc_price(counts, MODELS["anthropic"]).total_price))
+
+
+@on_each_provider
+@in_each_mode
+def test_a_providers_error_has_its_own_code(talk_to, player, provider, streaming):
+    with player.script([HttpError(401)]):
+        failed = failure(talk_to(f"on_{provider}"), "go", streaming=streaming)
+    assert (failed.code, failed.reason, failed.http_status) == ("PROVIDER_ERROR", "BAD_KEY", 401)
+
+
+@in_each_mode
+def test_a_response_that_fails_or_is_incomplete_fails_the_run(talk_to, player, streaming):
+    talk = talk_to("on_responses")
+    with player.script([[Think("hm"), "half", Fail(429)], [Think("hm"), Incomplete(), Usage(9, 4)]]):
+        failed = failure(talk, "one", streaming=streaming)
+        run = talk.run("two", pb.RUN_STATUS_FAILED, streaming=streaming).run
+    assert (failed.code, failed.reason, failed.retryable) == ("PROVIDER_ERROR", "RATE_LIMITED", True)
+    assert ("max_output_tokens" in run.failure.message, run.usage.output_tokens) == (True, 4)
+    assert said(talk.next_prompt()) == (["half"] if streaming == TOKENS else [])
+
+
+@pytest.mark.parametrize("provider", ["responses", "chat"])
+@in_each_mode
+def test_calls_with_one_id_are_each_asked_about_and_answered(talk_to, player, path, provider, streaming):
+    talk = talk_to(f"on_{provider}")
+    first, second, third = (Call("guarded", {"path": path, "line": line}, "call_0") for line in "abc")
+    with player.script([[first, second], [first], "done", [third], "done"]) as model:
+        asked = talk.ask("go", streaming=streaming)
+        (again,) = talk.ask("", resume=[answer(asked[0], YES), answer(asked[1], NO)], streaming=streaming)
+        talk.run(resume=[answer(again, YES)], streaming=streaming)
+        talk.run(resume=[answer(*talk.ask("more"), YES)])
+    assert lines(path) == ["a", "a", "c"]
+    assert len({entry.id for entry in model.requests[-1].entries if isinstance(entry, Result)}) == 4
+
+
+@pytest.mark.parametrize("provider", ["chat", "anthropic"])
+def test_a_gated_call_that_was_cut_off_fails_and_nobody_is_asked(talk_to, player, path, provider):
+    talk = talk_to(f"on_{provider}")
+    with player.script([[Call("guarded", f'{{"path": "{path}", "line": "hal'), Incomplete()], "sorry"]):
+        stream = talk.run("go")
+    assert (outcomes(stream), lines(path)) == ({"guarded": FAILED}, [])
+    assert "cut off" in results(talk.next_prompt())[0]
+
+
+@on_each_provider
+def test_blank_text_and_half_a_character_leave_a_session_usable(talk_to, provider):
+    talk = talk_to(f"on_{provider}")
+    talk.run(script([call("odd_name")], [["say", "\n\n"]]))
+    assert "report-?.txt" in results(talk.next_prompt())[0]
+
+
+@on_each_provider
+def test_a_file_that_the_provider_refuses_is_left_out_afterwards(talk_to, player, provider):
+    talk = talk_to(f"on_{provider}")
+    talk.run("first", files=[pb.File(name="good.png", media_type="image/png", data=PNG)])
+    bad = pb.File(name="bad.pdf", media_type="application/pdf", data=b"not a PDF")
+    assert failure(talk, "second", files=[bad]).reason == "REQUEST_REFUSED"
+    player.forget()
+    prompt = talk.next_prompt()
+    assert [entry[1] for entry in prompt if entry[0] == "file"] == ["image/png"]
+    assert "'bad.pdf' (application/pdf) was left out" in said(prompt, "user")[-2]
+
+
+def test_claudes_thinking_goes_only_when_the_callers_tools_change(talk_to, player):
+    talk = talk_to("on_anthropic")
+    tools = [{"name": "locate", "description": "Finds the user."}]
+    thinks = [Think("hm"), "so"]
+    with player.script([thinks, [Think("hm"), Call("locate")], thinks, thinks, thinks]) as model:
+        talk.run("one", tools=tools)
+        talk.run(resume=[answer(*talk.ask("two", tools=tools), "Rome")])
+        talk.run("three")
+        talk.run("four", tools=tools)
+    thoughts = [sum(isinstance(entry, Think) for entry in request.entries) for request in model.requests]
+    assert thoughts == [0, 1, 0, 1, 0]
+
+
+def test_a_resumed_step_keeps_its_order_and_shows_the_edit(talk_to, player, path):
+    talk = talk_to("on_responses")
+    calls = [Call("guarded", {"path": path, "line": "a"}), Call("note", {"path": path, "line": "free"})]
+    with player.script([[Think("hm"), *calls], "done"]) as model:
+        talk.run(resume=[answer(*talk.ask("go"), {**YES, "editedArgs": {"path": path, "line": "b"}})])
+    _, thought, gated, free, *outputs = model.requests[-1].entries
+    assert (thought, gated.args["line"], free.name) == (Think("hm"), "b", "note")
+    assert [output.value for output in outputs] == ["noted free", "guarded b"]
+
+
+def test_a_finished_tools_image_is_still_an_image_after_a_cancel(desk, player, path):
+    desk.start(script([call("photo"), call("hang", path=path)])).until("tool_result")
+    desk.cancel()
+    with player.script(["seen"]) as model:
+        desk.run("next")
+    (photo,), _ = (item["output"] for item in model.requests[0].body["input"] if "output" in item)
+    assert (photo["type"], photo["image_url"]) == ("input_image", "data:image/png;base64,//4=")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_text_files_and_data_reach_the_model_as_text(desk, encoding):
+    file = pb.File(name="a.csv", media_type="text/csv", data="José,Köln".encode(encoding))
+    desk.run("read", files=[file], data_json='{"n":1}')
+    assert said(desk.next_prompt(), "user") == ['read\n\n{"n": 1}', "a.csv:\nJosé,Köln", "next"]
+
+
+# The bound on model calls
+
+
+def test_the_sdks_bound_holds_unless_the_operator_lifts_it(talk_to):
+    text = script(*[[call("echo", text="a", seconds=0)]] * 11)
+    stream = talk_to("on_responses").run(text, pb.RUN_STATUS_FAILED)
+    assert (stream.run.failure.code, len(stream.of("tool_call"))) == ("LIMIT_EXCEEDED", 10)
+    assert "host(agent, max_turns=" in stream.run.failure.message
+    assert talk_to("unbounded").run(text).text == "ok"
+
+
+@in_each_mode
+def test_the_bound_is_on_a_turn_however_often_it_pauses(talk_to, path, streaming):
+    talk, gated = talk_to("bounded"), [call("guarded", path=path, line="a")]
+    talk.run(resume=[answer(*talk.ask(script(gated)), YES)], streaming=streaming)
+    (second,) = talk.ask("", resume=[answer(*talk.ask(script(gated, gated)), YES)], streaming=streaming)
+    assert failure(talk, "", resume=[answer(second, YES)], streaming=streaming).code == "LIMIT_EXCEEDED"
+    assert lines(path) == ["a"] * 3
+
+
+# Contexts and `host`
 
 
 def test_an_attribute_of_the_context_is_refused_rather_than_lost(desk):
@@ -100,16 +272,16 @@ def test_a_dataclass_contexts_plain_fields_last_until_rewound_and_no_caller_sets
     assert book(3)[1] == "ada [1, 3] False"
 
 
-def test_a_pydantic_context_keeps_what_finished_before_a_cancel(talk_to, provider, path):
+def test_a_pydantic_context_keeps_what_finished_before_a_cancel(talk_to, player, path):
     talk = talk_to("airline")
-    calls = [function_call("rename", name="Bo"), function_call("hang", path=path)]
-    provider.will_reply([function_call("transfer_to_seating")], calls, [message("done")])
-    stream = talk.start("hi")
-    stream.until("tool_result")
-    stream.until("tool_result")
-    talk.cancel()
-    talk.run("again")
-    assert [it["instructions"] for it in provider.requests[-2:]] == ["Ada on 7", "Bo on 7"]
+    calls = [Call("rename", {"name": "Bo"}), Call("hang", {"path": path})]
+    with player.script([Call("transfer_to_seating"), calls, "done"]) as model:
+        stream = talk.start("hi")
+        stream.until("tool_result")
+        stream.until("tool_result")
+        talk.cancel()
+        talk.run("again")
+    assert [request.system for request in model.requests[1:]] == ["Ada on 7", "Bo on 7"]
 
 
 @pytest.mark.parametrize("kind", [psutil.Process, make_dataclass("Needy", [("account", int)])])
@@ -118,53 +290,93 @@ def test_a_context_that_cannot_be_built_is_refused_at_the_start(kind):
         ContextType(kind)
 
 
-def test_host_supplies_a_context_and_a_config_which_holds_through_a_pause(talk_to, provider, path):
+def test_host_supplies_a_context_and_a_config_which_holds_through_a_pause(talk_to, player, path):
     talk = talk_to("configured")
-    provider.will_reply([function_call("guarded", path=path, line="a")], [message("done")])
-    asked = talk.run("go", pb.RUN_STATUS_INPUT_REQUIRED, user_id="ada")
-    resumed = talk.run(resume=[answer(*asked.run.interrupts, YES)])
+    with player.script([Call("guarded", {"path": path, "line": "a"}), "done"]) as model:
+        asked = talk.run("go", pb.RUN_STATUS_INPUT_REQUIRED, user_id="ada")
+        resumed = talk.run(resume=[answer(*asked.run.interrupts, YES)])
     assert (resumed.text, lines(path), talk.state()) == ("done", ["a"], {})
-    assert [len(it.of("custom")) for it in (asked, resumed)] == [1, 0]
-    assert {(it["model"], it["instructions"]) for it in provider.requests[-2:]} == {("gpt-4o", "ADA ON NONE")}
+    assert [len(stream.of("custom")) for stream in (asked, resumed)] == [1, 0]
+    assert {(request.model, request.system) for request in model.requests} == {("gpt-4o", "ADA ON NONE")}
+
+
+def test_a_runs_settings_choose_its_config_whose_guardrails_hold_the_reply(talk_to, player):
+    with player.script([["a ", "secret"]]) as model:
+        stream = talk_to("chosen").run("go", pb.RUN_STATUS_FAILED, settings_json='{"model": "gpt-4o-mini"}')
+    assert (model.requests[0].model, stream.of("text_delta")) == ("gpt-4o-mini", [])
+
+
+# Tools and approvals
+
+
+def prompt_items(stream):
+    return json.loads(stream.of("custom")[-1].value_json)
 
 
 @pytest.mark.parametrize("approved", [True, False])
-def test_a_shell_call_waits_for_approval(talk_to, provider, approved):
-    talk = talk_to("real")
+def test_a_shell_call_waits_for_approval(talk_to, approved):
+    talk = talk_to("equipped")
     shell = {"type": "shell_call", "id": "sh", "call_id": "sh", "status": "completed"}
-    provider.will_reply([{**shell, "action": {"commands": ["ls"]}}], [message("done")])
-    (interrupt,) = talk.ask("go")
+    (interrupt,) = talk.ask(json.dumps([[{**shell, "action": {"commands": ["ls"]}}]]))
     edit = answer(interrupt, {**YES, "editedArgs": {}})
     assert refused(talk.start, resume=[edit]).reason == "RESUME_PAYLOAD_INVALID"
     stream = talk.run(resume=[answer(interrupt, {"approved": approved})])
-    assert [it.outcome for it in stream.of("tool_result")] == [SUCCEEDED if approved else NOT_RUN]
-    *_, output = provider.requests[-1]["input"]
+    assert [result.outcome for result in stream.of("tool_result")] == [SUCCEEDED if approved else NOT_RUN]
+    *_, output = prompt_items(stream)
     assert (output["type"], "ran ls" in json.dumps(output)) == ("shell_call_output", approved)
 
 
-def test_the_providers_own_tools_are_approved_and_stored(talk_to, provider):
-    talk = talk_to("real")
+def test_the_providers_own_tools_are_approved_and_stored(talk_to):
+    talk = talk_to("equipped")
     wiki = {"name": "ask", "arguments": "{}", "server_label": "wiki"}
     search = {"type": "web_search_call", "id": "ws", "status": "completed", "action": {"type": "search"}}
-    provider.will_reply(
+    replies = [
         [search, {"type": "mcp_approval_request", "id": "ar", **wiki}],
-        [
-            {"type": "mcp_call", "id": "mc", "approval_request_id": "ar", "output": "42", **wiki},
-            message("42"),
-        ],
+        [{"type": "mcp_call", "id": "mc", "approval_request_id": "ar", "output": "42", **wiki}],
+    ]
+    asked = talk.run(json.dumps(replies), pb.RUN_STATUS_INPUT_REQUIRED)
+    resumed = talk.run(resume=[answer(*asked.run.interrupts, YES)])
+    assert (outcomes(asked), outcomes(resumed)) == ({"web_search": SUCCEEDED}, {"ask": SUCCEEDED})
+    assert {"type": "mcp_approval_response", "approval_request_id": "ar", "approve": True} in prompt_items(
+        resumed
     )
-    stream = talk.run("go", pb.RUN_STATUS_INPUT_REQUIRED)
-    assert outcomes(stream) == {"web_search": SUCCEEDED}
-    assert outcomes(talk.run(resume=[answer(*stream.run.interrupts, YES)])) == {"ask": SUCCEEDED}
-    approval = {"type": "mcp_approval_response", "approval_request_id": "ar", "approve": True}
-    assert provider.requests[-1]["input"][-1] == approval
 
 
-def test_a_forced_call_that_is_denied_is_not_forced_again(talk_to, provider, path):
+def test_a_forced_call_that_is_denied_is_not_forced_again_and_the_model_is_told_why(talk_to, player, path):
     talk = talk_to("forced")
-    provider.will_reply([function_call("guarded", path=path, line="a")], [message("fine")])
-    talk.run(resume=[answer(*talk.ask("go"), NO)])
-    assert [it.get("tool_choice") for it in provider.requests[-2:]] == ["required", None]
+    with player.script([Call("guarded", {"path": path, "line": "a"}), "fine"]) as model:
+        talk.run(resume=[answer(*talk.ask("go"), {**NO, "reason": "over budget"})])
+    assert [request.must_call for request in model.requests] == [["guarded"], []]
+    assert "over budget" in model.requests[1].entries[-1].value
+
+
+def test_handled_errors_and_timeouts_are_failed_and_the_agents_hooks_run(desk):
+    stream = desk.run(script([call("breaks"), call("slow")]))
+    assert outcomes(stream) == {"breaks": FAILED, "slow": FAILED}
+    broke, timed_out = results(last_prompt(stream))
+    assert "custom failure" in broke and "timed out" in timed_out
+    assert sum(event.name == "own hook" for event in stream.of("custom")) == 2
+
+
+def test_a_tool_guardrail_still_applies_to_an_approved_call(desk, path):
+    (interrupt,) = desk.ask(script([call("barred", path=path, line="a")]))
+    (result,) = desk.run(resume=[answer(interrupt, YES)]).of("tool_result")
+    assert (result.outcome, result.result_json, lines(path)) == (NOT_RUN, '"not allowed"', [])
+
+
+def test_a_tools_result_can_be_the_answer(talk_to, path):
+    talk = talk_to("direct")
+    (interrupt,) = talk.ask(script([call("guarded", path=path, line="a")]))
+    assert talk.run(resume=[answer(interrupt, YES)]).text == "guarded a"
+    assert results(talk.next_prompt()) == ['"guarded a"']
+
+
+def test_a_tool_whose_error_ends_the_run_is_failed_and_says_why(desk):
+    stream = desk.run(script([call("fatal")]), pb.RUN_STATUS_FAILED)
+    assert (outcomes(stream), stream.run.failure.message) == ({"fatal": FAILED}, "out of paper")
+
+
+# Handoffs and agents inside agents
 
 
 def test_a_handoff_lasts_until_it_is_rewound(desk):
@@ -193,34 +405,84 @@ def test_a_handoff_beside_a_gated_call_happens_on_resume(desk, path):
     assert (authors(stream), len(results(desk.next_prompt())), lines(path)) == (["clerk"], 2, ["a"])
 
 
-@pytest.mark.parametrize("helper", ["clerk", "streamer"])
-def test_an_agent_that_is_a_tool_goes_on_from_its_own_approvals(desk, path, helper):
-    steps = [call("note", path=path, line="before")], *([call("guarded", path=path, line=it)] for it in "ab")
+@pytest.mark.parametrize("helper", ["clerk", "streamer", "chained", "conversing"])
+@in_each_mode
+def test_an_agent_that_is_a_tool_goes_on_from_its_own_approvals(desk, path, helper, streaming):
+    steps = (
+        [call("note", path=path, line="before")],
+        *([call("guarded", path=path, line=line)] for line in "ab"),
+    )
     (interrupt,) = desk.ask(script([call(helper, request=script(*steps, [["say", "inner"]]))]))
     if helper == "clerk":
         (interrupt,) = desk.ask("", resume=[answer(interrupt, YES)])
     assert interrupt.tool_call.author == helper
     edit = {**YES, "editedArgs": {"path": path, "line": "edited"}}
-    (second,) = desk.ask("", resume=[answer(interrupt, edit)])
-    stream = desk.run(resume=[answer(second, NO)])
-    assert (authors(stream), lines(path)) == ([helper, "desk"], ["before", "edited"])
+    (second,) = desk.ask("", resume=[answer(interrupt, edit)], streaming=streaming)
+    stream = desk.run(resume=[answer(second, NO)], streaming=streaming)
+    assert (authors(stream), lines(path)) == (["desk"], ["before", "edited"])
     assert results(desk.next_prompt()) == ['"inner"']
 
 
-def test_guardrails_keep_refused_text_out_of_the_history(desk):
-    assert "polite" in desk.run("rude", pb.RUN_STATUS_FAILED).run.failure.message
-    text = script([["say", "a secret"]])
-    assert "discreet" in desk.run(text, pb.RUN_STATUS_FAILED).run.failure.message
-    assert [it.text for it in desk.messages() if it.role == pb.ROLE_ASSISTANT] == [""]
-    assert desk.next_prompt() == [["user", text], ["user", "next"]]
+def test_an_agent_that_a_tool_runs_cannot_ask_unless_the_tool_answers(desk, path):
+    request = script([call("guarded", path=path, line="a")])
+    message = failure(desk, script([call("delegate", request=request, approves=False)])).message
+    assert ("'guarded' needs approval" in message, lines(path)) == (True, [])
+    desk.run(script([call("delegate", request=request, approves=True)]))
+    assert lines(path) == ["a"]
 
 
-def test_an_answer_that_a_guardrail_raises_at_is_withdrawn(desk):
-    desk.run(script([["say", "unchecked"]]), pb.RUN_STATUS_FAILED)
-    assert said(desk.next_prompt()) == []
+# Guardrails
 
 
-def test_a_message_that_a_blocking_guardrail_was_checking_never_reaches_the_model(desk):
+def test_only_an_agent_that_checks_its_replies_gives_whole_messages_by_default(desk):
+    modes = {agent.name: agent.default_streaming for agent in desk.api.ListAgents().agents}
+    assert {name for name, mode in modes.items() if mode == MESSAGES} == {"desk", "direct_and_guarded"}
+
+
+@pytest.mark.parametrize("word", ["secret", "unchecked"])
+def test_an_answer_that_a_guardrail_refuses_or_raises_at_reaches_nobody(desk, player, word):
+    with player.script([[Think(f"I will say {word}"), word[:3], word[3:]]]):
+        stream = desk.run("go", pb.RUN_STATUS_FAILED)
+    assert word not in str(stream.events)
+    assert desk.next_prompt() == [["user", "go"], ["user", "next"]]
+
+
+def test_a_refused_answer_is_withdrawn_from_a_caller_who_asked_for_tokens(desk):
+    stream = desk.run(script([["think", "hm"], ["say", "a secret"]]), pb.RUN_STATUS_FAILED, streaming=TOKENS)
+    assert "discreet" in stream.run.failure.message
+    assert [ended.withdrawn for ended in stream.of("message_ended")] == [True, True]
+    assert (spoken(desk), said(desk.next_prompt())) == ([], [])
+
+
+def test_a_tools_result_that_is_refused_as_the_answer_reaches_nobody(talk_to, player):
+    talk = talk_to("direct_and_guarded")
+    stream = talk.run(script([call("echo", text="secret", seconds=0)]), pb.RUN_STATUS_FAILED)
+    assert (outcomes(stream), "echoed" in str(stream.events)) == ({"echo": SUCCEEDED}, False)
+    assert "withheld" in results(talk.next_prompt())[0]
+    stream = talk.run(script([call("echo", text="a", seconds=0)]))
+    assert (stream.text, stream.of("tool_result")[0].result_json) == ("echoed a", '"echoed a"')
+
+
+@in_each_mode
+def test_nothing_is_said_or_done_before_a_parallel_input_guardrail_has_passed(
+    talk_to, player, path, streaming
+):
+    talk, hold, flag = talk_to("screened"), Hold(), Path(f"{path}.flag")
+    hold.release()
+    with player.script([["Sure. ", Call("note", {"path": path, "line": "a"}), hold]], when="screen me"):
+        stream = talk.start(
+            "screen me", settings_json=json.dumps({"refuse_at": str(flag)}), streaming=streaming
+        )
+        assert hold.reached.wait(30)
+        # This one passes, and takes long enough for the first to have acted.
+        assert talk_to("screened").run("hi", streaming=streaming).text == "ok"
+        flag.touch()
+        assert "slow_to_judge" in stream.finish().failure.message
+    assert (stream.text, lines(path), talk.next_prompt()) == ("", [], [["user", "next"]])
+
+
+def test_a_message_that_a_blocking_guardrail_refused_or_was_checking_never_reaches_the_model(desk):
+    assert "polite" in failure(desk, "rude").message
     desk.start("hang").until(custom("hanging"))
     desk.cancel()
     assert desk.next_prompt() == [["user", "next"]]
@@ -231,48 +493,35 @@ def test_an_agent_in_a_guardrail_is_counted_and_not_shown(desk):
     assert (stream.text, stream.run.usage.input_tokens) == ("judge me", 17)
 
 
-def test_handled_errors_and_timeouts_are_failed_and_the_agents_hooks_run(desk):
-    stream = desk.run(script([call("breaks"), call("slow")]))
-    assert outcomes(stream) == {"breaks": FAILED, "slow": FAILED}
-    broke, timed_out = results(last_prompt(stream))
-    assert "custom failure" in broke and "timed out" in timed_out
-    assert sum(it.name == "own hook" for it in stream.of("custom")) == 2
+# MCP
 
 
-def test_a_tool_guardrail_still_applies_to_an_approved_call(desk, path):
-    (interrupt,) = desk.ask(script([call("barred", path=path, line="a")]))
-    (result,) = desk.run(resume=[answer(interrupt, YES)]).of("tool_result")
-    assert (result.outcome, result.result_json, lines(path)) == (NOT_RUN, '"not allowed"', [])
+def mcp_pid(talk):
+    (result,) = talk.run(script([call("pid")])).of("tool_result")
+    return int(re.search(r"pid (\d+)", result.result_json)[1])
 
 
-def test_a_tools_result_can_be_the_answer(talk_to, path):
-    talk = talk_to("direct")
-    (interrupt,) = talk.ask(script([call("guarded", path=path, line="a")]))
-    assert talk.run(resume=[answer(interrupt, YES)]).text == "guarded a"
-    assert results(talk.next_prompt()) == ['"guarded a"']
-
-
-@pytest.mark.parametrize("media_type", ["text/plain", "application/json", "application/x-yaml"])
-def test_text_files_and_data_reach_the_model_as_text(desk, media_type):
-    file = pb.File(name="a.txt", media_type=media_type, data="inside".encode("utf-8-sig"))
-    prompt = last_prompt(desk.run("read", files=[file], data_json='{"n":1}'))
-    assert said(prompt, "user") == ['read\n\n{"n": 1}', "a.txt:\ninside"]
-
-
-def test_runs_share_an_mcp_server_which_outlives_a_cancel_and_is_restarted(talk_to):
-    def pid(talk):
-        (result,) = talk.run(script([call("pid", seconds=0)])).of("tool_result")
-        return int(re.search(r"pid (\d+)", result.result_json)[1])
-
-    starter, other = talk_to("connected"), talk_to("connected")
-    starter.start(script([call("pid", seconds=600)])).until("tool_call")
-    first = pid(other)
-    assert starter.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
-    assert pid(other) == pid(starter) == first
+def test_an_mcp_server_serves_later_sessions_and_is_started_again_if_it_has_died(talk_to):
+    talk = talk_to("connected")
+    first = mcp_pid(talk_to("connected"))
+    assert mcp_pid(talk) == first
     os.kill(first, signal.SIGKILL)
     eventually(lambda: not psutil.pid_exists(first))
-    other.run("finds it gone", expect=None)
-    assert pid(other) != first
+    assert mcp_pid(talk) != first
+
+
+def test_an_mcp_result_that_is_an_error_is_failed(talk_to):
+    stream = talk_to("connected").run(script([call("refuse"), call("pid")]))
+    assert outcomes(stream) == {"refuse": FAILED, "pid": SUCCEEDED}
+    assert "no such order" in results(last_prompt(stream))[0]
+
+
+def test_an_mcp_server_is_told_that_its_call_is_cancelled(talk_to, path):
+    talk = talk_to("connected")
+    talk.start(script([call("wait", path=path)]))
+    eventually(lambda: lines(path))
+    talk.cancel()
+    eventually(lambda: lines(path) == ["waiting", "cancelled"])
 
 
 def test_the_example_hands_off_and_asks(talk_to):
@@ -280,10 +529,3 @@ def test_the_example_hands_off_and_asks(talk_to):
     (interrupt,) = talk.ask("refund order 17")
     assert (interrupt.tool_call.name, interrupt.tool_call.author) == ("refund", "billing")
     assert "Refunded order 17" in talk.run(resume=[answer(interrupt, YES)]).text
-
-
-def test_cancel_kills_a_tools_child_process(desk):
-    """It comes last, since it has the worker replaced."""
-    child = int(desk.start(script([call("pipes")])).until(custom("child")).custom.value_json)
-    desk.cancel()
-    eventually(lambda: not psutil.pid_exists(child))

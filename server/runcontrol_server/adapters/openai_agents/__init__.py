@@ -1,16 +1,18 @@
 """Hosts an agent of the OpenAI Agents SDK."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import agents
-import mcp.client.stdio  # noqa: F401  The SDK imports it on first use, which is slow.
+from agents.run_config import DEFAULT_MAX_TURNS
 
-from runcontrol_server.adapters.openai_agents import patches
+from runcontrol_server.adapters.openai_agents import clients, patches
 from runcontrol_server.adapters.openai_agents.calls import Calls
-from runcontrol_server.adapters.openai_agents.conversation import Shared
-from runcontrol_server.adapters.openai_agents.declared import context_type
-from runcontrol_server.adapters.openai_agents.run import run_root
+from runcontrol_server.adapters.openai_agents.conversation import Conversation, Conversations
+from runcontrol_server.adapters.openai_agents.declared import any_checks_replies, context_type
+from runcontrol_server.adapters.openai_agents.run import run_served
+from runcontrol_server.adapters.openai_agents.speech import Speech
 from runcontrol_server.adapters.openai_agents.state import Context, ContextType
 from runcontrol_server.agent import Agent, Document, Run
 
@@ -25,22 +27,30 @@ def host(
     agent: agents.Agent[Any],
     *,
     context: Callable[[Run], Any] | None = None,
-    run_config: agents.RunConfig | None = None,
+    run_config: agents.RunConfig | Callable[[Run], agents.RunConfig] | None = None,
+    hooks: agents.RunHooks[Any] | None = None,
+    max_turns: int | None = DEFAULT_MAX_TURNS,
 ) -> Agent:
-    """`context` gives each run's context object. Both it and `run_config` go to the SDK's runner."""
+    """The options are those of the SDK's runner. One that is a function of the run is called for each run."""
     patches.install()
     kind = None if context else context_type(agent)
     typed = ContextType(kind) if kind else None
-    config = run_config or agents.RunConfig()
+    fixed_config = run_config if isinstance(run_config, agents.RunConfig) else agents.RunConfig()
+    checks_replies = any_checks_replies(agent, fixed_config, hooks)
+    clients.load(agent, fixed_config)
 
     async def run_agent(run: Run) -> None:
         document = Document(run)
         lasting = Context(typed, run, document) if typed else None
         value = lasting.value if lasting else context(run) if context else run.state
-        shared = Shared(run, document, Calls(run), lasting.save if lasting else lambda: None)
+        config = run_config(run) if callable(run_config) else fixed_config
+        config = replace(config, group_id=config.group_id or run.session_id)
+        group = Conversations(run, document, Calls(run), lasting.save if lasting else lambda: None)
+        conversation = Conversation(group, config, hooks, max_turns, Speech(run, checks_replies))
         try:
-            await run_root(agent, shared, value, config)
+            await run_served(agent, conversation, value)
         finally:
-            shared.save_context()
+            group.save_context()
 
-    return Agent(run_agent, "openai-agents", agent.handoff_description or "", client_tools=True)
+    description = agent.handoff_description or ""
+    return Agent(run_agent, "openai-agents", description, client_tools=True, checks_replies=checks_replies)

@@ -1,10 +1,19 @@
 """Copies of function tools that report to the ledger."""
 
+import asyncio
 import copy
 import inspect
+from functools import partial
 from typing import Any
+from uuid import uuid4
 
-from agents import FunctionTool, ToolGuardrailFunctionOutput, ToolInputGuardrail, ToolInputGuardrailData
+from agents import (
+    FunctionTool,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+    ToolInputGuardrailData,
+    UserError,
+)
 from agents.tool import default_tool_timeout_error_message
 
 from runcontrol_server.adapters.openai_agents import items
@@ -17,9 +26,8 @@ async def _never(context: object, arguments: str) -> None:
 
 def client_tool(tool: ClientTool) -> FunctionTool:
     """Needing approval is what makes the SDK pause at it."""
-    parameters = tool.schema
     return FunctionTool(
-        tool.name, tool.description, parameters, _never, strict_json_schema=False, needs_approval=True
+        tool.name, tool.description, tool.schema, _never, strict_json_schema=False, needs_approval=True
     )
 
 
@@ -29,18 +37,57 @@ class Calls:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._running: dict[str, ToolUse] = {}
-        self._failed: set[str] = set()
+        # The running calls whose result will be the description of an error.
+        self.failed: set[str] = set()
         # The calls that are agents, from `Agent.as_tool`.
         self.agents: set[str] = set()
+        # The ids of all calls in the history, and of all that this run's models have made.
+        self.ids: set[str] = set()
+        # Those of this run whose arguments are not a JSON object, as when a reply is cut short.
+        self.malformed: set[str] = set()
+
+    def with_unique_ids(self, output: list[Any]) -> list[Any]:
+        """Some providers give every call one id, or count from 0 in each reply.
+
+        The SDK would fail the run at such a call, skip it, or drop the earlier one from the prompt.
+        """
+        unique, seen = [], set()
+        for item in output:
+            if getattr(item, "type", None) == "function_call":
+                if (call := (item.call_id, item.name, item.arguments)) in seen:
+                    # The SDK, too, takes an exact repeat within a reply for one call.
+                    continue
+                seen.add(call)
+                if not item.call_id or item.call_id in self.ids:
+                    item = item.model_copy(update={"call_id": f"call_{uuid4().hex[:24]}"})
+                self.ids.add(item.call_id)
+                if not isinstance(items.parsed(item.arguments), dict):
+                    self.malformed.add(item.call_id)
+            unique.append(item)
+        return unique
+
+    def mended(self, history: list[Any]) -> list[Any]:
+        """Most providers refuse every request that has a malformed call, so it is shown with no arguments."""
+        if not self.malformed:
+            return history
+        return [
+            {**item, "arguments": "{}"}
+            if items.is_call(item) and items.call_id(item) in self.malformed
+            else item
+            for item in history
+        ]
 
     def watched(self, original: FunctionTool, author: str) -> FunctionTool:
-        # Unlike a hook, a guardrail runs in the tool's own context, so a stop finds its child processes.
+        # Unlike a hook, a guardrail runs in the call's own task, and after the tool's other guardrails.
         async def admit(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-            id = data.context.tool_call_id
-            arguments = items.arguments_of({"arguments": data.context.tool_arguments})
-            self._running[id] = await self._run.tool(tool.name, arguments, id=id, author=author).start()
+            call_id = data.context.tool_call_id
+            arguments = items.parsed(data.context.tool_arguments)
+            use = self._run.tool(tool.name, arguments, id=call_id, author=author)
+            self._running[call_id] = await use.start()
+            if task := asyncio.current_task():
+                task.add_done_callback(partial(self._end_if_raised, call_id))
             if tool._is_agent_tool:
-                self.agents.add(id)
+                self.agents.add(call_id)
             return ToolGuardrailFunctionOutput.allow()
 
         tool = copy.copy(original)
@@ -50,12 +97,15 @@ class Calls:
             self._notice_timeouts(tool)
         return tool
 
-    def end(self, id: str, result: Any) -> None:
-        # If a stop reaches a tool's task before its parent, the SDK makes a result of the cancellation.
-        self._run.check()
-        if use := self._running.pop(id, None):
-            use.end(result, "failed" if id in self._failed else "succeeded")
-            self._failed.discard(id)
+    def end(self, call_id: str, result: Any) -> None:
+        if use := self._running.pop(call_id, None):
+            use.end(result, "failed" if call_id in self.failed else "succeeded")
+
+    def _end_if_raised(self, call_id: str, task: asyncio.Task[Any]) -> None:
+        """No hook hears of an error that ends the run, such as that of a tool without a failure function."""
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception) and (use := self._running.pop(call_id, None)):
+            use.fail(unwrapped(error))
 
     def _notice_errors(self, tool: FunctionTool) -> None:
         """The SDK turns an exception into an ordinary result, and tells only this callback."""
@@ -63,7 +113,7 @@ class Calls:
         if handled := getattr(invoker, "_on_handled_error", None):
 
             def on_error(tool: FunctionTool, error: Exception, arguments: str, context: Any) -> None:
-                self._failed.add(context.tool_call_id)
+                self.failed.add(context.tool_call_id)
                 handled(tool, error, arguments, context)
 
             invoker._on_handled_error = on_error
@@ -72,7 +122,7 @@ class Calls:
         describe = tool.timeout_error_function
 
         async def on_timeout(context: Any, error: Any) -> str:
-            self._failed.add(context.tool_call_id)
+            self.failed.add(context.tool_call_id)
             if describe is None:
                 return default_tool_timeout_error_message(
                     tool_name=error.tool_name, timeout_seconds=error.timeout_seconds
@@ -81,3 +131,9 @@ class Calls:
             return await text if inspect.isawaitable(text) else text
 
         tool.timeout_error_function = on_timeout
+
+
+def unwrapped(error: Exception) -> Exception:
+    """The SDK raises a `UserError` from what a tool raised."""
+    cause = error.__cause__
+    return cause if isinstance(error, UserError) and isinstance(cause, Exception) else error

@@ -1,4 +1,4 @@
-"""Finds the type of an agent's context, which the SDK itself never needs to know."""
+"""Reads from an agent what the SDK never needs to know: its context's type, and whether it checks replies."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -6,9 +6,26 @@ from contextlib import suppress
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-from agents import Agent, FunctionTool, Handoff, RunContextWrapper
+from agents import Agent, FunctionTool, Handoff, RunConfig, RunContextWrapper, RunHooks
 
 from runcontrol_server.adapters.openai_agents.copies import reachable
+from runcontrol_server.adapters.openai_agents.hooks import original_of
+
+# These hooks are given a reply, which they can change or raise at.
+_REPLY_HOOKS = ("on_llm_end", "on_end", "on_agent_end")
+
+
+def any_checks_replies(root: Agent[Any], config: RunConfig, run_hooks: RunHooks[Any] | None) -> bool:
+    return any(checks_replies(agent, config, run_hooks) for agent in reachable(root))
+
+
+def checks_replies(agent: Agent[Any], config: RunConfig, run_hooks: RunHooks[Any] | None) -> bool:
+    if agent.output_guardrails or config.output_guardrails or agent.output_type not in (None, str):
+        return True
+    methods = (
+        getattr(hooks, name, None) for hooks in (original_of(agent).hooks, run_hooks) for name in _REPLY_HOOKS
+    )
+    return any(method and getattr(method, "__module__", "") != "agents.lifecycle" for method in methods)
 
 
 def context_type(root: Agent[Any]) -> type | None:
@@ -20,7 +37,7 @@ def context_type(root: Agent[Any]) -> type | None:
         for kind in _classes(hint)
         if kind not in (Any, object, type(None)) and not issubclass(kind, Mapping)
     ]
-    return max(found, key=lambda kind: sum(it in kind.__mro__ for it in set(found)), default=None)
+    return max(found, key=lambda kind: len(set(found) & set(kind.__mro__)), default=None)
 
 
 def _hints(agent: Agent[Any]) -> Iterator[Any]:
@@ -40,12 +57,12 @@ def _callbacks(agent: Agent[Any]) -> Iterator[Any]:
         if isinstance(tool, FunctionTool):
             yield getattr(tool, "__wrapped__", tool.on_invoke_tool)
             yield from (tool.is_enabled, tool.needs_approval)
-    yield from (it.is_enabled for it in agent.handoffs if isinstance(it, Handoff))
-    yield from (it.guardrail_function for it in agent.input_guardrails)
-    yield from (it.guardrail_function for it in agent.output_guardrails)
+    yield from (entry.is_enabled for entry in agent.handoffs if isinstance(entry, Handoff))
+    yield from (guardrail.guardrail_function for guardrail in agent.input_guardrails)
+    yield from (guardrail.guardrail_function for guardrail in agent.output_guardrails)
     yield from (getattr(agent.hooks, name) for name in dir(agent.hooks) if name.startswith("on_"))
 
 
 def _classes(hint: Any) -> list[type]:
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    return [kind for it in options if isinstance(kind := get_origin(it) or it, type)]
+    return [kind for option in options if isinstance(kind := get_origin(option) or option, type)]

@@ -1,18 +1,50 @@
 """The served agent's history, and its repair after a run that was cut off."""
 
+from runcontrol_server.adapters.common.files import left_out_note
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.adapters.openai_agents.items import Item, call_id
-from runcontrol_server.agent import Document
+from runcontrol_server.agent import Document, File
+
+
+def stored(document: Document) -> list[Item]:
+    """Claude's thinking is bound to the tools that it was offered, so it goes when the caller's change."""
+    history: list[Item] = document.value.get("items", [])
+    if document.value.get("client_tools") == _client_tools(document):
+        return list(history)
+    return [item for item in history if not items.is_claudes_thinking(item)]
+
+
+def note_client_tools(document: Document) -> None:
+    """Call it once the document has the history that `stored` gave."""
+    document.update(client_tools=_client_tools(document))
+
+
+def _client_tools(document: Document) -> list[list[object]]:
+    return [[tool.name, tool.description, tool.schema] for tool in document.run.input.tools]
 
 
 async def repaired(document: Document) -> list[Item]:
     """The history, with what a stop, a failure or a declined approval kept out of it."""
-    history: list[Item] = list(document.value.get("items", []))
+    history = stored(document)
     repair = Repair.of(document)
+    for file in await repair.refused_files():
+        _leave_out(history, file)
     for call in items.open_calls(history):
         result = await repair.stored_result(call_id(call))
-        parts = items.output_in_parts(call, result.value) if result else []
-        history += parts or items.outputs(call, await repair.result_text(call_id(call)))
+        in_parts = result and items.output_in_parts(call, result.value)
+        history.append(in_parts or items.output(call, await repair.result_text(call_id(call))))
     history += map(items.assistant, repair.unfinished_texts(document.value.get("agent", "")))
     return history
+
+
+def _leave_out(history: list[Item], file: File) -> None:
+    """Only the last message that has the file is changed, since the model has answered to any other."""
+    refused, note = items.file_part(file), items.text_part(left_out_note(file))
+    for index, item in reversed(list(enumerate(history))):
+        if item.get("role") == "user" and isinstance(item["content"], list) and refused in item["content"]:
+            history[index] = {
+                **item,
+                "content": [note if part == refused else part for part in item["content"]],
+            }
+            return

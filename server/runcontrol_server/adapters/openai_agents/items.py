@@ -16,22 +16,31 @@ MCP_APPROVAL = "mcp_approval_request"
 # Calls that this process carries out, other than those of function tools.
 LOCAL_CALLS = {"custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
 _CALLS = {"function_call", MCP_APPROVAL, *LOCAL_CALLS}
-_OUTPUTS = {"mcp_approval_response", *(f"{it}_output" for it in _CALLS)}
+_OUTPUTS = {"mcp_approval_response", *(f"{kind}_output" for kind in _CALLS)}
 _ENVELOPE = {"type", "id", "call_id", "status", "name"}
+# The output of a computer call has to be a screenshot. This is one black pixel.
+_BLANK_SCREEN = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
 
 
 def user(input: Input) -> Item:
     text = "\n\n".join(input.texts)
     if not input.files:
         return {"role": "user", "content": text}
-    parts = [{"type": "input_text", "text": text}] if text else []
-    return {"role": "user", "content": [*parts, *map(_file, input.files)]}
+    parts = [text_part(text)] if text else []
+    return {"role": "user", "content": [*parts, *map(file_part, input.files)]}
 
 
-def _file(file: File) -> Item:
+def text_part(text: str) -> Item:
+    return {"type": "input_text", "text": text}
+
+
+def file_part(file: File) -> Item:
     if text := file.as_text():
         # Chat Completions takes no file but a PDF.
-        return {"type": "input_text", "text": text}
+        return text_part(text)
     url = f"data:{file.media_type};base64,{base64.b64encode(file.data).decode()}"
     if file.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": url, "detail": "auto"}
@@ -43,8 +52,20 @@ def assistant(text: str) -> Item:
 
 
 def text_of(items: Iterable[Item]) -> str:
-    parts = (part for it in items if it.get("type") == "message" for part in it["content"])
+    parts = (part for item in items if item.get("type") == "message" for part in item["content"])
     return "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+
+
+def reasoning_of(items: Iterable[Item]) -> str:
+    thoughts = (item for item in items if item.get("type") == "reasoning")
+    return "".join(
+        part["text"] for item in thoughts for part in item.get("summary") or item.get("content") or []
+    )
+
+
+def is_claudes_thinking(item: Item) -> bool:
+    model = (item.get("provider_data") or {}).get("model", "").lower()
+    return item.get("type") == "reasoning" and ("claude" in model or "anthropic" in model)
 
 
 def is_call(item: Item) -> bool:
@@ -64,6 +85,10 @@ def call_id(item: Item) -> str:
     return str(item.get("approval_request_id") or item.get("call_id") or item.get("id") or "")
 
 
+def call_ids(items: Iterable[Item]) -> Iterable[str]:
+    return map(call_id, filter(is_call, items))
+
+
 def name_of(call: Item) -> str:
     return str(call.get("name") or call["type"].removesuffix("_call"))
 
@@ -71,10 +96,14 @@ def name_of(call: Item) -> str:
 def arguments_of(call: Item) -> Any:
     if "arguments" not in call:
         return {key: value for key, value in call.items() if key not in _ENVELOPE and key != "result"}
+    return parsed(call["arguments"])
+
+
+def parsed(arguments: Any) -> Any:
     try:
-        return json.loads(call["arguments"] or "{}")
+        return json.loads(arguments or "{}")
     except (TypeError, ValueError):
-        return call["arguments"]
+        return arguments
 
 
 def open_calls(items: Iterable[Item]) -> list[Item]:
@@ -91,25 +120,24 @@ def mcp_approval(call: Item, approved: bool) -> Item:
     return {"type": "mcp_approval_response", "approval_request_id": call["id"], "approve": approved}
 
 
-def output_in_parts(call: Item, value: Any) -> list[Item]:
-    """Empty unless a function gave parts, such as images. As text, one can fill the model's context."""
+def output_in_parts(call: Item, value: Any) -> Item | None:
+    """None unless a function gave parts, such as images. As text, one can fill the model's context."""
     if call["type"] != "function_call":
-        return []
-    output = ItemHelpers.tool_call_output_item(ResponseFunctionToolCall.model_validate(call), value)
-    return [] if isinstance(output["output"], str) else [dict(output)]
+        return None
+    item = ItemHelpers.tool_call_output_item(ResponseFunctionToolCall.model_validate(call), value)
+    return None if isinstance(item["output"], str) else dict(item)
 
 
-def outputs(call: Item, text: str) -> list[Item]:
+def output(call: Item, text: str) -> Item:
     """What closes a call that the SDK did not."""
-    output: Item = {"type": f"{call['type']}_output", "call_id": call_id(call), "output": text}
+    item: Item = {"type": f"{call['type']}_output", "call_id": call_id(call), "output": text}
     match call["type"]:
         case "mcp_approval_request":
-            return [mcp_approval(call, False)]
+            return {**mcp_approval(call, False), "reason": text}
         case "computer_call":
-            # Its output has to be a screenshot. Without one, the SDK leaves the call out of the prompt.
-            return []
+            item["output"] = {"type": "computer_screenshot", "image_url": _BLANK_SCREEN}
         case "shell_call":
-            output["output"] = [{"stdout": "", "stderr": text, "outcome": {"type": "exit", "exit_code": 1}}]
+            item["output"] = [{"stdout": "", "stderr": text, "outcome": {"type": "exit", "exit_code": 1}}]
         case "apply_patch_call":
-            output["status"] = "failed"
-    return [output]
+            item["status"] = "failed"
+    return item

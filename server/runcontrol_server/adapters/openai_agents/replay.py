@@ -22,18 +22,21 @@ class Replay(Model):
     def __init__(self, history: list[Item], calls: list[Item]) -> None:
         self._history = history
         self._output = _OUTPUT.validate_python(calls)
-        self.calls = calls
-        self.input = [it for it in history if not any(it is call for call in calls)]
+        self._last_id = call_id(calls[-1])
+        self.input = [item for item in history if not any(item is call for call in calls)]
 
     def in_order(self, prompt: list[Item]) -> list[Item]:
         """Puts the calls back beside the reasoning and the other calls of their step."""
-        last = call_id(self.calls[-1])
-        end = max(index for index, it in enumerate(prompt) if is_call(it) and call_id(it) == last)
-        return [*clone(self._history), *prompt[end + 1 :]]
+        places = (
+            index for index, item in enumerate(prompt) if is_call(item) and call_id(item) == self._last_id
+        )
+        return [*clone(self._history), *prompt[max(places) + 1 :]]
 
     async def get_response(self, *args: Any, **options: Any) -> ModelResponse:
-        return ModelResponse(self._output, Usage(), None)
+        return ModelResponse(self._output, Usage(), options["previous_response_id"])
 
     async def stream_response(self, *args: Any, **options: Any) -> AsyncIterator[Any]:
-        response = Response.model_construct(id="replay", output=self._output, usage=None)
+        response = Response.model_construct(
+            id=options["previous_response_id"], output=self._output, usage=None
+        )
         yield ResponseCompletedEvent(type="response.completed", response=response, sequence_number=0)

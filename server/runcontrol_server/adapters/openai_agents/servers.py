@@ -1,63 +1,64 @@
 """Connects MCP servers, which the SDK leaves to its caller. A worker's runs share each connection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
 
 from agents.mcp import MCPServer
 
 from runcontrol_server.agent import shared
 
+# JSON-RPC's code for a method that a server does not have, as newer ones do not have "ping".
+_METHOD_NOT_FOUND = -32601
+
 
 class _Connection:
     """It has a task of its own, since the task that opens an MCP session must also close it."""
 
-    def __init__(self, server: MCPServer) -> None:
+    def __init__(self, server: MCPServer, previous: "_Connection | None") -> None:
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.suspect = asyncio.Event()
+        self._replaced = asyncio.Event()
         with shared():
-            self.task = asyncio.create_task(self._hold(server))
+            self._task = asyncio.create_task(self._hold(server, previous))
 
-    async def _hold(self, server: MCPServer) -> None:
-        async with AsyncExitStack() as stack:
-            try:
-                await server.connect()  # type: ignore[no-untyped-call]
-            except Exception as error:
-                self.ready.set_exception(error)
-                return
-            stack.push_async_callback(server.cleanup)
-            self.ready.set_result(None)
-            await self.suspect.wait()
+    async def _hold(self, server: MCPServer, previous: "_Connection | None") -> None:
+        if previous:
+            previous._replaced.set()
+            await asyncio.wait([previous._task])
+        try:
+            await server.connect()  # type: ignore[no-untyped-call]
+        except Exception as error:
+            self.ready.set_exception(error)
+            return
+        self.ready.set_result(None)
+        try:
+            await self._replaced.wait()
+        finally:
+            await server.cleanup()  # type: ignore[no-untyped-call]
 
 
 _connections: dict[MCPServer, _Connection] = {}
 
 
-async def _connect(server: MCPServer) -> _Connection | None:
-    connection = _connections.get(server)
-    if connection is None and getattr(server, "session", None):
+async def connect(server: MCPServer) -> None:
+    """Starts the server again if it has died since an earlier run used it."""
+    known = _connections.get(server)
+    if known is None and getattr(server, "session", None):
         # The agent's own code connected it, and will close it.
-        return None
-    if connection and connection.suspect.is_set():
-        await asyncio.wait([connection.task])
-        connection = _connections[server]
-    if connection is None or connection.task.done():
-        connection = _connections[server] = _Connection(server)
-    await asyncio.shield(connection.ready)
-    return connection
+        return
+    is_lost = known is None or (
+        known.ready.done() and (known.ready.exception() or not await _answers(server))
+    )
+    # Another run may have replaced it while this one waited for an answer.
+    if is_lost and _connections.get(server) is known:
+        _connections[server] = _Connection(server, known)
+    await asyncio.shield(_connections[server].ready)
 
 
-@asynccontextmanager
-async def connected(servers: Sequence[MCPServer]) -> AsyncIterator[None]:
-    """If the block fails, each server that no longer answers is connected anew when it is next needed."""
-    connections = [await _connect(it) for it in servers]
+async def _answers(server: MCPServer) -> bool:
+    """A listing of its tools would not tell, since that may come from a cache."""
+    if not hasattr(server, "session"):
+        return True
     try:
-        yield
-    except Exception:
-        for server, connection in zip(servers, connections, strict=True):
-            try:
-                await server.list_tools()
-            except Exception:
-                if connection:
-                    connection.suspect.set()
-        raise
+        await server.session.send_ping()
+    except Exception as error:
+        return getattr(getattr(error, "error", None), "code", None) == _METHOD_NOT_FOUND
+    return True

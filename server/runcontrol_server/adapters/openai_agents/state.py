@@ -12,21 +12,24 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from runcontrol_server.adapters.common.state import StateMirror
+from runcontrol_server.adapters.openai_agents.errors import HOST
 from runcontrol_server.agent import AgentError, Document, Run, clone
 
-_HOST = "runcontrol_server.adapters.openai_agents.host(agent, context=lambda run: ...)"
+_HOST = f"{HOST}(agent, context=lambda run: ...)"
 
 
 class ContextType:
     def __init__(self, kind: type[Any]) -> None:
         self._kind = kind
         if issubclass(kind, BaseModel):
-            hints = {name: it.annotation for name, it in kind.model_fields.items() if not it.exclude}
-            required = {name for name, it in kind.model_fields.items() if it.is_required()}
+            hints = {name: field.annotation for name, field in kind.model_fields.items() if not field.exclude}
+            required = {name for name, field in kind.model_fields.items() if field.is_required()}
         elif is_dataclass(kind):
-            hints = {it.name: _hint(kind, it.name) for it in fields(kind)}
+            hints = {field.name: _hint(kind, field.name) for field in fields(kind)}
             required = {
-                it.name for it in fields(kind) if it.init and it.default is it.default_factory is MISSING
+                field.name
+                for field in fields(kind)
+                if field.init and field.default is field.default_factory is MISSING
             }
         else:
             raise AgentError(f"the agent needs a context of type {kind.__name__}. Serve {_HOST}")
@@ -61,7 +64,7 @@ class ContextType:
 
 
 class Context:
-    """One run's."""
+    """The context object of one run."""
 
     def __init__(self, kind: ContextType, run: Run, document: Document) -> None:
         self._kind = kind
@@ -78,7 +81,7 @@ class Context:
 
 def _hint(kind: type, name: str) -> Any:
     """None if it names what is imported only for type checkers, which must not hide the other fields."""
-    owner = next(it for it in kind.__mro__ if name in getattr(it, "__annotations__", {}))
+    owner = next(base for base in kind.__mro__ if name in getattr(base, "__annotations__", {}))
     members = {"__module__": owner.__module__, "__annotations__": {name: owner.__annotations__[name]}}
     try:
         return get_type_hints(type(owner.__name__, (), members))[name]
