@@ -10,8 +10,9 @@ from langgraph.pregel import Pregel
 
 from runcontrol_server.adapters.langgraph import patches, project
 from runcontrol_server.adapters.langgraph.run import GraphRun
+from runcontrol_server.adapters.langgraph.settings import default_context
 from runcontrol_server.adapters.langgraph.shape import Graph, Shape
-from runcontrol_server.agent import Agent, AgentError, Run
+from runcontrol_server.agent import Agent, Run
 
 __all__ = ["adapt", "host", "load"]
 
@@ -29,14 +30,22 @@ def load(folder: Path, options: dict[str, str]) -> dict[str, Agent]:
 
 
 def host(graph: Graph, *, context: Callable[[Run], Any] | None = None, description: str = "") -> Agent:
-    """`context` gives each run's `runtime.context`."""
+    """`context` gives each run's `runtime.context`, in the place of one made of the run's settings."""
     patches.install()
     shape = Shape(graph)
 
     async def run_graph(run: Run) -> None:
-        await GraphRun(run, shape).play(context(run) if context else _default_context(graph, run))
+        await GraphRun(run, shape).play(
+            context(run) if context else default_context(graph.context_schema, run)
+        )
 
-    return Agent(run_graph, "langgraph", description, client_tools=shape.takes_tools)
+    return Agent(
+        run_graph,
+        "langgraph",
+        description,
+        client_tools=shape.takes_tools,
+        checks_replies=shape.checks_replies,
+    )
 
 
 def _host_factory(factory: Callable[..., Any], *, description: str) -> Agent:
@@ -45,21 +54,7 @@ def _host_factory(factory: Callable[..., Any], *, description: str) -> Agent:
     async def run_graph(run: Run) -> None:
         async with AsyncExitStack() as stack:
             graph = await project.build(factory, run, stack)
-            await GraphRun(run, Shape(graph)).play(_default_context(graph, run))
+            await GraphRun(run, Shape(graph)).play(default_context(graph.context_schema, run))
 
-    return Agent(run_graph, "langgraph", description)
-
-
-def _default_context(graph: Graph, run: Run) -> Any:
-    """Tools trust their context, so nothing that a caller can set goes into it."""
-    schema = graph.context_schema
-    if schema is None:
-        return None
-    has_user = any("user_id" in getattr(it, "__annotations__", {}) for it in schema.__mro__)
-    try:
-        return schema(user_id=run.user_id) if has_user else schema()
-    except (TypeError, ValueError) as error:
-        raise AgentError(
-            f"The graph's context, {schema.__name__}, has required fields. "
-            "Serve runcontrol_server.adapters.langgraph.host(graph, context=...) to fill them."
-        ) from error
+    # Nothing is known of the graph until a run has begun, so it may have checks.
+    return Agent(run_graph, "langgraph", description, checks_replies=True)

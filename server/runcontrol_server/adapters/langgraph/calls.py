@@ -6,14 +6,14 @@ whole of a paused node again. So patches.py wraps `BaseTool.run` and `arun`.
 
 import asyncio
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import InvalidToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD, CONFIG_KEY_SEND, RESUME
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -21,7 +21,8 @@ from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Interrupt
 
 from runcontrol_server.adapters.langgraph import messages
-from runcontrol_server.agent import Run, RunStopped, ToolResult, ToolUse
+from runcontrol_server.adapters.langgraph.shape import path_of
+from runcontrol_server.agent import Run, RunStopped, ToolResult, ToolUse, encodable
 
 current_calls: ContextVar["Calls | None"] = ContextVar("runcontrol_langgraph_calls", default=None)
 running_tool: ContextVar[str] = ContextVar("runcontrol_langgraph_tool", default="")
@@ -52,13 +53,19 @@ class Pause:
 
 
 class Calls:
-    def __init__(self, run: Run, root_agent: str | None, earlier: list[Call]) -> None:
+    def __init__(
+        self, run: Run, root_agent: str | None, earlier: list[Call], before_call: Callable[[], None]
+    ) -> None:
         self._run = run
+        self._before_call = before_call
         self._root_agent = root_agent
         # Those of the nodes that have not finished, and those of them that a node has yet to make again.
         self.kept = list(earlier)
         self._earlier = earlier
-        self.declined: set[str] = set()
+        # What to tell the model of each call that the user declined, by the call's id.
+        self.refusals: dict[str, str] = {}
+        # The calls whose arguments are not whole, with their authors. LangChain never runs them.
+        self.malformed: list[tuple[InvalidToolCall, str]] = []
         # The model's ids for calls of tools with `return_direct`.
         self.direct: set[str] = set()
         self.pauses: dict[int, tuple[Interrupt, Pause]] = {}
@@ -72,21 +79,30 @@ class Calls:
         name = metadata.get("lc_agent_name")
         if name and name != self._root_agent:
             return str(name)
-        nodes = [it for it in metadata.get("langgraph_checkpoint_ns", "").split("|")[:-1] if not it.isdigit()]
-        return running_tool.get() or (nodes[-1].partition(":")[0] if nodes else "")
+        nodes = path_of(metadata.get("langgraph_checkpoint_ns", ""))[:-1]
+        return running_tool.get() or (nodes[-1] if nodes else "")
 
     def note(self, error: GraphInterrupt, pause: Pause) -> None:
         """An interrupt is seen first where it was raised, and then by each node around that."""
-        for it in error.args[0]:
-            self.pauses.setdefault(id(it), (it, pause))
+        for interrupt in error.args[0]:
+            self.pauses.setdefault(id(interrupt), (interrupt, pause))
 
     def forget(self, ns: str) -> None:
         """The node finished, so no resume runs it again."""
-        for call in [it for it in self.kept if it.ns == ns]:
+        for call in self._kept_in(ns):
             self.kept.remove(call)
         for key, (_, pause) in list(self.pauses.items()):
             if pause.ns == ns or pause.ns.startswith(f"{ns}|"):
                 self.pauses.pop(key, None)
+
+    def _kept_in(self, ns: str) -> list[Call]:
+        return [call for call in list(self.kept) if call.ns == ns]
+
+    async def fail_malformed(self) -> None:
+        for call, author in self.malformed:
+            use = self._run.tool(call["name"] or "unknown", call["args"], id=call["id"] or "", author=author)
+            await use.start()
+            use.end({"error": "The call's arguments were cut off or malformed, so it did not run."}, "failed")
 
     async def settle(self) -> None:
         """An interrupt ends a node without waiting for its other calls, whose results must not be lost."""
@@ -105,20 +121,20 @@ class Calls:
         if tool.return_direct:
             self.direct.add(id)
         # A node that also calls the model gets new ids when it runs again.
-        alike = [it for it in self._earlier if (it.ns, it.name) == (ns, tool.name)]
-        found = [it for it in alike if it.id == id] or [it for it in alike if it.args == args]
+        alike = [call for call in self._earlier if (call.ns, call.name) == (ns, tool.name)]
+        found = [call for call in alike if call.id == id] or [call for call in alike if call.args == args]
         if found:
             call = found[0]
             self._earlier.remove(call)
         else:
             call = Call(ns, "" if id in self._running else id, tool.name, args, self.author(metadata))
             self.kept.append(call)
+        self._before_call()
         use = self._run.tool(call.name, args, id=call.id, author=call.author)
         call.id = use.id
-        if call.id in self.declined:
-            result = ToolResult(call.id, "not_run", {"error": "The user declined this call."}, None)
-            call.output = [messages.tool_message(call.name, result)]
-        _isolate(call, [it for it in self.kept if it.ns == ns], input, options)
+        if refusal := self.refusals.get(call.id):
+            call.output = [messages.refusal_message(call.name, call.id, refusal)]
+        _isolate(call, self._kept_in(ns), input, options)
         return _Attempt(call, use, id)
 
     @contextmanager
@@ -137,6 +153,10 @@ class Calls:
         except Exception as error:
             use.fail(error)
             call.output = [messages.tool_message(call.name, ToolResult(call.id, "failed", repr(error), None))]
+            raise
+        except asyncio.CancelledError as error:
+            # A node's timeout cancels a call too, and the run then goes on.
+            use.__exit__(type(error), error, None)
             raise
         finally:
             running_tool.reset(token)
@@ -160,8 +180,12 @@ class _Attempt:
 
     def end(self, output: Any) -> Any:
         results = (
-            [it for it in messages.written(output) if isinstance(it, ToolMessage)] if self.model_id else []
+            [message for message in messages.written(output) if isinstance(message, ToolMessage)]
+            if self.model_id
+            else []
         )
+        for result in results:
+            result.content = encodable(result.content)
         if results:
             self.use.end(results[-1].content, "failed" if results[-1].status == "error" else "succeeded")
         else:
@@ -185,8 +209,8 @@ def _isolate(call: Call, siblings: list[Call], input: Any, options: dict[str, An
     def next_subgraph() -> int:
         number = next(numbers, None)
         if number is None:
-            taken = {number for it in siblings for number in it.subgraphs}
-            number = next(it for it in iter(pad.subgraph_counter, None) if it not in taken)
+            taken = {number for sibling in siblings for number in sibling.subgraphs}
+            number = next(free for free in iter(pad.subgraph_counter, None) if free not in taken)
             call.subgraphs.append(number)
         return number
 
@@ -198,7 +222,9 @@ def _isolate(call: Call, siblings: list[Call], input: Any, options: dict[str, An
             interrupt_counter=count().__next__,
             subgraph_counter=next_subgraph,
         ),
-        CONFIG_KEY_SEND: lambda writes: shared[CONFIG_KEY_SEND]([it for it in writes if it[0] != RESUME]),
+        CONFIG_KEY_SEND: lambda writes: shared[CONFIG_KEY_SEND](
+            [write for write in writes if write[0] != RESUME]
+        ),
     }
     options["config"] = {**options["config"], "configurable": shared | own}
     for name, value in input.items() if isinstance(input, dict) else ():

@@ -12,7 +12,7 @@ from msgspec import Struct
 from pydantic import BaseModel
 
 from runcontrol_server.adapters.langgraph.lists import Lists
-from runcontrol_server.agent import Copies
+from runcontrol_server.agent import Copies, encodable
 
 _MESSAGE, _OTHER = b"m", b"o"
 _TEXT_PIECE = 1024
@@ -33,23 +33,22 @@ class Codec:
         self.serde = serde
         self._lists = lists
         self._messages = Copies(parsed)
-        self._message_ids: set[str | None] = set()
 
     def knows(self, message: BaseMessage) -> bool:
-        """Whether this run has read or stored the message."""
-        return message.id in self._message_ids if message.id else message in self._messages
+        """Whether this run has read or stored this very object."""
+        return message in self._messages
 
     def encode(self, value: Any) -> Value:
         kind, add = type(value), self._lists.add
         if kind is list and value:
             return Compound(
-                "list", add([self.encode(it) if type(it) is Send else self.dump(it) for it in value])
+                "list", add([self.encode(item) if type(item) is Send else self.dump(item) for item in value])
             )
         if kind is dict and value and all(type(key) is str for key in value):
-            return Compound("dict", add([self.encode(it) for pair in value.items() for it in pair]))
+            return Compound("dict", add([self.encode(part) for pair in value.items() for part in pair]))
         if kind is str and len(value) > _TEXT_PIECE:
             pieces = (value[start : start + _TEXT_PIECE] for start in range(0, len(value), _TEXT_PIECE))
-            return Compound("text", add([self.dump(it) for it in pieces]))
+            return Compound("text", add([self.dump(piece) for piece in pieces]))
         if kind is _DeltaSnapshot:
             return Compound("snapshot", add([self.encode(value.value)]))
         if large := _large_fields(value):
@@ -61,10 +60,8 @@ class Codec:
         if isinstance(value, bytes):
             if not value.startswith(_MESSAGE):
                 return self._parse(value)
-            message = self._messages.load(value, self._parse)
-            self._message_ids.add(getattr(message, "id", None))
-            return message
-        parts = [self.decode(it) for it in self._lists.get(value.number)]
+            return self._messages.load(value, self._parse)
+        parts = [self.decode(part) for part in self._lists.get(value.number)]
         match value.kind:
             case "list":
                 return parts
@@ -80,12 +77,15 @@ class Codec:
     def dump(self, value: Any) -> bytes:
         """The value in one piece."""
         if isinstance(value, BaseMessage):
-            self._message_ids.add(value.id)
             return self._messages.dump(value, self._serialise)
         return self._serialise(value, _OTHER)
 
     def _serialise(self, value: Any, mark: bytes = _MESSAGE) -> bytes:
-        format, data = self.serde.dumps_typed(value)
+        try:
+            format, data = self.serde.dumps_typed(value)
+        except TypeError:
+            # Half of a surrogate pair is rare, so it is looked for only now.
+            format, data = self.serde.dumps_typed(encodable(value))
         return b"%b%b:%b" % (mark, format.encode(), data)
 
     def _parse(self, value: bytes) -> Any:
@@ -100,7 +100,11 @@ def _large_fields(value: Any) -> dict[str, Any]:
     if isinstance(value, BaseMessage) or not (isinstance(value, BaseModel) or is_dataclass(value)):
         return {}
     fields = getattr(value, "__dict__", {}).items()
-    return {name: it for name, it in fields if type(it) is list and it and isinstance(it[0], BaseMessage)}
+    return {
+        name: items
+        for name, items in fields
+        if type(items) is list and items and isinstance(items[0], BaseMessage)
+    }
 
 
 def _with(shell: Any, fields: dict[str, Any]) -> Any:

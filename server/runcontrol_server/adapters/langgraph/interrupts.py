@@ -6,17 +6,17 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.prebuilt import ToolNode
-from langgraph.pregel import Pregel
 from langgraph.types import Interrupt
 
 from runcontrol_server.adapters.langgraph import messages
 from runcontrol_server.adapters.langgraph.calls import Calls, Pause
+from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.agent import NO_EDITS, Answer, Run, ToolResult
 
 _DECISIONS = ("approve", "edit", "reject", "respond")
 
 
-def ask(run: Run, graph: Pregel[Any, Any, Any, Any], calls: Calls) -> None:
+def ask(run: Run, shape: Shape, calls: Calls) -> None:
     if not calls.pauses:
         message = "The graph is at a breakpoint. Any answer lets it go on."
         run.interrupt(message, reason="langgraph:breakpoint", context={"kind": "breakpoint"})
@@ -29,7 +29,7 @@ def ask(run: Run, graph: Pregel[Any, Any, Any, Any], calls: Calls) -> None:
             if {"approve", "edit"}.isdisjoint(allowed):
                 run.interrupt(description, schema={"type": "string"}, call=use, context=context)
             else:
-                parameters = _parameters(graph, call["name"]) if "edit" in allowed else NO_EDITS
+                parameters = _parameters(shape, call["name"]) if "edit" in allowed else NO_EDITS
                 run.request_approval(use, parameters=parameters, message=description, context=context)
         if not reviews:
             own = pause.call
@@ -44,7 +44,7 @@ def ask(run: Run, graph: Pregel[Any, Any, Any, Any], calls: Calls) -> None:
 
 def _question(value: Any) -> str:
     texts = [value.get(key) for key in ("message", "question")] if isinstance(value, dict) else [value]
-    return next((it for it in texts if isinstance(it, str)), "")
+    return next((text for text in texts if isinstance(text, str)), "")
 
 
 def _reviews(interrupt: Interrupt, pause: Pause) -> list[tuple[Any, str, list[str]]]:
@@ -54,23 +54,17 @@ def _reviews(interrupt: Interrupt, pause: Pause) -> list[tuple[Any, str, list[st
     match interrupt.value:
         case {"type": "tool_approval", "tool_call_id": str(id), "name": str(name), "args": args}:
             constants = set(_decision_types(interrupt.response_schema))
-            allowed = [it for it in _DECISIONS if it in constants]
+            allowed = [decision for decision in _DECISIONS if decision in constants]
             call = {"id": id, "name": name, "args": args}
             return [(call, interrupt.value.get("description", ""), allowed)] if allowed else []
         case {"action_requests": list(actions), "review_configs": list(configs)}:
             # The request has no call ids, but lists some of the last message's calls in their order.
-            asked = [it for it in messages.written(pause.input) if isinstance(it, AIMessage)]
+            asked = [message for message in messages.written(pause.input) if isinstance(message, AIMessage)]
             candidates = iter(asked[-1].tool_calls if asked else [])
+            wanted = [(action.get("name"), action.get("args")) for action in actions]
             found = [
-                next(
-                    (
-                        it
-                        for it in candidates
-                        if (it["name"], it["args"]) == (one.get("name"), one.get("args"))
-                    ),
-                    None,
-                )
-                for one in actions
+                next((call for call in candidates if (call["name"], call["args"]) == pair), None)
+                for pair in wanted
             ]
             if all(found) and len(configs) == len(actions):
                 return [
@@ -81,13 +75,13 @@ def _reviews(interrupt: Interrupt, pause: Pause) -> list[tuple[Any, str, list[st
 
 
 def _decision_types(schema: Any) -> Iterator[Any]:
-    for it in [schema, *schema.get("$defs", {}).values()] if isinstance(schema, dict) else []:
-        yield it.get("properties", {}).get("type", {}).get("const")
+    for variant in [schema, *schema.get("$defs", {}).values()] if isinstance(schema, dict) else []:
+        yield variant.get("properties", {}).get("type", {}).get("const")
 
 
-def _parameters(graph: Pregel[Any, Any, Any, Any], name: str) -> dict[str, Any] | None:
-    for it in graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)):
-        for node in getattr(it, "nodes", {}).values():
+def _parameters(shape: Shape, name: str) -> dict[str, Any] | None:
+    for graph in shape.graphs():
+        for node in graph.nodes.values():
             if isinstance(node.bound, ToolNode) and (tool := node.bound.tools_by_name.get(name)):
                 parameters: dict[str, Any] = convert_to_openai_tool(tool)["function"]["parameters"]
                 return parameters
@@ -100,7 +94,7 @@ def resume_values(run: Run, calls: Calls) -> dict[str, Any]:
     for answer in run.answers:
         kind, id, call = answer.context["kind"], answer.context.get("id"), answer.call
         if call and answer.refused:
-            calls.declined.add(call.id)
+            calls.refusals[call.id] = answer.refusal
         if kind == "batch":
             values.setdefault(id, {"decisions": []})["decisions"].append(_decision(run, answer))
         elif kind == "review":
@@ -108,9 +102,9 @@ def resume_values(run: Run, calls: Calls) -> dict[str, Any]:
         elif kind == "node":
             values[id] = answer.payload
         elif kind == "tool" and call:
-            for it in calls.kept:
-                if it.id == call.id:
-                    it.answers.append(answer.payload)
+            for kept in calls.kept:
+                if kept.id == call.id:
+                    kept.answers.append(answer.payload)
     return values
 
 
@@ -118,7 +112,7 @@ def _decision(run: Run, answer: Answer) -> dict[str, Any]:
     call, allowed = answer.call, answer.context["allowed"]
     assert call
     if answer.refused and "reject" in allowed:
-        return {"type": "reject", "message": "The user declined this call."}
+        return {"type": "reject", "message": answer.refusal}
     if answer.reason != "tool_call":
         text = "The user declined to answer." if answer.refused else answer.payload
         run.tool_result(call.id, text)
@@ -143,11 +137,10 @@ def ask_client(run: Run, history: list[Any]) -> bool:
 def client_results(run: Run) -> list[ToolMessage]:
     results = []
     for answer in run.answers:
-        if answer.call and answer.context["kind"] == "client":
-            result = ToolResult(answer.call.id, "succeeded", answer.payload, None)
-            if answer.cancelled:
-                result = ToolResult(
-                    answer.call.id, "not_run", {"error": "The user declined this call."}, None
-                )
-            results.append(messages.tool_message(answer.call.name, result))
+        if (call := answer.call) and answer.context["kind"] == "client":
+            results.append(
+                messages.refusal_message(call.name, call.id, answer.refusal)
+                if answer.cancelled
+                else messages.tool_message(call.name, ToolResult(call.id, "succeeded", answer.payload, None))
+            )
     return results

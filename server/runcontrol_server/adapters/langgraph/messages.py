@@ -4,18 +4,21 @@ import base64
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import msgspec
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
-from langgraph.types import Command
+from langgraph.func import entrypoint
+from langgraph.types import Command, Overwrite
 
-from runcontrol_server.agent import File, ToolResult
+from runcontrol_server.adapters.common.files import left_out_note
+from runcontrol_server.adapters.common.text import prompt_texts
+from runcontrol_server.agent import File, ToolResult, json_text
 
 
-def user_message(texts: Iterable[str], files: Sequence[File]) -> HumanMessage:
-    blocks: list[Any] = [{"type": "text", "text": text} for text in texts if text]
+def from_user(texts: Iterable[str], files: Sequence[File]) -> list[BaseMessage]:
+    """One message, or none if there is nothing to put in it."""
+    blocks: list[Any] = [{"type": "text", "text": text} for text in prompt_texts(texts)]
     if len(blocks) < 2 and not files:
-        return HumanMessage(blocks[0]["text"] if blocks else "")
-    return HumanMessage(blocks + [_file_block(file) for file in files])
+        return [HumanMessage(block["text"]) for block in blocks]
+    return [HumanMessage(blocks + [_file_block(file) for file in files])]
 
 
 def _file_block(file: File) -> dict[str, Any]:
@@ -28,19 +31,50 @@ def _file_block(file: File) -> dict[str, Any]:
     return {"type": "file", **block, "extras": {"filename": file.name}}
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+def without_files(message: Any, files: Sequence[File]) -> Any:
+    """The message with a note in the place of each of these files, or itself if it has none of them."""
+    if not isinstance(message, HumanMessage) or isinstance(message.content, str):
+        return message
+    content = message.content
+    for file in files:
+        refused, note = _file_block(file), {"type": "text", "text": left_out_note(file)}
+        content = [note if block == refused else block for block in content]
+    return _with_content(message, content)
+
+
+def without_bound_thinking(message: Any) -> Any:
+    """Claude binds its thinking to the tools that it was offered, and refuses it back with any others."""
+    if not isinstance(message, AIMessage) or isinstance(message.content, str):
+        return message
+    if message.response_metadata.get("model_provider") != "anthropic":
+        return message
+    kinds = ("thinking", "redacted_thinking", "reasoning")
+    content = [block for block in message.content if isinstance(block, str) or block["type"] not in kinds]
+    return _with_content(message, content)
+
+
+def _with_content(message: BaseMessage, content: list[Any]) -> BaseMessage:
+    return message if content == message.content else message.model_copy(update={"content": content})
+
+
+def is_answer(message: BaseMessage) -> bool:
+    """Graphs of several agents often pass one's reply on as a user's message with its name."""
+    return isinstance(message, AIMessage) or (isinstance(message, HumanMessage) and bool(message.name))
 
 
 def tool_message(name: str | None, result: ToolResult) -> ToolMessage:
     value = result.value
-    is_blocks = isinstance(value, list) and all(isinstance(it, dict) and "type" in it for it in value)
+    is_blocks = isinstance(value, list) and all(isinstance(item, dict) and "type" in item for item in value)
     return ToolMessage(
-        value if value and is_blocks else as_text(value),
+        value if isinstance(value, str) or (value and is_blocks) else json_text(value),
         tool_call_id=result.call_id,
         name=name,
         status="success" if result.outcome == "succeeded" else "error",
     )
+
+
+def refusal_message(name: str, call_id: str, refusal: str) -> ToolMessage:
+    return tool_message(name, ToolResult(call_id, "not_run", {"error": refusal}, None))
 
 
 def pieces(message: BaseMessage) -> Iterator[tuple[str, bool]]:
@@ -51,25 +85,40 @@ def pieces(message: BaseMessage) -> Iterator[tuple[str, bool]]:
             yield text, block["type"] == "reasoning"
 
 
+def list_in(state: Any) -> list[Any]:
+    """A copy of the `messages` of a state or an update."""
+    value = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
+    value = value.value if isinstance(value, Overwrite) else value
+    return list(value) if isinstance(value, list) else [] if value is None else [value]
+
+
 def written(output: Any) -> Iterator[BaseMessage]:
     """The messages that a node's or a tool's return value adds."""
     if isinstance(output, Command):
         yield from written(output.update)
     elif isinstance(output, list | tuple):
-        for it in output:
-            yield from written(it)
+        for part in output:
+            yield from written(part)
     elif isinstance(output, BaseMessage):
         yield output
     else:
-        update: Any = (
-            output.get("messages") if isinstance(output, dict) else getattr(output, "messages", None)
-        )
-        items: list[Any] = update if isinstance(update, list) else [update]
-        for it in items:
-            if isinstance(it, BaseMessage):
-                yield it
-            elif _is_shorthand_answer(it):
-                yield from convert_to_messages([it])
+        for item in list_in(output):
+            if isinstance(item, BaseMessage):
+                yield item
+            elif _is_shorthand_answer(item):
+                yield from convert_to_messages([item])
+
+
+def texts_in(output: Any) -> set[str]:
+    """The strings in a node's return value, and the texts of its messages, under any key."""
+    if isinstance(output, str | BaseMessage):
+        return {output if isinstance(output, str) else output.text}
+    if isinstance(output, Command | entrypoint.final):
+        return texts_in(output.update if isinstance(output, Command) else output.value)
+    parts = (
+        output.values() if isinstance(output, dict) else output if isinstance(output, list | tuple) else ()
+    )
+    return {text for part in parts for text in texts_in(part)}
 
 
 def _is_shorthand_answer(value: Any) -> bool:

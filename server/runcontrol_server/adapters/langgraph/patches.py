@@ -1,22 +1,44 @@
-"""Where the adapter changes LangChain's own code. Outside a run, it does as before."""
+"""Where the adapter changes the code of LangChain and its clients."""
 
 import functools
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 from langchain_core.tools import BaseTool
 
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.langgraph.calls import current_calls
+from runcontrol_server.agent import shared
 
 _langchain = Patcher("langchain-core", "1.9.8")
+_openai = Patcher("langchain-openai", "1.8.11")
+_fastmcp = Patcher("fastmcp-slim", "4.2.12")
+
+
+def install() -> None:
+    _patch_langchain()
+    # It is slow to import, and a graph that has an MCP client imports it as it is loaded.
+    if "fastmcp" in sys.modules:
+        _patch_fastmcp()
 
 
 @functools.cache
-def install() -> None:
+def _patch_fastmcp() -> None:
+    _fastmcp.replace("fastmcp.client.transports.stdio:StdioTransport.connect", "self", _connect_for_worker)
+
+
+@functools.cache
+def _patch_langchain() -> None:
     _langchain.require("langchain_core.tools:BaseTool._filter_injected_args", "self, tool_input")
     _langchain.replace("langchain_core.tools:BaseTool.run", "self, tool_input", _admit)
     _langchain.replace("langchain_core.tools:BaseTool.arun", "self, tool_input", _admit_async)
+    # A node may import this only when it first calls `init_chat_model`.
+    if find_spec("langchain_openai"):
+        target = "langchain_openai.chat_models.base:BaseChatOpenAI._should_stream_usage"
+        _openai.replace(target, "self, stream_usage", _ask_for_usage)
 
 
 def _admit(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,3 +67,25 @@ def _admit_async(arun: Callable[..., Any]) -> Callable[..., Any]:
             return attempt.end(await arun(self, tool_input, *arguments, **options))
 
     return admitted
+
+
+def _ask_for_usage(should_ask: Callable[..., bool]) -> Callable[..., bool]:
+    """Unless it is told to, ChatOpenAI asks only OpenAI's own host for a stream's usage."""
+
+    def asks(self: Any, stream_usage: bool | None = None, **options: Any) -> bool:
+        chosen = any("stream_options" in each for each in (options, self.model_kwargs))
+        if stream_usage is None and self.stream_usage is None and not chosen and current_calls.get():
+            return True
+        return should_ask(self, stream_usage, **options)
+
+    return asks
+
+
+def _connect_for_worker(connect: Callable[..., Any]) -> Callable[..., Any]:
+    """The transport keeps its server between calls, and starts it again if it has died."""
+
+    async def connect_for_worker(self: Any, **options: Any) -> Any:
+        with shared() if self.keep_alive else nullcontext():
+            return await connect(self, **options)
+
+    return connect_for_worker

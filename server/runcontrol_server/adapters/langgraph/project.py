@@ -5,16 +5,17 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from dotenv import load_dotenv
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
+from langgraph_sdk.runtime import _ExecutionRuntime
 
-from runcontrol_server.adapters.langgraph.run import run_config
+from runcontrol_server.adapters.langgraph.settings import default_context, run_config
 from runcontrol_server.adapters.langgraph.shape import Graph
 from runcontrol_server.agent import AgentError, Run, import_source
 
@@ -28,6 +29,12 @@ def read(folder: Path) -> dict[str, tuple[Any, str]]:
     graphs = config.get("graphs") if isinstance(config, dict) else None
     if not graphs or not isinstance(graphs, dict):
         raise AgentError('langgraph.json has no "graphs"')
+    if config.get("auth"):
+        raise AgentError(
+            'langgraph.json has "auth", whose handlers RunControl does not run, so nothing would check its '
+            'callers. Remove "auth", and authenticate them with `runcontrol serve --auth-file` '
+            "(see docs/authentication.md)"
+        )
     env = config.get("env") or {}
     if isinstance(env, str):
         load_dotenv(folder / env)
@@ -36,8 +43,16 @@ def read(folder: Path) -> dict[str, tuple[Any, str]]:
             os.environ.setdefault(name, str(value))
     for dependency in config.get("dependencies", []):
         if dependency.startswith("."):
-            sys.path += [str(it.resolve()) for it in (folder / dependency, folder / dependency / "src")]
-    return {name: _find(folder, name, entry) for name, entry in graphs.items()}
+            sys.path += [str(path.resolve()) for path in (folder / dependency, folder / dependency / "src")]
+    found, errors = {}, []
+    for name, entry in graphs.items():
+        try:
+            found[name] = _find(folder, name, entry)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0] if len(errors) == 1 else ExceptionGroup("Several graphs are broken", errors)
+    return found
 
 
 def _find(folder: Path, name: str, entry: Any) -> tuple[Any, str]:
@@ -48,19 +63,40 @@ def _find(folder: Path, name: str, entry: Any) -> tuple[Any, str]:
     found = attrgetter(attribute)(import_source(str(folder / source) if source.endswith(".py") else source))
     if isinstance(found, Pregel | StateGraph):
         found = _compiled(found)
-    elif not callable(found) or len(_required(found)) > 1 or "runtime" in _required(found):
-        raise AgentError(f"the graph {name!r} is neither a graph nor a function of at most its config")
+    elif not callable(found) or len(set(kinds := _parameters(found).values())) < len(kinds):
+        raise AgentError(f"the graph {name!r} is neither a graph nor a function of its config and runtime")
     return found, entry.get("description", "")
 
 
-def _required(factory: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(factory).parameters.values()
-    return [it.name for it in parameters if it.default is it.empty and it.kind < it.VAR_POSITIONAL]
+def _parameters(factory: Callable[..., Any]) -> dict[str, str]:
+    """Whether each parameter that the factory is given is its "runtime" or its "config"."""
+    kinds = {}
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name == "runtime" or "ServerRuntime" in str(parameter.annotation):
+            kinds[name] = "runtime"
+        elif name == "config" or parameter.default is parameter.empty:
+            kinds[name] = "config"
+    return kinds
+
+
+def _runtime(factory: Callable[..., Any], parameter: str, run: Run) -> Any:
+    """What LangGraph's own server gives as a `ServerRuntime[Context]`, without a user or a store."""
+    schemas: tuple[Any, ...] = ()
+    # An annotation may name what is imported only for type checkers.
+    with suppress(NameError):
+        schemas = get_args(get_type_hints(factory).get(parameter))
+    context = default_context(schemas[0] if schemas else None, run)
+    return _ExecutionRuntime(access_context="threads.create_run", store=None, context=context)  # type: ignore[arg-type]
 
 
 async def build(factory: Callable[..., Any], run: Run, stack: AsyncExitStack) -> Graph:
-    takes_config = _required(factory) or "config" in inspect.signature(factory).parameters
-    made = factory(run_config(run)) if takes_config else factory()
+    arguments = {
+        name: run_config(run) if kind == "config" else _runtime(factory, name, run)
+        for name, kind in _parameters(factory).items()
+    }
+    made = factory(**arguments)
     if inspect.isawaitable(made):
         made = await made
     if isinstance(made, AbstractAsyncContextManager):

@@ -1,4 +1,4 @@
-"""LangGraph's checkpointer interface over one run's journal."""
+"""LangGraph's checkpointer interface over one run's recorder."""
 
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from itertools import islice
@@ -18,17 +18,17 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import _TranscriptWrite
 
 from runcontrol_server.adapters.langgraph.codec import Value
-from runcontrol_server.adapters.langgraph.thread import Delete, Journal, Place, Put, Saved, Writes
+from runcontrol_server.adapters.langgraph.thread import Delete, Place, Put, Recorder, Saved, Writes
 
 
 class LedgerSaver(BaseCheckpointSaver[int]):
     """No method waits: reads come from memory, and a record is stored in order with the run's events."""
 
-    def __init__(self, journal: Journal, session_id: str) -> None:
-        super().__init__(serde=journal.codec.serde)
-        self._journal = journal
-        self._thread = journal.thread
-        self._codec = journal.codec
+    def __init__(self, recorder: Recorder, session_id: str) -> None:
+        super().__init__(serde=recorder.codec.serde)
+        self._recorder = recorder
+        self._thread = recorder.thread
+        self._codec = recorder.codec
         self._session_id = session_id
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
@@ -37,7 +37,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = self._place(config)
-        with self._journal.lock:
+        with self._recorder.lock:
             id = get_checkpoint_id(config) or self._thread.latest.get(place, "")
             saved = self._thread.checkpoints.get((place, id))
             return self._tuple(place, saved) if saved else None
@@ -60,9 +60,11 @@ class LedgerSaver(BaseCheckpointSaver[int]):
             metadata = self._codec.decode(saved.header)[1]
             return all(metadata.get(key) == value for key, value in (filter or {}).items())
 
-        with self._journal.lock:
-            found = ((place, it) for (place, _), it in reversed(self._thread.checkpoints.items()))
-            return iter([self._tuple(*it) for it in islice((it for it in found if matches(*it)), limit)])
+        with self._recorder.lock:
+            found = ((place, saved) for (place, _), saved in reversed(self._thread.checkpoints.items()))
+            return iter(
+                [self._tuple(*pair) for pair in islice((pair for pair in found if matches(*pair)), limit)]
+            )
 
     def put(
         self,
@@ -72,7 +74,7 @@ class LedgerSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         place, parent_id = self._place(config), get_checkpoint_id(config)
-        with self._journal.lock:
+        with self._recorder.lock:
             parent = self._thread.checkpoints.get((place, parent_id or ""))
             old = parent.values if parent else {}
             values: dict[str, Value | None] = {
@@ -89,29 +91,29 @@ class LedgerSaver(BaseCheckpointSaver[int]):
                     values[name] = self._codec.encode(value)
             header = self._codec.dump(({**checkpoint, "channel_values": {}}, metadata))
             is_step = metadata.get("source") == "loop"
-            self._journal.write(Put(place, checkpoint["id"], parent_id, is_step, header, values))
+            self._recorder.write(Put(place, checkpoint["id"], parent_id, is_step, header, values))
         return self._config(place, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        with self._journal.lock:
+        with self._recorder.lock:
             encoded = [
                 (WRITES_IDX_MAP.get(channel, index), channel, self._codec.encode(value))
                 for index, (channel, value) in enumerate(writes)
             ]
             id = config["configurable"]["checkpoint_id"]
-            self._journal.write(Writes(self._place(config), id, task_id, task_path, encoded))
+            self._recorder.write(Writes(self._place(config), id, task_id, task_path, encoded))
 
     def delete_thread(self, thread_id: str) -> None:
-        self._journal.write(Delete(self._place({"configurable": {"thread_id": thread_id}})[0]))
+        self._recorder.write(Delete(self._place({"configurable": {"thread_id": thread_id}})[0]))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self.get_tuple(config)
 
     async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
-        for it in self.list(config, **options):
-            yield it
+        for saved in self.list(config, **options):
+            yield saved
 
     async def aput(self, *arguments: Any, **options: Any) -> RunnableConfig:
         return self.put(*arguments, **options)

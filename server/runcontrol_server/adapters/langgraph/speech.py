@@ -1,187 +1,333 @@
-"""Follows a graph through LangChain's callbacks: its models' tokens and usage, and its nodes."""
+"""Decides what the run says: the messages that the graph's nodes put in its conversation.
 
-from collections.abc import Mapping
+A model's reply is a draft until its node returns. It is withdrawn unless the node wrote it. Even then it
+stays open for a while, since a later node may rewrite it, and only the end of a message can replace its text.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
-from uuid import UUID
+from uuid import uuid4
 
-from langchain_core.messages import AIMessage, message_chunk_to_message
-from langchain_core.outputs import LLMResult
-from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
-from langgraph.pregel._messages import StreamMessagesHandler
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    RemoveMessage,
+    message_chunk_to_message,
+)
 
-from runcontrol_server.adapters.langgraph import messages, usage
-from runcontrol_server.adapters.langgraph.calls import Calls, Pause, running_tool
-from runcontrol_server.adapters.langgraph.drafts import Drafts
-from runcontrol_server.adapters.langgraph.thread import Aside, Journal, Refused, Said
+from runcontrol_server.adapters.langgraph import messages
+from runcontrol_server.adapters.langgraph.checks import REVIEWERS
+from runcontrol_server.adapters.langgraph.shape import Shape, path_of
+from runcontrol_server.adapters.langgraph.thread import Recorder, Refused, Said, Unsure
 from runcontrol_server.agent import Run
+
+
+@dataclass(eq=False, slots=True)
+class Draft:
+    """It is also the key of its message in the run."""
+
+    ns: str
+    author: str
+    # The model is answering the conversation, and not a prompt that the node made up.
+    conversing: bool = False
+    # It comes from a prebuilt agent's model node, which returns each reply as it is.
+    certain: bool = False
+    # None until the model has finished.
+    message: AIMessage | None = None
+    failed: bool = False
+    written: bool = False
+    # The nodes that have yet to check it.
+    checks: set[str] = field(default_factory=set)
+    # The pieces of text that the run has been given, or None if it has been given nothing.
+    sent: list[str] | None = None
+    thinking: bool = False
+
+    @property
+    def is_rewritten(self) -> bool:
+        return bool(self.message and self.sent is not None and "".join(self.sent) != self.message.text)
+
+    @property
+    def stands(self) -> bool:
+        """Whether it belongs to the conversation if the run is cut off now."""
+        if self.written:
+            return not self.checks
+        return self.certain or (self.conversing and self.message is None)
 
 
 @dataclass(slots=True)
 class _Node:
-    ns: str
+    name: str
     author: str
     input: Any
-    silent: bool
-    # What it and its subgraphs have said, so that returning the same text does not repeat it.
+    # The messages of its input. A node may append to that list, so this is a copy.
+    given: list[Any]
+    # The drafts that had been written when it started.
+    earlier: list[Draft]
+    # What its subgraph has written, which it returns again.
     texts: set[str] = field(default_factory=set)
 
 
-@dataclass(slots=True)
-class _Reply:
-    ns: str
-    author: str
-    model: str
-    silent: bool = False
-    aside: bool = False
-    streamed: bool = False
-    thinking: bool = False
+class Speech:
+    """Nodes run in threads too, so every method but `say` takes the recorder's lock."""
 
-
-class Listener(StreamMessagesHandler):
-    """Its base class makes models stream, but spares nodes the slow path that any other streaming handler
-    puts them on. Tokens go straight to the run rather than through the graph's queue.
-    """
-
-    raise_error = True
-
-    def __init__(self, run: Run, journal: Journal, calls: Calls, drafts: Drafts) -> None:
-        self.subgraphs = True
+    def __init__(self, run: Run, shape: Shape, recorder: Recorder, withheld: Sequence[bytes]) -> None:
+        """`withheld` is what `finish` gave in the run that this one resumes."""
         self._run = run
-        self._journal = journal
-        self._calls = calls
-        self._drafts = drafts
-        self._nodes: dict[UUID, _Node] = {}
-        self._active: dict[str, _Node] = {}
-        self._replies: dict[UUID, _Reply] = {}
-        self._broken: dict[str, UUID] = {}
+        self._shape = shape
+        self._recorder = recorder
+        self._lock = recorder.lock
+        self._nodes: dict[str, _Node] = {}
+        self._drafts = [Draft(**recorder.codec.decode(draft), written=True) for draft in withheld]
+        said = recorder.thread.said if run.answers else []
+        self._written_ids = {recorder.codec.decode(entry.message).id for entry in said}
+        self._unsure = False
+        # The root graph's messages at its last step.
+        self.conversation: list[Any] = []
 
     # Models
 
-    def on_chat_model_start(
-        self,
-        serialized: dict[str, Any],
-        messages: Any,
-        *,
-        run_id: UUID,
-        tags: list[str] | None = None,
-        metadata: dict[str, Any] | None = None,
-        **_: Any,
-    ) -> None:
-        metadata = metadata or {}
-        ns = metadata.get("langgraph_checkpoint_ns", "")
-        reply = _Reply(ns, self._calls.author(metadata), metadata.get("ls_model_name") or "")
-        reply.silent, reply.aside = TAG_NOSTREAM in (tags or ()), bool(running_tool.get())
-        if reply.aside:
-            reply.author = reply.author or running_tool.get()
-            if reply.author not in self._journal.thread.asides:
-                self._journal.write(Aside(reply.author))
-        # A retry or a fallback: what the failed attempt said is not what a later stop cuts off.
-        if broken := self._broken.pop(ns, None):
-            self._run.end_message(key=broken)
-        self._replies[run_id] = reply
+    def begin_reply(self, ns: str, author: str, prompt: Sequence[BaseMessage]) -> Draft:
+        path = path_of(ns)
+        checks = self._shape.speakers.get(path[:-1])
+        certain = checks is not None and checks.model_node == path[-1] and not checks.in_model_node
+        with self._lock:
+            # A retry or a fallback takes the place of the attempt that failed.
+            self._withdraw([draft for draft in self._drafts if draft.failed and draft.ns == ns])
+            conversing = certain or self._has_users_message(ns, prompt)
+            draft = Draft(ns, author, conversing, certain and not checks)
+            self._drafts.append(draft)
+            self._note_doubt()
+        return draft
 
-    def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **_: Any) -> None:
-        """A completion model's text is no message."""
+    def _has_users_message(self, ns: str, prompt: Sequence[BaseMessage]) -> bool:
+        node = self._nodes.get(ns.partition("|")[0])
+        history = reversed(node.given if node and node.given else self.conversation)
+        latest = next((message.text for message in history if isinstance(message, HumanMessage)), None)
+        return latest is None or any(
+            isinstance(message, HumanMessage) and message.text == latest for message in reversed(prompt)
+        )
 
-    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
-        # A node that is a plain `def` streams in a thread, which cancelling the task does not reach.
-        self._run.check()
-        reply = self._replies.get(run_id)
-        if reply is None or reply.silent or chunk is None:
+    def say(self, draft: Draft, text: str, reasoning: bool = False) -> None:
+        if draft.sent is None:
+            draft.sent = []
+        if reasoning:
+            draft.thinking = True
+            self._run.say(text, author=draft.author, reasoning=True, key=(draft, "reasoning"))
             return
-        message = chunk.message
-        if type(token) is not str or message.additional_kwargs or reply.thinking:
-            self._say(reply, message, run_id)
-        elif token:
-            reply.streamed = True
-            self._run.say(token, author=reply.author, key=run_id)
+        # Reasoning is withdrawn with its reply, so it can end this early only if the reply is certain.
+        if draft.thinking and draft.certain:
+            draft.thinking = False
+            self._run.end_message(key=(draft, "reasoning"))
+        draft.sent.append(text)
+        self._run.say(text, author=draft.author, key=draft)
 
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        reply, message = self._replies.pop(run_id, None), _first_message(response)
-        if reply and message:
-            if not reply.silent:
-                self._finish(reply, message, run_id)
-            usage.count(self._run, reply.model, message)
-
-    def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if reply := self._replies.pop(run_id, None):
-            self._broken[reply.ns] = run_id
-            if message := _first_message(details.get("response")):
-                usage.count(self._run, reply.model, message)
-
-    def _say(self, reply: _Reply, message: AIMessage, key: UUID) -> None:
-        for text, reasoning in messages.pieces(message):
-            if reply.thinking and not reasoning:
-                self._run.end_message(key=(key, "reasoning"))
-            reply.streamed, reply.thinking = True, reasoning
-            self._run.say(
-                text, author=reply.author, reasoning=reasoning, key=(key, "reasoning") if reasoning else key
-            )
-
-    def _finish(self, reply: _Reply, message: AIMessage, key: UUID) -> None:
-        if not reply.streamed:
-            self._say(reply, message, key)
-        if not reply.aside:
-            with self._journal.lock:
-                task = reply.ns.partition("|")[0].rpartition(":")[2]
-                self._journal.write(Said(task, self._journal.codec.dump(message_chunk_to_message(message))))
-        if reply.thinking:
-            self._run.end_message(key=(key, "reasoning"))
-        if reply.aside or not self._drafts.hold(reply.ns, message, key, reply.author):
-            self._run.end_message(key=key)
-        ns = reply.ns
-        while ns:
-            if node := self._active.get(ns):
-                node.texts.add(message.text)
-            ns = ns.rpartition("|")[0]
+    def end_reply(self, draft: Draft, message: AIMessage) -> None:
+        with self._lock:
+            draft.message = message
+            if message.tool_calls and draft.conversing and not draft.certain:
+                calls = AIMessage("", tool_calls=message.tool_calls, id=str(uuid4()))
+                self._record(draft.ns, calls, if_called=True)
+            self._note_doubt()
 
     # Nodes
 
-    def on_chain_start(
-        self,
-        serialized: dict[str, Any],
-        inputs: Any,
-        *,
-        run_id: UUID,
-        tags: list[str] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        **_: Any,
-    ) -> None:
-        # The first runnable in a namespace is the node, and the rest are its parts.
-        if metadata and (ns := metadata.get("langgraph_checkpoint_ns")) and ns not in self._active:
-            self._drafts.on_node_start(ns)
-            # What a tool's own graph returns reaches the caller as the tool's result.
-            silent = bool(running_tool.get()) or TAG_HIDDEN in (tags or ())
-            self._nodes[run_id] = self._active[ns] = _Node(ns, self._calls.author(metadata), inputs, silent)
-
-    def on_chain_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:  # type: ignore[override]
-        if not (node := self._nodes.pop(run_id, None)):
+    def begin_node(self, ns: str, author: str, input: Any) -> None:
+        path = path_of(ns)
+        if path[:-1] not in self._shape.speakers:
             return
-        node.texts |= self._drafts.on_node_end(node.ns, chain(*map(messages.written, (node.input, response))))
-        for message in () if node.silent else messages.written(response):
-            if (
-                isinstance(message, AIMessage)
-                and not self._journal.codec.knows(message)
-                and message.text not in node.texts
-            ):
-                self._finish(_Reply(node.ns, node.author, ""), message, run_id)
-        del self._active[node.ns]
-        self._calls.forget(node.ns)
+        with self._lock:
+            earlier = [draft for draft in self._drafts if draft.written]
+            self._nodes[ns] = _Node(path[-1], author, input, messages.list_in(input), earlier)
+            if not path[-1].endswith(REVIEWERS):
+                self._pass([draft for draft in earlier if _graph_of(draft.ns) == _graph_of(ns)])
 
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if node := self._nodes.pop(run_id, None):
-            del self._active[node.ns]
-            if isinstance(error, GraphInterrupt):
-                self._calls.note(error, Pause(node.ns, node.author, node.input))
-            failed = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
-            if failed and not self._run.signal.aborted and (ids := self._drafts.withdraw(node.ns)):
-                self._journal.write(Refused(ids))
+    def end_node(self, ns: str, output: Any) -> None:
+        with self._lock:
+            if not (node := self._nodes.pop(ns, None)):
+                return
+            inside = [draft for draft in self._drafts if _is_within(draft.ns, ns)]
+            self._pass(inside)
+            returned = list(messages.written(output))
+            self._review(ns, node, returned, output)
+            replies = [draft for draft in inside if not draft.written]
+            new = self._new_drafts(ns, node, returned, replies)
+            if "messages" not in self._shape.graph.channels:
+                texts = messages.texts_in(output)
+                new += [draft for draft in replies if draft.message and draft.message.text in texts]
+            self._withdraw([draft for draft in replies if draft not in new])
+            if new:
+                self._publish([draft for draft in node.earlier if not draft.checks])
+            for draft in dict.fromkeys(new):
+                self._write(ns, draft)
+            self._note_doubt()
+
+    def fail_node(self, ns: str) -> None:
+        """LangGraph drops what the node would have written, though it may try the node again."""
+        with self._lock:
+            if self._nodes.pop(ns, None):
+                inside = [draft for draft in self._drafts if _is_within(draft.ns, ns)]
+                self._withdraw([draft for draft in inside if draft.message and not draft.written])
+                self._note_doubt()
+
+    def _review(self, ns: str, node: _Node, returned: list[BaseMessage], output: Any) -> None:
+        """Applies the node's changes to messages that are still open. It may have changed its input."""
+        drafts = [draft for draft in self._drafts if draft.written and draft.message]
+        if not drafts:
+            return
+        versions = {message.id: message for message in (*messages.written(node.input), *returned)}
+        retries = isinstance(output, dict) and output.get("jump_to") == "model"
+        for draft in drafts:
+            assert draft.message
+            version = versions.get(draft.message.id) if draft.message.id else None
+            checked = node.name in draft.checks and _graph_of(draft.ns) == _graph_of(ns)
+            if isinstance(version, RemoveMessage):
+                self._recorder.write(Refused([str(version.id)]))
+                self._withdraw([draft])
+                continue
+            changed = isinstance(version, AIMessage) and version.text != draft.message.text
+            if isinstance(version, AIMessage):
+                draft.message = version
+            if checked:
+                draft.checks.remove(node.name)
+            if checked and retries and not draft.message.tool_calls:
+                self._withdraw([draft])
+            elif (checked or changed) and not draft.checks:
+                self._record(draft.ns, draft.message)
+
+    def _new_drafts(
+        self, ns: str, node: _Node, returned: list[BaseMessage], replies: list[Draft]
+    ) -> list[Draft]:
+        """One for each answer that the node adds: the reply that it came from, or else a new one."""
+        finished = {draft: draft.message for draft in replies if draft.message}
+        by_id = {reply.id: draft for draft, reply in finished.items() if reply.id}
+        answers = [message for message in returned if messages.is_answer(message)]
+        if any(message.id not in by_id for message in answers):
+            old = {getattr(message, "id", None) for message in (*self.conversation, *node.given)}
+            answers = [
+                message
+                for message in answers
+                if (message.id not in old if message.id else not self._recorder.codec.knows(message))
+            ]
+        ids = {message.id for message in answers}
+        # A node may return a reply's text in a message of its own.
+        by_text = {
+            reply.text: draft for draft, reply in finished.items() if not reply.id or reply.id not in ids
+        }
+        new = []
+        for message in answers:
+            draft = by_id.pop(message.id or "", None) or by_text.pop(message.text, None)
+            if isinstance(message, AIMessage):
+                if not draft and (
+                    (message.id and message.id in self._written_ids) or message.text in node.texts
+                ):
+                    continue
+                draft = draft or Draft(ns, node.author)
+                draft.message = message
+            if draft:
+                new.append(draft)
+        return new
+
+    def _write(self, ns: str, draft: Draft) -> None:
+        assert draft.message
+        if draft not in self._drafts:
+            self._drafts.append(draft)
+        path = path_of(ns)
+        checks = self._shape.speakers[path[:-1]]
+        draft.ns, draft.written = ns, True
+        if path[-1] == checks.model_node:
+            # A reply with calls is not the agent's last, so `after_agent` is not about it.
+            is_last = not draft.message.tool_calls
+            draft.checks = {name for name in checks.nodes if is_last or not name.endswith(".after_agent")}
+        self._written_ids.add(draft.message.id)
+        for outer, node in self._nodes.items():
+            if _is_within(ns, outer):
+                node.texts.add(draft.message.text)
+        if not draft.checks:
+            self._record(ns, draft.message)
+            if self._run.streams_tokens:
+                self._say_whole(draft)
+
+    def _pass(self, drafts: list[Draft]) -> None:
+        """Their graph has gone on, or ended, without the checks that were left."""
+        for draft in drafts:
+            if draft.checks and draft.message:
+                draft.checks.clear()
+                self._record(draft.ns, draft.message)
+
+    # Endings
+
+    def before_call(self) -> None:
+        """What has been written comes before a tool call in the transcript."""
+        with self._lock:
+            self._publish([draft for draft in self._drafts if draft.written and not draft.checks])
+            self._note_doubt()
+
+    def finish(self, paused: bool) -> list[bytes]:
+        """The graph has ended or paused. Gives the drafts whose checks must wait for the resume."""
+        with self._lock:
+            withheld = [
+                {"ns": draft.ns, "author": draft.author, "message": draft.message, "checks": draft.checks}
+                for draft in self._drafts
+                if paused and draft.checks
+            ]
+            self._publish(
+                [draft for draft in self._drafts if draft.written and not (paused and draft.checks)]
+            )
+            self._withdraw(self._drafts)
+            self._note_doubt()
+            return [self._recorder.codec.dump(draft) for draft in withheld]
+
+    def cut_off(self) -> None:
+        """The run is stopping or failing. What this leaves open ends as incomplete."""
+        with self._lock:
+            self._withdraw([draft for draft in self._drafts if not draft.stands])
+            self.before_call()
+
+    def _say_whole(self, draft: Draft) -> None:
+        if draft.sent is None and draft.message:
+            for text, reasoning in messages.pieces(draft.message):
+                self.say(draft, text, reasoning)
+
+    def _publish(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            if draft.message and draft in self._drafts:
+                self._say_whole(draft)
+                self._run.end_message(key=(draft, "reasoning"))
+                if not draft.is_rewritten:
+                    self._run.end_message(key=draft)
+                elif draft.message.text:
+                    self._run.end_message(draft.message.text, author=draft.author, key=draft)
+                else:
+                    self._run.withdraw_message(key=draft)
+                self._drafts.remove(draft)
+
+    def _withdraw(self, drafts: list[Draft]) -> None:
+        for draft in list(drafts):
+            self._run.withdraw_message(key=(draft, "reasoning"))
+            self._run.withdraw_message(key=draft)
+            self._drafts.remove(draft)
+
+    def _record(self, ns: str, message: AIMessage, if_called: bool = False) -> None:
+        task = ns.partition("|")[0].rpartition(":")[2]
+        # A node that streams its model may return the sum of the chunks.
+        data = self._recorder.codec.dump(message_chunk_to_message(message))
+        self._recorder.write(Said(task, data, if_called))
+
+    def _note_doubt(self) -> None:
+        """A crash leaves no time to withdraw anything, so the next run must know what to leave out."""
+        unsure = self._run.streams_tokens and any(
+            draft.is_rewritten or not draft.stands for draft in self._drafts
+        )
+        if unsure != self._unsure:
+            self._unsure = unsure
+            self._recorder.write(Unsure(unsure))
 
 
-def _first_message(response: LLMResult | None) -> AIMessage | None:
-    generations = response.generations[0] if response and response.generations else []
-    message = getattr(generations[0], "message", None) if generations else None
-    return message if isinstance(message, AIMessage) else None
+def _graph_of(ns: str) -> str:
+    return ns.rpartition("|")[0]
+
+
+def _is_within(ns: str, node_ns: str) -> bool:
+    return f"{ns}|".startswith(f"{node_ns}|")

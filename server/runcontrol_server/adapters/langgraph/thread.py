@@ -51,18 +51,26 @@ class Said(Entry):
 
     task: str
     message: bytes
+    # It has only the calls of a reply that no node has written, and counts only for those that were made.
+    if_called: bool = False
 
 
 class Refused(Entry):
-    """The ids of messages that were `Said`, and that middleware then raised at."""
+    """The ids of messages that were `Said`, and that a later node removed."""
 
     ids: list[str]
 
 
 class Aside(Entry):
-    """An author that speaks inside a tool, and so outside the conversation."""
+    """An author that spoke inside a tool, and so outside the conversation. Only older ledgers have these."""
 
     author: str
+
+
+class Unsure(Entry):
+    """Whether some open message may be private or unchecked, and must stay out of prompts after a crash."""
+
+    is_unsure: bool
 
 
 class Shown(Entry):
@@ -76,9 +84,13 @@ class Ended(Entry):
 
     paused: bool
     calls: list[bytes]
+    # The replies that middleware will check after the resume.
+    withheld: list[bytes] = []
+    # The graph ended on calls that it gave no results.
+    open_calls: bool = False
 
 
-_Record = tuple[NewLists[Value], Put | Writes | Delete | Said | Refused | Aside | Shown | Ended]
+_Record = tuple[NewLists[Value], Put | Writes | Delete | Said | Refused | Aside | Unsure | Shown | Ended]
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Record).decode
 
@@ -107,6 +119,7 @@ class Thread:
     said: list[Said] = field(default_factory=list)
     refused: frozenset[str] = frozenset()
     asides: frozenset[str] = frozenset()
+    unsure: bool = False
     ended: Ended | None = None
     # Indexes in `run.past`: the last run whose input the graph took, and the first that came too late.
     turn: int = 0
@@ -121,12 +134,12 @@ class Thread:
     def add_run(self, past: PastRun) -> None:
         records: list[_Record] = [_decode(data) for data in past.records]
         if any(message.role == "user" for message in past.messages):
-            # A run that was cut off before its input reached the channels is left for `repair` to add.
+            # A run that was cut off before its input reached the channels is left for the next to add.
             if not any(isinstance(entry, Ended) or _is_root_step(entry) for _, entry in records):
                 return
             self.turn = past.index
         self.unheard = past.index + 1
-        self.ended = None
+        self.ended, self.unsure = None, False
         for lists, entry in records:
             self.apply(lists, entry)
 
@@ -160,6 +173,8 @@ class Thread:
                 self.refused |= set(entry.ids)
             case Aside():
                 self.asides |= {entry.author}
+            case Unsure():
+                self.unsure = entry.is_unsure
             case Shown():
                 self.shown.update(entry.digests)
             case Ended():
@@ -170,7 +185,7 @@ def _is_root_step(entry: Entry) -> bool:
     return isinstance(entry, Put) and entry.is_step and entry.place == ROOT
 
 
-class Journal:
+class Recorder:
     """One run's view of the thread, and its way to add to it. Hold `lock` from encoding to `write`."""
 
     def __init__(self, thread: Thread, record: Callable[[bytes], None], serde: SerializerProtocol) -> None:
@@ -182,7 +197,7 @@ class Journal:
     @classmethod
     def of(cls, run: Run, serde: SerializerProtocol) -> Self:
         # The cached thread moves on to the latest run, since one for each run would take quadratic memory.
-        known = next((it for it in reversed(run.past) if _MEMO in it.memo), None)
+        known = next((past for past in reversed(run.past) if _MEMO in past.memo), None)
         thread: Thread = known.memo.pop(_MEMO) if known else Thread()
         for past in run.past[known.index + 1 if known else 0 :]:
             thread.add_run(past)

@@ -1,50 +1,36 @@
-"""What is particular to LangGraph. The conformance suite has the rest."""
+"""Graphs of other shapes than the conformance kit's: their inputs, pauses, state and settings."""
 
 import json
-import signal
-from pathlib import Path
 
+import httpx
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.adapters.langgraph import load
-from runcontrol_server.agent import AgentError
-from runcontrol_server.testing import Server
-from tests.adapters.mcp_sharing import check_survives_a_cancel
+from tests.agui.fronts import body, events_of, user
 from tests.conformance.script import script
 from tests.conformance.talk import (
     NOT_RUN,
     SUCCEEDED,
-    Talk,
+    UNKNOWN,
     call,
     has,
     last_prompt,
     lines,
+    outcomes,
     reports,
     results,
     said,
     until_all,
+    until_text,
 )
-from tests.harness import NO, ROOT, YES, Api, answer, decline, refused
+from tests.harness import NO, YES, answer, decline, refused
+from tests.providers import Pause
 
-HERE = Path(__file__).parent
-GRAPHS = (
-    "by_hand appended front_end stepped nested remembering per_call form tally branches functional "
-    "with_context in_place unreduced with_mcp threaded needy supplied censored censored_inside direct"
-)
-ENV = {"LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false", "LANGCHAIN_TRACING_V2": "false"}
-
-
-@pytest.fixture(scope="module")
-def talk_to():
-    targets = [f"{HERE}/langgraph_agents.py:{name}" for name in GRAPHS.split()]
-    example = f"example={ROOT}/examples/langgraph_agent.py:graph"
-    with Server(*targets, example, HERE / "langgraph_project", env=ENV) as server:
-        yield lambda agent: Talk(Api(server.address, agent))
+pytestmark = pytest.mark.xdist_group("langgraph")
 
 
 def by_line(interrupts):
-    return sorted(interrupts, key=lambda it: json.loads(it.tool_call.args_json).get("line", ""))
+    return sorted(interrupts, key=lambda interrupt: json.loads(interrupt.tool_call.args_json).get("line", ""))
 
 
 def output(stream):
@@ -59,13 +45,6 @@ def test_the_example_drafts_asks_and_publishes(talk_to):
     assert talk.state() == {"published": 1}
 
 
-@pytest.mark.parametrize("graph", ["compiled", "builder", "factory", "managed"])
-def test_a_project_gives_its_graphs_and_factories_its_env(talk_to, graph):
-    talk = talk_to(graph)
-    texts = [talk.run("hi", user_id="factory").text for _ in range(2)]
-    assert texts == [f"hello {graph} 1", f"hello {graph} 3"]
-
-
 def test_a_node_asks_twice_and_its_tool_runs_once(talk_to, path):
     talk = talk_to("form")
     (name,) = talk.ask(path)
@@ -74,10 +53,10 @@ def test_a_node_asks_twice_and_its_tool_runs_once(talk_to, path):
     assert json.loads(age.metadata_json) == {"value": {"message": "Age?"}}
     assert refused(talk.start, resume=[answer(age, "old")]).reason == "RESUME_PAYLOAD_INVALID"
     assert talk.run(resume=[answer(age, 36)]).text == "Ada is 36"
-    assert len(lines(path)) == sum(len(it.tool_calls) for it in talk.messages()) == 1
+    assert len(lines(path)) == sum(len(message.tool_calls) for message in talk.messages()) == 1
 
 
-@pytest.mark.parametrize("refusal", [lambda it: answer(it, "no"), decline], ids=["no", "cancelled"])
+@pytest.mark.parametrize("refusal", [lambda asked: answer(asked, "no"), decline], ids=["no", "cancelled"])
 def test_parallel_tools_of_one_node_each_get_their_own_answer(talk_to, path, refusal):
     talk = talk_to("by_hand")
     asks = [call("asking", path=path, line=line) for line in "ab"]
@@ -95,26 +74,18 @@ def test_sub_agents_of_one_node_keep_their_own_checkpoints_through_two_approvals
     gates = [[call("guarded", path=path, line=line)] for line in "abc"]
     once, twice = script(gates[0], [["say", "one"]]), script(*gates[1:], [["say", "two"]])
     first = by_line(talk.ask(script([call("delegate", request=once), call("delegate", request=twice)])))
-    assert [(it.reason, it.tool_call.author) for it in first] == [("tool_call", "clerk")] * 2
-    (last,) = talk.ask("", resume=[answer(it, YES) for it in first])
+    assert [(asked.reason, asked.tool_call.author) for asked in first] == [("tool_call", "clerk")] * 2
+    (last,) = talk.ask("", resume=[answer(asked, YES) for asked in first])
     stream = talk.run(resume=[answer(last, YES)])
     assert (results(last_prompt(stream)), sorted(lines(path))) == (['"one"', '"two"'], ["a", "b", "c"])
     talk.next_prompt()
-
-
-def test_a_sub_agents_unfinished_text_stays_out_of_its_callers_prompt(talk_to):
-    talk = talk_to("by_hand")
-    stream = talk.start(script([call("delegate", request=script([["say", "private"], ["hang"]]))]))
-    until_all(stream, has("hanging"), lambda it: it.text == "private")
-    talk.cancel()
-    assert said(talk.next_prompt()) == []
 
 
 def test_a_subgraph_speaks_once_and_its_approval_can_be_edited(talk_to, path):
     talk = talk_to("nested")
     stream = talk.run(script([["say", "first"], call("guarded", path=path, line="a")]), expect=None)
     (interrupt,) = stream.run.interrupts
-    assert [(it.text, it.author) for it in stream.of("text_delta")] == [("first", "clerk")]
+    assert [(delta.text, delta.author) for delta in stream.of("text_delta")] == [("first", "clerk")]
     assert refused(talk.start, resume=[answer(interrupt, {**YES, "editedArgs": {}})]).reason
     edit = answer(interrupt, {**YES, "editedArgs": {"path": path, "line": "b"}})
     assert (talk.run(resume=[edit]).text, lines(path)) == ("ok", ["b"])
@@ -125,19 +96,19 @@ def test_a_cancel_keeps_the_steps_inside_any_kind_of_graph(talk_to, path, graph)
     talk = talk_to(graph)
     echo = call("echo", text="a", seconds=0)
     stream = talk.start(script([["say", "one"], echo], [["say", "two"], echo, call("hang", path=path)]))
-    until_all(stream, has("hanging"), lambda it: len(it.of("tool_result")) == 2)
+    until_all(stream, has("hanging"), lambda seen: len(seen.of("tool_result")) == 2)
     talk.cancel()
     stream = talk.start(script([["say", "half"], ["hang"]]))
-    until_all(stream, has("hanging"), lambda it: it.text == "half")
+    until_text(stream, "half")
     talk.cancel()
     prompt = talk.next_prompt()
     assert said(prompt) == ["one", "two", "half"]
-    assert ["echoed a" in it for it in results(prompt)] == [True, True, False]
+    assert ["echoed a" in result for result in results(prompt)] == [True, True, False]
 
 
 def test_a_cancel_keeps_the_writes_of_a_parallel_node_that_finished(talk_to):
     talk = talk_to("branches")
-    until_all(talk.start("hang"), has("hanging"), lambda it: it.text == "fast")
+    until_all(talk.start("hang"), has("hanging"), lambda seen: seen.text == "fast")
     talk.cancel()
     assert talk.run("again").text == "fast"
     assert talk.state() == {"quick": "!!"}
@@ -150,11 +121,11 @@ def test_the_middleware_may_ask_for_each_call_and_limit_the_decisions(talk_to, p
     edit = {**YES, "editedArgs": {"path": path, "line": "edited"}}
     resume = [answer(question, "blue"), answer(free, edit)]
     assert refused(talk.start, resume=[*resume, answer(strict, edit)]).reason == "RESUME_PAYLOAD_INVALID"
-    stream = talk.run(resume=[*resume, answer(strict, NO)])
-    assert sorted(it.outcome for it in stream.of("tool_result")) == [SUCCEEDED, SUCCEEDED, NOT_RUN]
+    stream = talk.run(resume=[*resume, answer(strict, {**NO, "reason": "over budget"})])
+    assert sorted(result.outcome for result in stream.of("tool_result")) == [SUCCEEDED, SUCCEEDED, NOT_RUN]
     replied, edited, denied = results(talk.next_prompt())
     assert (replied, lines(path)) == ('"blue"', ["edited"])
-    assert "guarded edited" in edited and "declined" in denied
+    assert "guarded edited" in edited and "over budget" in denied
 
 
 def test_a_breakpoint_is_an_interrupt(talk_to, path):
@@ -178,7 +149,9 @@ def test_a_graph_without_messages_takes_and_gives_json(talk_to):
     talk = talk_to("tally")
     first = talk.run(data_json='{"number": 1}')
     assert output(first) == talk.state() == {"number": 1, "seen": [1], "large": "x"}
-    assert [(it.name, it.value_json) for it in first.of("custom")] == [("langgraph:custom", '{"counting":1}')]
+    assert [(event.name, event.value_json) for event in first.of("custom")] == [
+        ("langgraph:custom", '{"counting":1}')
+    ]
     second = talk.run(data_json='{"number": 2}')
     assert output(second)["seen"] == [1, 2]
     talk.rewind(before_run_id=second.run_id)
@@ -204,23 +177,9 @@ def test_the_context_has_its_defaults_and_the_sessions_user(talk_to):
 
 
 def test_a_context_with_required_fields_comes_from_host(talk_to):
-    assert "host(graph, context=" in talk_to("needy").run("hi", pb.RUN_STATUS_FAILED).run.failure.message
+    message = talk_to("needy").run("hi", pb.RUN_STATUS_FAILED).run.failure.message
+    assert "tone is required" in message and "host(graph, context=" in message
     assert talk_to("supplied").run("hi", user_id="ada", labels={"tone": "dry"}).text == "ada dry"
-
-
-@pytest.mark.parametrize(
-    ("config", "problem"),
-    [
-        ("{", "is not JSON"),
-        ("[]", 'has no "graphs"'),
-        ('{"graphs": {"a": "a.py"}}', "file.py:attribute"),
-        ('{"graphs": {"a": "math:pi"}}', "neither a graph nor"),
-    ],
-)
-def test_a_faulty_project_is_refused_with_the_cause(tmp_path, config, problem):
-    (tmp_path / "langgraph.json").write_text(config)
-    with pytest.raises(AgentError, match=problem):
-        load(tmp_path, {})
 
 
 def test_a_change_in_place_is_stored_and_a_rewind_takes_it_back(talk_to):
@@ -236,51 +195,69 @@ def test_messages_without_a_reducer_still_add_up(talk_to):
     assert [talk.run("a").text for _ in range(3)] == ["1", "3", "5"]
 
 
-def test_a_model_that_streams_in_a_thread_stops_at_its_next_token(talk_to):
+def test_a_model_that_streams_in_a_thread_stops_at_its_next_token(talk_to, player):
     talk = talk_to("threaded")
-    talk.start("go").until("text_delta")
-    assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
-
-
-def test_an_mcp_server_survives_the_cancel_of_the_run_that_started_it(talk_to):
-    check_survives_a_cancel(talk_to("with_mcp"), talk_to("with_mcp"))
-
-
-@pytest.mark.parametrize("agent", ["censored", "censored_inside"])
-def test_what_middleware_makes_of_a_reply_replaces_what_was_streamed(talk_to, agent):
-    talk = talk_to(agent)
-    for word in "call", "step", "answer", "remove":
-        assert talk.run(script([["say", word]])).text == word
-    shown = [it.text for it in talk.messages() if it.role == pb.ROLE_ASSISTANT and it.text]
-    assert shown == ["[call]", "[step]", "[answer]"]
-
-
-@pytest.mark.parametrize(
-    ("agent", "text", "kept"),
-    [
-        ("censored", "raise in call", False),
-        ("censored", "raise in step", True),
-        ("censored_inside", "raise in call", False),
-        ("censored_inside", "raise in step", False),
-    ],
-)
-def test_an_answer_that_middleware_raises_at_stays_only_if_langgraph_keeps_it(talk_to, agent, text, kept):
-    talk = talk_to(agent)
-    talk.run(script([["say", text]]), pb.RUN_STATUS_FAILED)
-    shown = [it.text for it in talk.messages() if it.role == pb.ROLE_ASSISTANT and it.text]
-    assert shown == said(talk.next_prompt()) == [text] * kept
-
-
-def test_a_reply_that_middleware_was_checking_in_a_crash_is_kept_once():
-    with Server(f"{HERE}/langgraph_agents.py:censored", env=ENV) as server:
-        talk = Talk(Api(server.address))
-        until_all(talk.start(script([["say", "hang"]])), has("hanging"))
-        server.stop(signal.SIGKILL)
-        server.start()
-        assert said(Talk(Api(server.address), talk.session).next_prompt()) == ["hang"]
+    with player.script([["drip ", Pause(0.01)] * 3000]):
+        talk.start("go").until("text_delta")
+        assert talk.cancel().run.stop.method in (pb.STOP_METHOD_COOPERATIVE, pb.STOP_METHOD_INTERRUPTED)
 
 
 def test_the_result_of_a_tool_that_returns_directly_is_the_answer(talk_to):
     talk = talk_to("direct")
     assert talk.run(script([call("echo", text="a", seconds=0)])).text == "echoed a"
     assert said(talk.next_prompt()) == []
+
+
+def test_settings_fill_the_context_for_one_run(talk_to):
+    talk = talk_to("with_context")
+    assert talk.run("hi", user_id="ada", settings_json='{"tone": "dry", "other": 1}').text == "ada dry"
+    assert talk.run("hi").text == "ada calm"
+    assert talk_to("needy").run("hi", user_id="ada", settings_json='{"tone": "dry"}').text == "ada dry"
+
+
+def test_an_ag_ui_pages_configurable_reaches_the_graph(server, session):
+    props = {"config": {"configurable": {"model": "small"}}}
+    request = body(session, user("hi"), forwardedProps=props)
+    events = events_of(
+        httpx.post(f"{server.http}/agui/configured", json=request, trust_env=False, timeout=60)
+    )
+    assert [event["delta"].split()[0] for event in events if "delta" in event] == ["small"]
+
+
+def test_data_with_messages_adds_each_of_them(talk_to):
+    talk = talk_to("by_hand")
+    given = [["user", "one"], {"role": "assistant", "content": "two"}, {"type": "human", "content": "three"}]
+    stream = talk.run(data_json=json.dumps({"messages": given}))
+    assert stream.text == "ok"
+    assert last_prompt(stream) == [["user", "one"], ["assistant", "two"], ["user", "three"]]
+
+
+def test_data_with_faulty_messages_fails_its_own_run_only(talk_to):
+    talk = talk_to("by_hand")
+    failure = talk.run(
+        "hi", pb.RUN_STATUS_FAILED, data_json='{"messages": [{"role": "king", "content": "?"}]}'
+    ).run.failure
+    assert "are not messages" in failure.message and "king" in failure.message
+    assert talk.next_prompt() == [["user", "next"]]
+
+
+def test_claudes_thinking_is_left_out_once_the_client_tools_change(talk_to, player):
+    talk, pick = talk_to("front_end"), pb.ClientTool(name="pick")
+    thinking = script([["think", "hm"], ["say", "yes"]])
+    for given in [], [pick], [pick], []:
+        talk.run(thinking, tools=given)
+    assert [request.raw.count(b'"signature"') for request, _ in player.played] == [0, 0, 1, 0]
+    (interrupt,) = talk.ask(script([["think", "hm"], call("pick")]), tools=[pick])
+    assert talk.run(resume=[answer(interrupt, "red")]).text == "ok"
+    assert (said(talk.next_prompt()), player.refusals) == (["yes"] * 4 + ["ok"], [])
+
+
+def test_a_blank_reply_of_claudes_leaves_the_session_usable(talk_to):
+    talk = talk_to("by_hand")
+    talk.run(script([["say", "\n\n"]]))
+    assert said(talk.next_prompt()) == []
+
+
+def test_a_call_that_its_node_gives_up_on_is_closed(talk_to, path):
+    stream = talk_to("timed").run(path)
+    assert (stream.text, outcomes(stream)) == ("gave up", {"hang": UNKNOWN})

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from runcontrol_server.adapters.langgraph import thread
 from runcontrol_server.adapters.langgraph.lists import Lists
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
-from runcontrol_server.adapters.langgraph.speech import Listener
+from runcontrol_server.adapters.langgraph.listener import TokenListener
 
 CONFIG = {"configurable": {"thread_id": "session"}}
 
@@ -35,7 +35,7 @@ def saver_over(records):
     read = thread.Thread()
     for data in records:
         read.apply(*thread._decode(data))
-    return LedgerSaver(thread.Journal(read, records.append, JsonPlusSerializer()), "session")
+    return LedgerSaver(thread.Recorder(read, records.append, JsonPlusSerializer()), "session")
 
 
 async def test_the_saver_passes_langgraphs_conformance_suite():
@@ -44,9 +44,9 @@ async def test_the_saver_passes_langgraphs_conformance_suite():
         yield saver_over([])
 
     report = await validate(saver)
-    ran = {name: it for name, it in report.results.items() if it.detected}
-    print({name: it.tests_passed for name, it in ran.items()})
-    assert {name: it.failures for name, it in ran.items()} == {
+    ran = {name: result for name, result in report.results.items() if result.detected}
+    print({name: result.tests_passed for name, result in ran.items()})
+    assert {name: result.failures for name, result in ran.items()} == {
         name: [] for name in ("put", "put_writes", "get_tuple", "list", "delete_thread")
     }
 
@@ -54,8 +54,8 @@ async def test_the_saver_passes_langgraphs_conformance_suite():
 @given(st.lists(st.lists(st.integers(0, 6), max_size=12), max_size=8))
 def test_shared_lists_come_back_as_they_were_added(lists):
     table = Lists()
-    numbers = [table.add(it) for it in lists]
-    assert [table.copy().get(it) for it in numbers] == lists
+    numbers = [table.add(items) for items in lists]
+    assert [table.copy().get(number) for number in numbers] == lists
 
 
 class Typed(BaseModel):
@@ -103,7 +103,7 @@ async def test_a_late_turn_takes_no_more_room_than_an_early_one(name):
         graph = GRAPHS[name].compile(saver_over(records))
         state = await graph.ainvoke({"messages": [HumanMessage(f"{turn:>500}")]}, CONFIG)
         sizes.append(sum(map(len, records)))
-    assert [int(it.text) for it in state["messages"][::2]] == list(range(30))
+    assert [int(message.text) for message in state["messages"][::2]] == list(range(30))
     assert sizes[29] - sizes[23] < 1.15 * (sizes[11] - sizes[5])
 
 
@@ -117,9 +117,9 @@ async def test_the_listener_leaves_nodes_on_the_fast_path():
         async def astream(self, input, config=None, **_):
             yield {"messages": [AIMessage("streamed")]}
 
-    class Deaf(Listener):
+    class Deaf(TokenListener):
         ignore_chain = True
 
     graph = single(MessagesState, Node()).compile()
-    state = await graph.ainvoke({"messages": []}, {"callbacks": [Deaf(None, None, None, None)]})
+    state = await graph.ainvoke({"messages": []}, {"callbacks": [Deaf(None, None, None)]})
     assert state["messages"][0].text == "invoked"

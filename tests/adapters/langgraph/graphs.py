@@ -1,8 +1,9 @@
 """Graphs that are built by hand, for what the conformance kit's `create_agent` does not reach."""
 
+import asyncio
 import operator
 import sys
-import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypedDict
@@ -10,10 +11,9 @@ from typing import Annotated, TypedDict
 from fastmcp.client import Client
 from fastmcp.client.transports import StdioTransport
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, after_agent, after_model, wrap_model_call
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.mcp import MCPAdapter
-from langchain_core.messages import AIMessage, AIMessageChunk, AnyMessage, RemoveMessage
-from langchain_core.outputs import ChatGenerationChunk
+from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
@@ -25,7 +25,7 @@ from pydantic import BaseModel
 
 from runcontrol_server.adapters.langgraph import host
 from tests.conformance import script, tools
-from tests.conformance.kits.langgraph import Model
+from tests.conformance.kits.langgraph import chat, claude
 
 ALL = [*tools.FREE, tools.guarded]
 
@@ -42,37 +42,10 @@ def asking(path: str, line: str) -> str:
     return f"wrote {line}"
 
 
-reviewed = create_agent(Model(), ALL, middleware=[HumanInTheLoopMiddleware({"guarded": True})], name="clerk")
+reviewed = create_agent(chat, ALL, middleware=[HumanInTheLoopMiddleware({"guarded": True})], name="clerk")
 
 
-@wrap_model_call
-async def censor_call(request, handler):
-    (reply,) = (await handler(request)).result
-    if reply.text == "raise in call":
-        raise ValueError
-    return reply.model_copy(update={"content": "[call]"}) if reply.text == "call" else reply
-
-
-@after_model
-async def censor_step(state, runtime):
-    reply = state["messages"][-1]
-    if reply.text == "hang":
-        await script.hang()
-    if reply.text == "raise in step":
-        raise ValueError
-    updates = {"step": AIMessage("[step]", id=reply.id), "remove": RemoveMessage(reply.id)}
-    return {"messages": [updates[reply.text]]} if reply.text in updates else None
-
-
-@after_agent
-def censor_answer(state, runtime):
-    if state["messages"][-1].text == "answer":
-        state["messages"][-1].content = "[answer]"
-
-
-censored = create_agent(Model(), middleware=[censor_call, censor_step, censor_answer])
-censored_inside = single(censored)
-direct = create_agent(Model(), [tool(tools.echo, return_direct=True)])
+direct = create_agent(chat, [tool(tools.echo, return_direct=True)])
 
 
 async def delegate(request: str) -> str:
@@ -82,8 +55,8 @@ async def delegate(request: str) -> str:
 
 def loop(state=MessagesState, route=tools_condition):
     async def model(state):
-        names = [it["name"] for it in state.get("tools", [])]
-        return {"messages": [await Model().ainvoke(state["messages"], tools=names)]}
+        bound = claude.bind_tools(state["tools"]) if state.get("tools") else claude
+        return {"messages": [await bound.ainvoke(state["messages"])]}
 
     graph = StateGraph(state).add_node(model).add_node("tools", ToolNode([*ALL, asking, delegate]))
     return graph.add_edge(START, "model").add_conditional_edges("model", route).add_edge("tools", "model")
@@ -94,8 +67,8 @@ class WithTools(MessagesState):
 
 
 def theirs_end(state):
-    theirs = {it["name"] for it in state.get("tools", [])}
-    return "tools" if {it["name"] for it in state["messages"][-1].tool_calls} - theirs else "__end__"
+    theirs = {each["name"] for each in state.get("tools", [])}
+    return "tools" if {call["name"] for call in state["messages"][-1].tool_calls} - theirs else "__end__"
 
 
 class Appended(TypedDict):
@@ -109,7 +82,7 @@ stepped = loop().compile(interrupt_before=["tools"])
 nested = single(reviewed)
 remembering = single(loop().compile(checkpointer=True))
 per_call = create_agent(
-    Model(),
+    chat,
     ALL,
     middleware=[
         HumanInTheLoopMiddleware(
@@ -217,27 +190,48 @@ class Replaced(TypedDict):
     messages: list
 
 
-unreduced = single(lambda it: {"messages": [*it["messages"], AIMessage(str(len(it["messages"])))]}, Replaced)
+unreduced = single(
+    lambda state: {"messages": [*state["messages"], AIMessage(str(len(state["messages"])))]}, Replaced
+)
 
-_mcp = MCPAdapter(Client(StdioTransport(sys.executable, [str(Path(__file__).with_name("pid_server.py"))])))
+_mcp = MCPAdapter(Client(StdioTransport(sys.executable, [str(Path(__file__).with_name("mcp_server.py"))])))
 
 
 async def connected(state):
-    return await create_agent(Model(), await _mcp.list_tools()).ainvoke(state)
+    return await create_agent(chat, await _mcp.list_tools()).ainvoke(state)
 
 
 with_mcp = single(connected)
 
 
-def drip():
-    while True:
-        yield ChatGenerationChunk(message=AIMessageChunk("drip "))
-        time.sleep(0.01)
+threaded = single(lambda state: {"messages": [chat.invoke(state["messages"])]})
 
 
-class Blocking(Model):
-    def _stream(self, *_, **__):
-        return drip()
+def show_config(state, config):
+    given = config["configurable"]
+    return {"messages": [AIMessage(f"{given['model']} {given['user_id']}")]}
 
 
-threaded = single(lambda state: {"messages": [Blocking().invoke(state["messages"])]})
+configured = single(show_config)
+
+
+async def impatient(state):
+    with suppress(TimeoutError):
+        await asyncio.wait_for(tool(tools.hang).ainvoke({"path": state["messages"][-1].text}), 0.5)
+    return {"messages": [AIMessage("gave up")]}
+
+
+timed = single(impatient)
+
+
+class Joke(TypedDict, total=False):
+    topic: str
+    joke: str
+
+
+async def tell(state):
+    await chat.ainvoke(script.script([["say", "funny enough"]]))
+    return {"joke": (await chat.ainvoke(state["topic"])).text}
+
+
+joker = single(tell, Joke)

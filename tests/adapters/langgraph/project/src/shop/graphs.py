@@ -1,7 +1,9 @@
 import os
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph_sdk.runtime import ServerRuntime
 
 GREETING = os.environ["SHOP_GREETING"]
 
@@ -24,3 +26,12 @@ def factory(config):
 @asynccontextmanager
 async def managed():
     yield greeter("managed")
+
+
+@dataclass
+class Context:
+    name: str = "nobody"
+
+
+async def with_runtime(config, server: ServerRuntime[Context]):
+    return greeter(f"{server.execution_runtime.context.name}_{config['configurable']['kind']}")

@@ -1,0 +1,99 @@
+"""What a run gives its graph: a new turn, or the answers to its interrupts."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from hashlib import blake2b
+from operator import is_
+from typing import Any
+
+from langchain_core.messages import convert_to_messages
+from langgraph.types import Command
+
+from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.langgraph import interrupts, messages, state
+from runcontrol_server.adapters.langgraph.calls import Calls
+from runcontrol_server.adapters.langgraph.history import History
+from runcontrol_server.adapters.langgraph.shape import Shape
+from runcontrol_server.adapters.langgraph.thread import Recorder, Shown
+from runcontrol_server.agent import AgentError, Input, Run, clone, json_text
+
+
+class Inputs:
+    def __init__(self, run: Run, shape: Shape, recorder: Recorder, history: History) -> None:
+        self._run = run
+        self._shape = shape
+        self._recorder = recorder
+        self._history = history
+
+    async def resumed(self, calls: Calls) -> Any:
+        if results := interrupts.client_results(self._run):
+            return await self._update(results)
+        resume = interrupts.resume_values(self._run, calls)
+        update = await self._update([])
+        return Command(resume=resume or None, update=update or None) if resume or update else None
+
+    async def fresh(self) -> Any:
+        run, thread = self._run, self._recorder.thread
+        if not self._shape.chat:
+            await self._history.finish_turn()
+            return self._json_input()
+        own = self._messages_in(run.input)
+        repaired = await self._history.finish_turn()
+        added = []
+        for missed in await Repair(run, run.past[thread.unheard :]).inputs():
+            # A run whose messages were refused has failed, and said why.
+            with suppress(AgentError):
+                added += self._messages_in(missed)
+        fields = run.input.data if self._is_fields(run.input.data) else {}
+        fields = {name: value for name, value in fields.items() if name != "messages"}
+        return await self._update(added + own, repaired) | fields
+
+    async def _update(self, added: list[Any], repaired: tuple[list[Any], list[Any]] | None = None) -> Any:
+        """The caller's state and tools, and messages. `repaired` is what `finish_turn` gave."""
+        shape, shown = self._shape, self._recorder.thread.shown
+        update = state.set_by_caller(self._run, shape, self._recorder)
+        tools = [{**asdict(tool), "parameters": tool.parameters or {}} for tool in self._run.input.tools]
+        digest = blake2b(json_text(tools).encode(), digest_size=12).digest()
+        # A graph may use the channel for something else, so it is left alone until a caller gives tools.
+        sets_tools = shape.takes_tools and bool(tools or "tools" in shown)
+        retooled = sets_tools and shown.get("tools") != digest and bool(self._run.past)
+        if sets_tools:
+            update["tools"] = shape.overwrite("tools", tools)
+            self._recorder.write(Shown({"tools": digest}))
+        old, new = repaired or ([], [])
+        if not repaired and (retooled or (added and shape.replaces and self._run.past)):
+            old = new = await self._history.messages()
+        if retooled:
+            new = list(map(messages.without_bound_thinking, new))
+        if len(new) < len(old) or not all(map(is_, old, new)) or (added and shape.replaces):
+            update["messages"] = shape.overwrite("messages", new + added)
+        elif appended := new[len(old) :] + added:
+            update["messages"] = appended
+        return update
+
+    def _json_input(self) -> Any:
+        input, shape = self._run.input, self._shape
+        if not shape.inputs:
+            return input.text if input.data is None else input.data
+        fields = {} if input.data is None and not input.text and not input.files else input.data
+        if not self._is_fields(fields):
+            keys = ", ".join(sorted(shape.inputs))
+            raise AgentError(
+                f"This graph has no messages channel. Give it data: a JSON object with any of {keys}"
+            )
+        return state.set_by_caller(self._run, shape, self._recorder) | fields
+
+    def _is_fields(self, data: Any) -> bool:
+        return isinstance(data, dict) and data.keys() <= self._shape.inputs
+
+    def _messages_in(self, input: Input) -> list[Any]:
+        """Those in its data, and then one of its text and files."""
+        if not self._is_fields(input.data):
+            return messages.from_user(input.texts, input.files)
+        given = clone(input.data.get("messages", []))
+        try:
+            converted = convert_to_messages(given if isinstance(given, list) else [given])
+        except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+            problem = str(error).partition("\n")[0]
+            raise AgentError(f'The "messages" of the input\'s data are not messages: {problem}') from error
+        return converted + messages.from_user([input.text], input.files)

@@ -1,0 +1,76 @@
+"""Mends a model's reply, in place, before the node that asked for it goes on."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from uuid import uuid4
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCallChunk
+from langchain_core.messages.tool import invalid_tool_call
+
+from runcontrol_server.adapters.common.text import is_blank
+from runcontrol_server.agent import encodable
+
+
+def mend(reply: AIMessage, call_chunks: Sequence[ToolCallChunk], prompt: Sequence[BaseMessage]) -> None:
+    reply.content = encodable(reply.content)
+    if reply.response_metadata.get("model_provider") == "anthropic":
+        _drop_blank_strings(reply)
+    if reply.tool_calls:
+        reply.tool_calls = encodable(reply.tool_calls)
+        _invalidate_cut_calls(reply, call_chunks)
+        _rename_repeated_ids(reply, prompt)
+
+
+def _drop_blank_strings(reply: AIMessage) -> None:
+    """Anthropic refuses blank text. Its client leaves out a blank block, but not a blank string."""
+    if not isinstance(reply.content, str):
+        reply.content = [part for part in reply.content if not (isinstance(part, str) and is_blank(part))]
+    elif is_blank(reply.content):
+        reply.content = ""
+
+
+def _invalidate_cut_calls(reply: AIMessage, call_chunks: Sequence[ToolCallChunk]) -> None:
+    """LangChain completes the JSON of streamed arguments, so that "pay 1000" could run as "pay 10"."""
+    cut = {id: text for id, text in _arguments(call_chunks) if text and not _is_json(text)}
+    # Anthropic gives a call that ran out of tokens with the arguments that it had so far.
+    last = reply.content[-1] if reply.content else None
+    if reply.response_metadata.get("stop_reason") == "max_tokens" and isinstance(last, dict):
+        cut.setdefault(last.get("id"), "")
+    reply.invalid_tool_calls += [
+        invalid_tool_call(name=call["name"], args=cut[call["id"]], id=call["id"])
+        for call in reply.tool_calls
+        if call["id"] in cut
+    ]
+    reply.tool_calls = [call for call in reply.tool_calls if call["id"] not in cut]
+
+
+def _arguments(call_chunks: Sequence[ToolCallChunk]) -> Iterator[tuple[str | None, str]]:
+    """Each call's id and the text of its arguments. Only a call's first chunk is sure to have its id."""
+    ids: dict[int | None, str | None] = {}
+    parts: dict[tuple[int | None, str | None], list[str]] = {}
+    for chunk in call_chunks:
+        index = chunk.get("index")
+        ids[index] = chunk.get("id") or ids.get(index)
+        parts.setdefault((index, ids[index]), []).append(chunk.get("args") or "")
+    return ((id, "".join(texts)) for (_, id), texts in parts.items())
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _rename_repeated_ids(reply: AIMessage, prompt: Sequence[BaseMessage]) -> None:
+    """Some servers of OpenAI's Chat format give all calls one id, but each answer needs its own."""
+    if not isinstance(reply.content, str):
+        return
+    turn = takewhile(lambda message: not isinstance(message, HumanMessage), reversed(prompt))
+    taken = {call["id"] for message in turn if isinstance(message, AIMessage) for call in message.tool_calls}
+    for call in reply.tool_calls:
+        if call["id"] in taken:
+            call["id"] = f"call_{uuid4().hex[:24]}"
+        taken.add(call["id"])

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from runcontrol_server.testing import Server
+from tests.conformance.player import Player
+from tests.conformance.talk import Talk
+from tests.harness import ROOT, Api
+
+HERE = Path(__file__).parent
+AGENTS = {
+    "graphs": "by_hand appended front_end stepped nested remembering per_call form tally branches functional "
+    "with_context configured in_place unreduced with_mcp threaded needy supplied direct timed joker",
+    "speakers": "censored censored_inside careful routed wrapped guard_node masked plain",
+    "clients": "on_anthropic on_chat on_responses on_gemini cached",
+}
+
+
+@pytest.fixture(scope="package")
+def player():
+    with Player() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(scope="package")
+def server(player):
+    targets = [f"{HERE}/{module}.py:{name}" for module, names in AGENTS.items() for name in names.split()]
+    example = f"example={ROOT}/examples/langgraph_agent.py:graph"
+    with Server(*targets, example, HERE / "project", "--http", "127.0.0.1:0", env=player.env()) as server:
+        yield server
+
+
+@pytest.fixture
+def talk_to(server, player):
+    player.forget()
+    return lambda agent: Talk(Api(server.address, agent), player=player)
