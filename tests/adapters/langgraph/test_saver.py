@@ -17,9 +17,9 @@ from langgraph.types import Send
 from pydantic import BaseModel
 
 from runcontrol_server.adapters.langgraph import thread
+from runcontrol_server.adapters.langgraph.listener import TokenListener
 from runcontrol_server.adapters.langgraph.lists import Lists
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
-from runcontrol_server.adapters.langgraph.listener import TokenListener
 
 CONFIG = {"configurable": {"thread_id": "session"}}
 
