@@ -2,57 +2,55 @@
 
 from typing import Any
 
-from agent_framework import (
-    Content,
-    FunctionInvocationContext,
-    FunctionMiddleware,
-    MiddlewareTermination,
-)
+from agent_framework import Content, FunctionInvocationContext, FunctionMiddleware, MiddlewareTermination
 from agent_framework.exceptions import UserInputRequiredException
 
-from runcontrol_server.adapters.agent_framework.guards import Next
-from runcontrol_server.adapters.agent_framework.watching import AgentCall, running_tool
-from runcontrol_server.agent import Run
+from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next, running_tool
+from runcontrol_server.agent import ToolUse
+
+
+class ToolCalls(FunctionMiddleware):
+    def __init__(self, hosted: HostedRun, agent_call: AgentCall) -> None:
+        self._hosted = hosted
+        self._agent_call = agent_call
+
+    async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
+        tool, call_id = context.function, context.metadata["call_id"]
+        use = self._hosted.run.tool(tool.name, context.arguments, id=call_id, author=self._agent_call.author)
+        await use.start()
+        running_tool.set(tool)
+        try:
+            await call_next()
+        except MiddlewareTermination as termination:
+            self._end(use, termination.result if context.result is None else context.result)
+            raise
+        except UserInputRequiredException as need:
+            if need.contents:
+                self._hosted.waiting[use.id] = use
+            else:
+                use.fail(need)
+            raise
+        except BaseException as error:
+            use.__exit__(type(error), error, None)
+            raise
+        else:
+            self._end(use, context.result)
+        finally:
+            if self._agent_call.memory:
+                self._agent_call.memory.store_state()
+
+    def _end(self, use: ToolUse, result: Any) -> None:
+        # Middleware may ask for approval in place of a result.
+        if isinstance(result, Content) and result.user_input_request:
+            self._hosted.waiting[use.id] = use
+        else:
+            use.end(_shown(result))
 
 
 def _shown(result: Any) -> Any:
     contents = [result] if isinstance(result, Content) else result
-    if not isinstance(contents, list) or not all(isinstance(it, Content) for it in contents):
+    if not isinstance(contents, list) or not all(isinstance(content, Content) for content in contents):
         return result
-    if all(it.type == "text" for it in contents):
-        return "\n".join(it.text for it in contents if it.text)
-    return [it.to_dict() for it in contents]
-
-
-class ToolCalls(FunctionMiddleware):
-    def __init__(self, run: Run, agent_call: AgentCall) -> None:
-        self._run = run
-        self._agent_call = agent_call
-
-    async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        tool, id = context.function, context.metadata["call_id"]
-        use = await self._run.tool(
-            tool.name, context.arguments, id=id, author=self._agent_call.author
-        ).start()
-        running_tool.set(tool)
-
-        def end(result: Any) -> None:
-            # Middleware may ask for approval in place of a result, and then the call waits.
-            if not (isinstance(result, Content) and result.user_input_request):
-                use.end(_shown(result))
-
-        try:
-            await call_next()
-        except MiddlewareTermination as termination:
-            end(termination.result if context.result is None else context.result)
-            raise
-        except UserInputRequiredException:
-            raise
-        except Exception as error:
-            use.__exit__(type(error), error, None)
-            raise
-        else:
-            end(context.result)
-        finally:
-            if self._agent_call.memory:
-                self._agent_call.memory.store_state()
+    if all(content.type == "text" for content in contents):
+        return "\n".join(content.text for content in contents if content.text)
+    return [content.to_dict() for content in contents]

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from agent_framework import AgentExecutor, Workflow, WorkflowCheckpoint, WorkflowExecutor
-from agent_framework._workflows._checkpoint_encoding import decode_checkpoint_value, encode_checkpoint_value
 
 from runcontrol_server.adapters.agent_framework.history import Json
+from runcontrol_server.adapters.agent_framework.pickles import Pickles
 from runcontrol_server.adapters.agent_framework.state import PublicState
-from runcontrol_server.agent import AgentError, Document, Run
+from runcontrol_server.agent import AgentError, Document
 
 _EXECUTORS = "_executor_state"
 _EDGES = "_edge_state"
@@ -18,8 +18,8 @@ def _encoded(checkpoint: WorkflowCheckpoint) -> Json:
     """Messages in flight are left out: a pause has none, and a cut-off turn is not taken up again."""
     state = dict(checkpoint.state)
     state[_EXECUTORS] = {
-        id: {**it, _INNER: _encoded(it[_INNER])} if _INNER in it else it
-        for id, it in state.get(_EXECUTORS, {}).items()
+        name: {**saved, _INNER: _encoded(saved[_INNER])} if _INNER in saved else saved
+        for name, saved in state.get(_EXECUTORS, {}).items()
     }
     return {
         "graph": checkpoint.graph_signature_hash,
@@ -34,9 +34,11 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
     if resuming and stored["graph"] != workflow.graph_signature_hash:
         raise AgentError("The workflow's graph has changed since it asked, so it cannot take the answer")
     state = stored.get("state", {})
-    executors = {id: it for id, it in state.get(_EXECUTORS, {}).items() if id in workflow.executors}
-    for id, saved in executors.items():
-        executor = workflow.executors[id]
+    executors = {
+        name: saved for name, saved in state.get(_EXECUTORS, {}).items() if name in workflow.executors
+    }
+    for name, saved in executors.items():
+        executor = workflow.executors[name]
         if isinstance(executor, WorkflowExecutor) and _INNER in saved:
             saved[_INNER] = _decoded(saved[_INNER], executor.workflow, resuming)
         elif isinstance(executor, AgentExecutor) and saved.get("pending_agent_requests") and not resuming:
@@ -57,29 +59,32 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
 class Checkpoints:
     """A `CheckpointStorage`. Earlier checkpoints are reached by rewinding the session."""
 
-    def __init__(self, run: Run, document: Document, workflow: Workflow) -> None:
+    def __init__(self, document: Document, workflow: Workflow, pickles: Pickles) -> None:
+        run = document.run
+        self._pickles = pickles
+        self._loaded: set[str] = set()
         self._document = document
         self._public = PublicState(run)
-        stored = decode_checkpoint_value(document.value.get("checkpoint", {}))
+        stored = pickles.decode(document.value.get("checkpoint", {}), self._loaded)
         self.latest = _decoded(stored, workflow, resuming=bool(run.answers))
         self.latest.state.update(self._public.values())
         # The framework only logs an error in saving.
-        self.error: Exception | None = None
+        self._error: Exception | None = None
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:
         try:
             private = replace(checkpoint, state=self._public.store(checkpoint.state))
-            self._document.update(checkpoint=encode_checkpoint_value(_encoded(private)))
+            self._document.update(checkpoint=self._pickles.encode(_encoded(private), self._loaded))
         except Exception as error:
-            self.error = error
+            self._error = error
             raise
         self.latest = checkpoint
         return checkpoint.checkpoint_id
 
     def check(self, iteration: int | None) -> None:
         if self.latest.iteration_count != iteration:
-            if isinstance(self.error, AgentError):
-                raise self.error
+            if isinstance(self._error, AgentError):
+                raise self._error
             raise AgentError("The workflow's state could not be checkpointed. The server's log has the cause")
 
     async def load(self, checkpoint_id: str) -> WorkflowCheckpoint:

@@ -3,18 +3,22 @@
 import json
 from typing import Any
 
-from agent_framework import Content, FunctionTool
+from agent_framework import AgentResponse, Content, FunctionTool, MiddlewareFailure
 
-from runcontrol_server.adapters.agent_framework.watching import FrameworkRun
+from runcontrol_server.adapters.agent_framework.context import HostedRun
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import NO_EDITS, Answer, Run
+from runcontrol_server.agent import NO_EDITS, AgentError, Answer, Run
+
+
+class _CannotAsk(AgentError, MiddlewareFailure):
+    """The framework hands a tool's error to the model, unless it is a `MiddlewareFailure`."""
 
 
 def client_tools(run: Run) -> list[FunctionTool]:
     """A tool without a function makes the framework pause at its calls."""
     return [
-        FunctionTool(name=it.name, description=it.description, input_model=it.schema)
-        for it in run.input.tools
+        FunctionTool(name=tool.name, description=tool.description, input_model=tool.schema)
+        for tool in run.input.tools
     ]
 
 
@@ -22,37 +26,68 @@ def _is_hosted(call: Content) -> bool:
     return bool(call.hosted or call.server_name or call.additional_properties.get("server_label"))
 
 
-def ask(framework_run: FrameworkRun, request: Content, author: str, request_id: str = "") -> None:
-    run, call = framework_run.run, request.function_call or request
+def ask(hosted: HostedRun, request: Content, author: str, request_id: str = "") -> None:
+    run, call = hosted.run, request.function_call or request
     context = {"content": request.to_dict(), "id": request_id}
     if call.type != "function_call":
-        run.interrupt(reason=f"agent_framework:{request.type}", metadata=request.to_dict(), context=context)
+        run.interrupt(
+            reason=f"agent_framework:{request.type}",
+            call=hosted.waiting.get(request.call_id),
+            metadata=request.to_dict(),
+            context=context,
+        )
         return
-    use = run.tool(call.name or "", call.parse_arguments(), id=call.call_id or "", author=author)
+    use = hosted.prepare_call(call, author)
     if request is call:
         run.request_client_tool(use, context=context)
     elif _is_hosted(call):
         # The provider holds the arguments, so no edit is valid.
         run.request_approval(use, parameters=NO_EDITS, context=context)
     else:
-        tool = framework_run.tools.get((author, call.name or ""))
+        tool = hosted.tools.get((author, call.name or ""))
         run.request_approval(use, parameters=tool.parameters() if tool else None, context=context)
 
 
-async def reply(framework_run: FrameworkRun, answer: Answer) -> Content:
+def refuse_approvals(tool_name: str, response: AgentResponse[Any]) -> None:
+    """`as_tool` cannot go on after an approval. It would tell the model only that the function failed."""
+    calls = [request.function_call for request in response.user_input_requests if request.function_call]
+    if calls:
+        raise _CannotAsk(
+            f"The agent behind the tool {tool_name} needs approval to run {calls[0].name}, and Agent "
+            "Framework cannot ask for that under as_tool. Gate the whole tool with "
+            'as_tool(approval_mode="always_require") instead, or put the agent in a workflow'
+        )
+
+
+async def reply(hosted: HostedRun, answer: Answer) -> Content:
     request = Content.from_dict(answer.context["content"])
     if request.function_call and answer.call:
-        call = answer.call
         if answer.edited:
-            request.function_call.arguments = json.dumps(call.args)
+            request.function_call.arguments = json.dumps(answer.call.args)
         if answer.approved and _is_hosted(request.function_call):
-            await framework_run.run.tool(call.name, call.args, id=call.id, author=call.author).start()
+            await hosted.prepare_call(request.function_call, answer.call.author).start()
         return request.to_function_approval_response(answer.approved)
     value: Any = "The user declined to answer." if answer.cancelled else answer.payload
     text = value if isinstance(value, str) else json.dumps(value)
     if not request.call_id:
         return Content.from_text(text)
-    if answer.call:
-        text = await Repair.of(framework_run.document).result_text(request.call_id)
-    framework_run.run.tool_result(request.call_id, value)
+    if request.type == "function_call":
+        text = await Repair.of(hosted.document).result_text(request.call_id)
+    hosted.run.tool_result(request.call_id, value)
     return Content.from_function_result(request.call_id, id=request.id, result=text)
+
+
+def store_denials(hosted: HostedRun) -> None:
+    """The framework acts on a denial once all of its step is answered, which may be some runs later."""
+    answers = hosted.run.answers
+    denials = dict(hosted.document.value.get("denials", {})) if answers else {}
+    denials |= {answer.call.id: answer.refusal for answer in answers if answer.call and answer.denial_reason}
+    if denials or hosted.document.value.get("denials"):
+        hosted.document.update(denials=denials)
+
+
+def explain_denials(hosted: HostedRun, results: list[Content]) -> None:
+    denials = hosted.document.value.get("denials", {})
+    for result in results:
+        if text := denials.get(result.call_id):
+            result.result, result.items = text, [Content.from_text(text)]

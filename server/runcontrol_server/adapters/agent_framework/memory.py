@@ -19,7 +19,7 @@ from runcontrol_server.adapters.agent_framework import history
 from runcontrol_server.adapters.agent_framework.history import Json
 from runcontrol_server.adapters.agent_framework.state import PublicState
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import AgentError, Document, Run
+from runcontrol_server.agent import AgentError, Document, json_text
 
 # Where the framework keeps a step that waits for an answer.
 _PAUSE_KEYS = {"tool_approval", "_function_invocation_budget_state", "_function_result_payload_budget"}
@@ -30,26 +30,31 @@ def _blank(author: str) -> Json:
     return {"author": author, "messages": [], "state": {}, "busy": False, "pause_keys": []}
 
 
-async def recalled(run: Run, document: Document) -> dict[str, Json]:
+async def recalled(document: Document) -> dict[str, Json]:
     """Each agent's memory, with a resume's edits made, or else with what an unfinished turn left out."""
+    run = document.run
     memories: dict[str, Json] = dict(document.value.get("agents", {}))
     for answer in run.answers:
         if answer.call and answer.edited:
             occurrence = answer.context["content"]["function_call"].get("id")
             memories = history.edited(memories, answer.call, occurrence)
     repair = Repair.of(document)
+    refused = await repair.refused_files()
     for key, memory in memories.items():
         if memory["busy"] and not run.answers:
             author, messages = memory["author"], await history.closed(memory["messages"], repair)
+            messages = history.without_files(messages, refused) if refused else messages
             for text in repair.unfinished_texts(author):
                 messages.append(Message("assistant", [text], author_name=author).to_dict())
-            state = {name: it for name, it in memory["state"].items() if name not in memory["pause_keys"]}
+            state = {
+                name: value for name, value in memory["state"].items() if name not in memory["pause_keys"]
+            }
             memories[key] = {**memory, "messages": messages, "state": state, "busy": False}
     return memories
 
 
 class _Appending(InMemoryHistoryProvider):
-    """Its base hashes the whole history to skip messages that were sent twice, which here none are."""
+    """Its base hashes the whole history to skip repeats, which only an executor or middleware can send."""
 
     async def save_messages(
         self, session_id: str | None, messages: Sequence[Message], *, state: Any = None, **options: Any
@@ -64,50 +69,58 @@ def _loads_history(provider: ContextProvider) -> bool:
 class Memory:
     """One `agent.run`. The framework saves history only at its end, so each step is noted on the way."""
 
-    def __init__(
-        self, run: Run, document: Document, agent: SupportsAgentRun, author: str, key: str = ""
-    ) -> None:
+    def __init__(self, document: Document, agent: SupportsAgentRun, author: str, key: str = "") -> None:
         """`key` is the place of an agent in a workflow, and empty for the served agent."""
-        self._document, self._key, self._author = document, key, author
-        self._run = run
+        self._document, self._key, self.author = document, key, author
+        self._run = run = document.run
+        middleware = getattr(agent, "middleware", None) or []
         providers: list[ContextProvider] = getattr(agent, "context_providers", [])
         own = next(filter(_loads_history, providers), InMemoryHistoryProvider())
         flags = ("store_inputs", "store_outputs", "store_context_messages", "store_context_from")
-        self._history = (InMemoryHistoryProvider if key else _Appending)(
+        self._history = (InMemoryHistoryProvider if key or middleware else _Appending)(
             own.source_id,
             skip_excluded=getattr(own, "skip_excluded", False),
             **{name: getattr(own, name) for name in flags},
         )
-        others = [it for it in providers if not _loads_history(it)]
+        others = [provider for provider in providers if not _loads_history(provider)]
         others.insert(providers.index(own) if own in providers else 0, self._history)
         # The ledger is the only store, so it takes the place of any other that history is loaded from.
         self.providers = others
-        middleware = getattr(agent, "middleware", None) or []
         client = getattr(agent, "client", None)
+        # Claude refuses thinking that it did under other tools, and each run may bring its own.
+        self._binds_reasoning = hasattr(client, "anthropic_client")
         self.screens_input = isinstance(agent, AgentMiddlewareLayer) and bool(
             middleware or getattr(client, "chat_middleware", None)
         )
         # A user's messages, until the agent's middleware has let them through to the model.
         self._unscreened: list[Message] | None = None
-        self._pause_keys = _PAUSE_KEYS | {it.source_id for it in middleware if hasattr(it, "source_id")}
-        private = self._pause_keys | {it.source_id for it in others}
+        self._pause_keys = _PAUSE_KEYS | {
+            member.source_id for member in middleware if hasattr(member, "source_id")
+        }
+        private = self._pause_keys | {provider.source_id for provider in others}
         self._public = None if key else PublicState(run, private)
         self._entry = _blank(author)
 
     def begin(self, inputs: list[Message], memories: dict[str, Json], missed: list[Message]) -> AgentSession:
-        entry = memories.get(self._key) or _blank(self._author)
-        if self.screens_input and not self._run.answers and all(it.role == "user" for it in inputs):
+        entry = memories.get(self._key) or _blank(self.author)
+        if self.screens_input and not self._run.answers and all(message.role == "user" for message in inputs):
             self._unscreened, inputs, missed = inputs, [], []
-        earlier = entry["messages"] + [it.to_dict() for it in missed]
+        earlier = entry["messages"] + [message.to_dict() for message in missed]
+        client_tools = json_text(self._run.input.tools) if self._binds_reasoning else "[]"
+        if client_tools != entry.get("client_tools", "[]"):
+            earlier = history.without_reasoning(earlier)
+            entry = {**entry, "client_tools": client_tools}
         self._entry = entry
         self._write(
             memories,
-            author=self._author,
-            messages=earlier + [it.to_dict() for it in inputs],
+            author=self.author,
+            messages=earlier + [message.to_dict() for message in inputs],
             busy=True,
             pause_keys=sorted(self._pause_keys),
         )
-        self._loan = history.Loan(self._entry["messages"][: len(earlier)], self._document.memo, self._key)
+        self._parsed = history.ParsedMessages(
+            self._entry["messages"][: len(earlier)], self._document.memo, self._key
+        )
         self.session = AgentSession.from_dict(
             {
                 "session_id": self._run.session_id,
@@ -115,7 +128,7 @@ class Memory:
                 "state": deepcopy(entry["state"]),
             }
         )
-        self.session.state.setdefault(self._history.source_id, {})["messages"] = list(self._loan.messages)
+        self.session.state.setdefault(self._history.source_id, {})["messages"] = list(self._parsed.messages)
         if self._public:
             self.session.state.update(self._public.values())
         return self.session
@@ -134,7 +147,7 @@ class Memory:
         self._write(None, messages=noted + history.results_in(prompt, noted))
 
     def note(self, messages: list[Message]) -> None:
-        self._write(None, messages=self._entry["messages"] + [it.to_dict() for it in messages])
+        self._write(None, messages=self._entry["messages"] + [message.to_dict() for message in messages])
 
     def store_state(self) -> dict[str, Any]:
         """Gives the state that is not the run's."""
@@ -145,7 +158,7 @@ class Memory:
         private = AgentSession()
         private.state = self.store_state()
         held = private.state[self._history.source_id] = dict(private.state.get(self._history.source_id, {}))
-        messages = self._loan.stored(held.pop("messages", []))
+        messages = self._parsed.stored(held.pop("messages", []))
         # An agent that saves history at each model call misses the results that no call follows.
         messages += [] if paused else history.results_in(response.messages, messages)
         service = self.session.service_session_id if keeps_service else None

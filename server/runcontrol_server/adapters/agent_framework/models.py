@@ -1,70 +1,63 @@
-"""Follows each model call: its usage, its reply, and the tools that its provider ran."""
+"""One request to a model, beneath all middleware. Retries, summaries and private calls come here too."""
 
-import functools
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_framework import (
-    ChatContext,
-    ChatMiddleware,
-    ChatResponse,
-    Content,
-    FunctionTool,
-)
+from agent_framework import BaseChatClient, ChatResponse, ChatResponseUpdate, Content, Message, ResponseStream
 
-from runcontrol_server.adapters.agent_framework import usage
-from runcontrol_server.adapters.agent_framework.guards import Next
-from runcontrol_server.adapters.agent_framework.watching import AgentCall, FrameworkRun
-from runcontrol_server.agent import RunStopped
+from runcontrol_server.adapters.agent_framework import prompts, usage
+from runcontrol_server.adapters.agent_framework.context import HostedRun
+from runcontrol_server.agent import ProviderError, RunStopped
 
 
-class ModelCalls(ChatMiddleware):
-    def __init__(self, framework_run: FrameworkRun, agent_call: AgentCall) -> None:
-        self._framework_run = framework_run
-        self._agent_call = agent_call
+class ModelCall:
+    def __init__(self, hosted: HostedRun, client: BaseChatClient[Any]) -> None:
+        self._hosted = hosted
+        self._client = client
+        self._model = ""
+        self._usage_report: Content | None = None
 
-    async def process(self, context: ChatContext, call_next: Next) -> None:
-        agent_call, options = self._agent_call, context.options or {}
-        if agent_call.memory:
-            agent_call.memory.note_results(context.messages)
-        if self._framework_run.run.signal.aborted:
+    def send(self, *, messages: Sequence[Message], options: Mapping[str, Any], **others: Any) -> Any:
+        """Stands in for the client's `_inner_get_response`."""
+        if self._hosted.run.signal.aborted:
             raise RunStopped
-        note_tools(self._framework_run, agent_call, options)
-        after = functools.partial(self._after, options.get("model") or getattr(context.client, "model", ""))
-        if context.stream:
-            context.stream_result_transforms.append(after)
-        await call_next()
-        if isinstance(context.result, ChatResponse):
-            await after(context.result)
+        client = self._client
+        self._model = options.get("model") or getattr(client, "model", None) or ""
+        prompt = prompts.sendable(messages, split_at_calls=client.STORES_BY_DEFAULT)
+        return self._follow(client._inner_get_response(messages=prompt, options=options, **others))
 
-    async def _after(self, model: str | None, response: ChatResponse[Any]) -> ChatResponse[Any]:
-        run, agent_call = self._framework_run.run, self._agent_call
-        usage.count(run, model, response)
-        contents = [it for message in response.messages for it in message.contents]
-        # A reply without calls is the last. It is kept when the agent returns, or else as cut-off text.
-        if any(it.type == "function_call" and not _is_hosted(it) for it in contents):
-            if agent_call.memory:
-                agent_call.memory.note(response.messages)
-            if agent_call.speaker:
-                agent_call.speaker.end()
-        results = {it.call_id: it for it in contents if it.type.endswith("_result")}
-        for call in filter(_is_hosted, contents):
-            name = call.name or call.tool_name or call.type.removesuffix("_tool_call")
-            use = await run.tool(
-                name, call.parse_arguments(), id=call.call_id or "", author=agent_call.author
-            ).start()
-            use.end(results[call.call_id].to_dict() if call.call_id in results else None)
-        return response
+    def _follow(self, started: Any) -> Any:
+        if isinstance(started, ResponseStream):
+            return started.with_transform_hook(self._note_usage).with_result_hook(self._end)
+        if inspect.isawaitable(started):
+            return self._follow_later(started)
+        self._end(started)
+        return started
 
+    async def _follow_later(self, started: Any) -> Any:
+        return self._follow(await started)
 
-def _is_hosted(content: Content) -> bool:
-    """The provider has already run it, as with a web search."""
-    if content.type == "function_call":
-        return bool(content.informational_only or content.hosted)
-    return content.type.endswith("_tool_call") and not content.user_input_request
+    def _note_usage(self, update: ChatResponseUpdate) -> None:
+        for content in update.contents:
+            if content.type == "usage":
+                self._usage_report = content
+
+    def _end(self, response: ChatResponse[Any]) -> None:
+        failure = _failure(response.raw_representation)
+        # A client that wraps another, as for a fallback, passes on what that one has reported.
+        report = self._usage_report or response
+        if id(report) not in self._hosted.counted and (response.usage_details or not failure):
+            self._hosted.counted[id(report)] = report
+            usage.count(self._hosted.run, self._client, self._model, response)
+        if failure:
+            raise failure
 
 
-def note_tools(framework_run: FrameworkRun, agent_call: AgentCall, options: Any) -> None:
-    tools = options.get("tools") or []
-    framework_run.tools.update(
-        {(agent_call.author, it.name): it for it in tools if isinstance(it, FunctionTool)}
-    )
+def _failure(raw: Any) -> ProviderError | None:
+    """The client for OpenAI's Responses takes a response that failed for one that has ended."""
+    last = raw[-1] if isinstance(raw, list) and raw else raw
+    response = getattr(last, "response", last)
+    if getattr(response, "status", None) != "failed":
+        return None
+    return ProviderError(code=getattr(getattr(response, "error", None), "code", None) or "")

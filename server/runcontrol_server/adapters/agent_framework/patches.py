@@ -5,60 +5,111 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from agent_framework import (
-    FunctionTool,
-)
+from agent_framework import Content
+from agent_framework._middleware import ChatMiddlewarePipeline, FunctionMiddlewarePipeline
 
-from runcontrol_server.adapters.agent_framework import guards
+from runcontrol_server.adapters.agent_framework import interrupts, middleware
 from runcontrol_server.adapters.agent_framework.calls import ToolCalls
-from runcontrol_server.adapters.agent_framework.models import ModelCalls, note_tools
-from runcontrol_server.adapters.agent_framework.speech import Speaker, followed
-from runcontrol_server.adapters.agent_framework.watching import AgentCall, current, running_tool
+from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, current, running_tool
+from runcontrol_server.adapters.agent_framework.models import ModelCall
+from runcontrol_server.adapters.agent_framework.responses import followed
+from runcontrol_server.adapters.agent_framework.servers import ConnectServers
+from runcontrol_server.adapters.agent_framework.steps import Steps
 from runcontrol_server.adapters.common.patches import Patcher
 
 _framework = Patcher("agent-framework-core", "1.26.0")
+_Function = Callable[..., Any]
 
 
 @functools.cache
 def install() -> None:
+    _replace("AgentMiddlewareLayer.run", "self, messages, session, options", _run_agent)
+    _replace("BaseChatClient.get_response", "self, messages", _call_model)
+    _replace("ChatMiddlewareLayer._get_chat_middleware_pipeline", "self, middleware", _chat_pipeline)
+    _replace(
+        "FunctionInvocationLayer._get_function_middleware_pipeline",
+        "self, runtime_middleware",
+        _tool_pipeline,
+    )
+    _replace(
+        "_tools._replace_approval_contents_with_results",
+        "messages, pending_approval_responses, approved_function_result_groups",
+        _answer_approvals,
+    )
+    _framework.require("agent_framework._mcp:MCPTool._prepare_for_run", "self, kwargs")
+    _framework.require(
+        "agent_framework._mcp:MCPTool._recover_connection_after_loss",
+        "self, operation, inner_exception, load_configured",
+    )
+
+
+def _replace(target: str, parameters: str, in_a_run: _Function) -> None:
+    """`in_a_run` gets the run and the original function, and then the original's arguments."""
+
+    def wrap(original: _Function) -> _Function:
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            hosted = current.get()
+            return in_a_run(hosted, original, *args, **kwargs) if hosted else original(*args, **kwargs)
+
+        return patched
+
+    _framework.replace(f"agent_framework:{target}", parameters, wrap)
+
+
+def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any = None, **options: Any) -> Any:
     """Neither `as_tool` nor an executor passes middleware on, so it is added where every agent starts."""
-    _framework.replace("agent_framework:AgentMiddlewareLayer.run", "self, messages, session", _watch)
+    tool = running_tool.get()
+    agent_call = hosted.agent_calls.get(id(options.get("session")))
+    agent_call = agent_call or AgentCall(original.name or hosted.run.agent)
+    memory, agent = agent_call.memory, copy.copy(original)
+    own = list(original.middleware or [])
+    agent.middleware = [
+        ToolCalls(hosted, agent_call),
+        Steps(hosted, agent_call),
+        *([middleware.AgentStream()] if own else []),
+        *own,
+        *middleware.innermost(memory),
+        *([ConnectServers()] if getattr(agent, "mcp_tools", None) else []),
+    ]
+    agent.context_providers = list(memory.providers if memory else original.context_providers)
+    defaults = getattr(agent, "default_options", {})
+    hosted.note_tools(agent_call.author, defaults)
+    stores = getattr(getattr(agent, "client", None), "STORES_BY_DEFAULT", False)
+    if memory and defaults.get("store", stores):
+        # A history that the provider keeps cannot be rewound.
+        agent.default_options = {**defaults, "store": False}
+    started = run(agent, messages, **options)
+    if tool and getattr(tool, "_wrapped_agent", None) is original:
+        return followed(started, None, functools.partial(interrupts.refuse_approvals, tool.name))
+    return started
 
 
-def _is_agents_tool(tool: FunctionTool, agent: object) -> bool:
-    return getattr(tool, "_wrapped_agent", None) is agent
+def _call_model(hosted: HostedRun, get_response: _Function, client: Any, *args: Any, **kwargs: Any) -> Any:
+    """Each provider's class has its own `_inner_get_response`, which this calls after any compaction."""
+    watched = copy.copy(client)
+    watched._inner_get_response = ModelCall(hosted, client).send
+    return get_response(watched, *args, **kwargs)
 
 
-def _watch(plain_run: Callable[..., Any]) -> Callable[..., Any]:
-    def watched_run(self: Any, messages: Any = None, **options: Any) -> Any:
-        framework_run = current.get()
-        if framework_run is None:
-            return plain_run(self, messages, **options)
-        kept = framework_run.agent_calls.get(id(options.get("session")))
-        agent_call = kept or AgentCall(self.name or framework_run.run.agent)
-        tool = running_tool.get()
-        if tool and not kept and _is_agents_tool(tool, self):
-            agent_call = AgentCall(self.name or tool.name, Speaker(framework_run.run, self.name or tool.name))
-        agent = copy.copy(self)
-        own = guards.around(list(self.middleware or []), agent_call.memory)
-        agent.middleware = [
-            ToolCalls(framework_run.run, agent_call),
-            ModelCalls(framework_run, agent_call),
-            *own,
-        ]
-        agent.context_providers = list(
-            agent_call.memory.providers if agent_call.memory else self.context_providers
-        )
-        defaults = getattr(agent, "default_options", {})
-        note_tools(framework_run, agent_call, defaults)
-        if agent_call.memory and defaults.get("store", getattr(agent.client, "STORES_BY_DEFAULT", False)):
-            # A history that the provider keeps cannot be rewound.
-            agent.default_options = {**defaults, "store": False}
-        started = plain_run(agent, messages, **options)
-        return (
-            followed(started, agent_call.speaker, lambda _: None)
-            if agent_call.speaker and not kept
-            else started
-        )
+def _chat_pipeline(hosted: HostedRun, _: _Function, client: Any, of_agent: list[Any]) -> Any:
+    """The framework would put the client's middleware outside the adapter's, and cache the run's in it."""
+    steps, others = _parted(Steps, [*client.chat_middleware, *of_agent])
+    return ChatMiddlewarePipeline(*steps, *([middleware.ChatStream()] if steps and others else []), *others)
 
-    return watched_run
+
+def _tool_pipeline(hosted: HostedRun, _: _Function, client: Any, of_agent: list[Any]) -> Any:
+    """As for chat middleware. A client that is called without an agent can run tools too."""
+    calls, others = _parted(ToolCalls, [*client.function_middleware, *of_agent])
+    return FunctionMiddlewarePipeline(*(calls or [ToolCalls(hosted, AgentCall(hosted.run.agent))]), *others)
+
+
+def _parted(kind: type, members: list[Any]) -> tuple[list[Any], list[Any]]:
+    ours = [member for member in members if isinstance(member, kind)]
+    return ours, [member for member in members if not isinstance(member, kind)]
+
+
+def _answer_approvals(hosted: HostedRun, answer: _Function, *args: Any, **kwargs: Any) -> list[Content]:
+    """The framework has one fixed text for a denial, and no place for the user's reason."""
+    results: list[Content] = answer(*args, **kwargs)
+    interrupts.explain_denials(hosted, results)
+    return results

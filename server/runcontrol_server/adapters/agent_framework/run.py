@@ -5,66 +5,73 @@ from typing import Any
 
 from agent_framework import AgentMiddlewareLayer, AgentResponse, Message, SupportsAgentRun
 
-from runcontrol_server.adapters.agent_framework import history, interrupts, watching
+from runcontrol_server.adapters.agent_framework import history, interrupts, middleware
+from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun
 from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
-from runcontrol_server.adapters.agent_framework.speech import Speaker, followed
-from runcontrol_server.adapters.agent_framework.watching import AgentCall, FrameworkRun
+from runcontrol_server.adapters.agent_framework.responses import finished, followed
+from runcontrol_server.adapters.agent_framework.speech import Speaker
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import Document, Run
+from runcontrol_server.agent import AgentError, Run
 
 
-def begin(run: Run) -> FrameworkRun:
-    framework_run = FrameworkRun(run, Document(run))
-    watching.current.set(framework_run)
-    return framework_run
+async def run_agent(agent: SupportsAgentRun, hosted: HostedRun) -> None:
+    run, document = hosted.run, hosted.document
+    replies = [await interrupts.reply(hosted, answer) for answer in run.answers]
+    roles = groupby(replies, lambda reply: "tool" if reply.type == "function_result" else "user")
+    inputs = [Message(role, list(contents)) for role, contents in roles] or [history.user_message(run.input)]
+    memory = Memory(document, agent, agent.name or run.agent)
+    missed = [history.user_message(input) for input in await Repair.of(document).missed()]
+    memory.begin(inputs, await recalled(document), missed)
+    interrupts.store_denials(hosted)
+    tools: dict[str, Any] = {"tools": interrupts.client_tools(run)} if run.input.tools else {}
+    try:
+        response = await finished(start(hosted, agent, memory, inputs, stream=run.streams_tokens, **tools))
+    finally:
+        memory.store_state()
+    for request in response.user_input_requests if response else []:
+        interrupts.ask(hosted, request, memory.author)
 
 
 def start(
-    framework_run: FrameworkRun,
+    hosted: HostedRun,
     agent: SupportsAgentRun,
-    agent_call: AgentCall,
+    memory: Memory,
     inputs: list[Message],
-    gives_output: bool,
-    **options: Any,
+    *,
+    speaks: bool = True,
+    gives_output: bool = True,
+    **arguments: Any,
 ) -> Any:
-    """`agent.run`, for a call whose memory has begun."""
-    memory = agent_call.memory
-    assert memory
-    framework_run.agent_calls[id(memory.session)] = agent_call
+    """`agent.run`, for a memory that has begun."""
+    speaker = Speaker(
+        hosted.run,
+        memory.author,
+        checked=middleware.checks_replies(agent),
+        holds_steps=middleware.checks_responses(agent),
+    )
+    agent_call = AgentCall(memory.author, speaker if speaks else None, memory)
+    hosted.agent_calls[id(memory.session)] = agent_call
+    if options := dict(hosted.options):
+        # A history that the provider keeps cannot be rewound.
+        arguments["options"] = options | ({"store": False} if "store" in options else {})
+    if hosted.function_invocation_kwargs:
+        own = arguments.get("function_invocation_kwargs") or {}
+        arguments["function_invocation_kwargs"] = {**hosted.function_invocation_kwargs, **own}
 
     def end(response: AgentResponse[Any]) -> None:
-        del framework_run.agent_calls[id(memory.session)]
+        del hosted.agent_calls[id(memory.session)]
         # An agent without middleware is a remote one, and only its service has its history.
         memory.end(response, keeps_service=not isinstance(agent, AgentMiddlewareLayer))
-        if gives_output and not response.user_input_requests and response.value is not None:
-            framework_run.run.set_output(response.value)
+        if gives_output and not response.user_input_requests:
+            _give_output(hosted.run, response)
 
-    return followed(agent.run(inputs, session=memory.session, **options), agent_call.speaker, end)
+    return followed(agent.run(inputs, session=memory.session, **arguments), agent_call.speaker, end)
 
 
-async def run_agent(agent: SupportsAgentRun, run: Run) -> None:
-    framework_run = begin(run)
-    author = agent.name or run.agent
-    replies = [await interrupts.reply(framework_run, it) for it in run.answers]
-    roles = groupby(replies, lambda it: "tool" if it.type == "function_result" else "user")
-    inputs = [Message(role, list(contents)) for role, contents in roles] or [history.user_message(run.input)]
-    memory = Memory(run, framework_run.document, agent, author)
-    missed = [history.user_message(it) for it in await Repair.of(framework_run.document).missed()]
-    memory.begin(inputs, await recalled(run, framework_run.document), missed)
-    tools = {"tools": interrupts.client_tools(run)} if run.input.tools else {}
+def _give_output(run: Run, response: AgentResponse[Any]) -> None:
     try:
-        stream = start(
-            framework_run,
-            agent,
-            AgentCall(author, Speaker(run, author), memory),
-            inputs,
-            True,
-            stream=True,
-            **tools,
-        )
-        async with stream:
-            response = await stream.get_final_response()
-    finally:
-        memory.store_state()
-    for request in response.user_input_requests:
-        interrupts.ask(framework_run, request, author)
+        value = response.value
+    except ValueError as error:
+        raise AgentError("The agent's reply does not fit its response_format") from error
+    if value is not None:
+        run.set_output(value)

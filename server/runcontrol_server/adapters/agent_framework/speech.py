@@ -1,28 +1,32 @@
-"""Streams what an agent says."""
+"""Gives the caller what an agent says."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import groupby
 
-from agent_framework import AgentResponse, AgentResponseUpdate, Message, ResponseStream
+from agent_framework import AgentResponseUpdate, Content, Message
 
+from runcontrol_server.adapters.agent_framework.history import is_local_call
 from runcontrol_server.agent import Run
 
-
-def _last_answer(messages: Sequence[Message]) -> str:
-    """The text that follows the last tool call."""
-    texts: list[str] = []
-    for message in reversed(messages):
-        if message.role != "assistant" or any(it.type == "function_call" for it in message.contents):
-            break
-        texts[:0] = [it.text or "" for it in message.contents if it.type == "text"]
-    return "".join(texts)
+_TEXTS = ("text", "text_reasoning")
 
 
 class Speaker:
-    def __init__(self, run: Run, author: str) -> None:
+    """Takes either a stream's updates or whole messages."""
+
+    def __init__(self, run: Run, author: str, *, checked: bool = False, holds_steps: bool = False) -> None:
+        """`checked`: the agent checks its replies. `holds_steps`: it can do so after its last step."""
         self._run = run
         self._author = author
-        self._spoken: list[str] = []
+        self._checked = checked
+        self._holds_steps = holds_steps
+        self._reasoning_key = self, "reasoning"
+        self._is_reasoning = False
+        self.streams = False
+        # The pieces of the open message.
+        self._streamed: list[str] = []
+        # What has been said of whole messages, by the id of each content.
+        self._said: dict[int, Content] = {}
 
     def update(self, update: AgentResponseUpdate) -> None:
         if update.role not in (None, "assistant"):
@@ -33,43 +37,66 @@ class Speaker:
             if not content.text or "replace" in (content.merge_mode, update.merge_mode):
                 continue
             if content.type == "text":
-                self._spoken.append(content.text)
+                self._end_reasoning()
+                self._streamed.append(content.text)
                 self._run.say(content.text, author=self._author, key=self)
             elif content.type == "text_reasoning":
-                if self._spoken:
-                    self.end()
-                self._run.say(content.text, author=self._author, key=self, reasoning=True)
+                self._is_reasoning = True
+                self._run.say(content.text, author=self._author, key=self._reasoning_key, reasoning=True)
+
+    def end_step(self, messages: Sequence[Message]) -> None:
+        if self.streams:
+            self.end()
+        elif not self._holds_steps:
+            self.say(messages)
+
+    def end_response(self, messages: Sequence[Message]) -> None:
+        """Ends as the response has it, since middleware may have changed that."""
+        if not self.streams:
+            self.say(messages)
+        elif (answer := _last_answer(messages)) == "":
+            self._withdraw()
+        else:
+            self.end(answer)
+
+    def say(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if message.role != "assistant":
+                continue
+            texts = [part for part in message.contents if part.type in _TEXTS and id(part) not in self._said]
+            self._said.update((id(part), part) for part in texts)
+            for kind, parts in groupby(texts, lambda part: part.type):
+                text = "".join(part.text or "" for part in parts)
+                self._run.say(text, author=self._author, key=self, reasoning=kind != "text")
+            self.end()
 
     def end(self, text: str | None = None) -> None:
-        differs = text is not None and text != "".join(self._spoken)
+        self._end_reasoning()
+        differs = text is not None and text != "".join(self._streamed)
         self._run.end_message(text if differs else None, author=self._author, key=self)
-        self._spoken = []
+        self._streamed = []
 
-    def answer(self, messages: Sequence[Message]) -> None:
-        """Ends the message as the response has it, since middleware may have changed that."""
-        self.end(_last_answer(messages) or None)
+    def fail(self) -> None:
+        """An error may be how a check refused the open message. Otherwise that stays, as cut off."""
+        if self._checked:
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        self._end_reasoning()
+        self._run.withdraw_message(author=self._author, key=self)
+        self._streamed = []
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            self._run.end_message(author=self._author, key=self._reasoning_key)
 
 
-def followed(started: Any, speaker: Speaker | None, on_end: Callable[[AgentResponse[Any]], None]) -> Any:
-    """Wraps what `agent.run` gave. It is outside all middleware, so it sees only what that lets through."""
-
-    def end(response: AgentResponse[Any]) -> AgentResponse[Any]:
-        on_end(response)
-        if speaker:
-            speaker.answer(response.messages)
-        return response
-
-    async def whole() -> AgentResponse[Any]:
-        return end(await started)
-
-    async def updates() -> AsyncIterator[AgentResponseUpdate]:
-        async with started:
-            async for update in started:
-                if speaker:
-                    speaker.update(update)
-                yield update
-            end(await started.get_final_response())
-
-    if isinstance(started, ResponseStream):
-        return ResponseStream(updates(), finalizer=lambda _: started.get_final_response())
-    return whole()
+def _last_answer(messages: Sequence[Message]) -> str | None:
+    """The text that follows the last tool call. None if the response ends with a call or its result."""
+    texts: list[str] = []
+    for message in reversed(messages):
+        if message.role != "assistant" or any(map(is_local_call, message.contents)):
+            return "".join(texts) or None
+        texts[:0] = [content.text or "" for content in message.contents if content.type == "text"]
+    return "".join(texts)

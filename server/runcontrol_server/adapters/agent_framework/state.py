@@ -10,7 +10,7 @@ from runcontrol_server.agent import Run, clone
 
 def _is_json(value: Any) -> bool:
     if type(value) is dict:
-        return all(type(key) is str and _is_json(it) for key, it in value.items())
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
     if type(value) is list:
         return all(map(_is_json, value))
     return isfinite(value) if type(value) is float else value is None or type(value) in (str, int, bool)
@@ -31,11 +31,13 @@ class PublicState:
 
     def store(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Stores what has changed, and gives the private rest."""
-        public = {key: it for key, it in list(state.items()) if self._is_public(key) and _is_json(it)}
+        public = {
+            key: value for key, value in list(state.items()) if self._is_public(key) and _is_json(value)
+        }
         # The framework may yet put what is not JSON into its own lists and dicts.
         self._values = clone(public)
         self._mirror.replace(self._values)
-        return {key: it for key, it in state.items() if key not in public}
+        return {key: value for key, value in state.items() if key not in public}
 
     def _is_public(self, key: str) -> bool:
         return not key.startswith("_") and key not in self._private_keys

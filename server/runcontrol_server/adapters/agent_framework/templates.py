@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from copy import copy, deepcopy
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -16,6 +17,8 @@ from agent_framework import (
     Workflow,
     WorkflowAgent,
 )
+
+from runcontrol_server.adapters.agent_framework.pickles import Pickles
 
 # They keep no state of a session, and may hold connections.
 _SHARED = (BaseAgent, BaseChatClient, FunctionTool, MCPStdioTool, MCPStreamableHTTPTool)
@@ -40,7 +43,8 @@ class Template:
     def __init__(self, workflow: Workflow) -> None:
         self._workflow = workflow
         self._shared: dict[int, Any] = {}
-        found, seen = [workflow], set()
+        found: list[Any] = [workflow]
+        seen = set()
         others = []
         for value in found:
             if id(value) in seen:
@@ -52,14 +56,17 @@ class Template:
                 found += parts
             else:
                 others.append(value)
-        self._executors = list({id(it): it for it in found if isinstance(it, AgentExecutor)}.values())
+        executors = list({id(part): part for part in found if isinstance(part, Executor)}.values())
+        self._executors = [executor for executor in executors if isinstance(executor, AgentExecutor)]
+        self.agents = [executor.agent for executor in self._executors]
+        self.pickles = Pickles(map(_code, executors), chain.from_iterable(map(_declared, executors)))
         for value in others:
             try:
                 deepcopy(value, dict(self._shared))
             except Exception:
                 self._shared[id(value)] = value
 
-    def copy(self) -> Workflow:
+    def copy(self, streams: bool) -> Workflow:
         """Each `AgentExecutor` gets a shallow copy of its agent."""
         copies = dict(self._shared)
         workflow = deepcopy(self._workflow, copies)
@@ -68,8 +75,21 @@ class Template:
             agent = executor._agent = copy(executor.agent)
             for name in "middleware", "context_providers":
                 if parts := getattr(agent, name, None):
-                    setattr(agent, name, [_rebound(it, copies) for it in parts])
+                    setattr(agent, name, [_rebound(part, copies) for part in parts])
+        if not streams:
+            # The workflow's events are always streamed, which would make its executors stream too.
+            vars(workflow._runner.context)["set_streaming"] = lambda streaming: None
         return workflow
+
+
+def _code(executor: Executor) -> Any:
+    return getattr(executor, "_original_func", type(executor))
+
+
+def _declared(executor: Executor) -> list[Any]:
+    """The types that its handlers take and give. A response handler is known by its request and response."""
+    asked = chain.from_iterable(getattr(executor, "_response_handlers", ()))
+    return [*executor.input_types, *executor.output_types, *executor.workflow_output_types, *asked]
 
 
 def _rebound(part: Any, copies: dict[int, Any]) -> Any:
@@ -77,9 +97,9 @@ def _rebound(part: Any, copies: dict[int, Any]) -> Any:
     if id(part) in copies:
         return copies[id(part)]
     held = {
-        name: copies[id(it)]
-        for name, it in getattr(part, "__dict__", {}).items()
-        if copies.get(id(it), it) is not it
+        name: copies[id(value)]
+        for name, value in getattr(part, "__dict__", {}).items()
+        if copies.get(id(value), value) is not value
     }
     if held:
         part = copy(part)

@@ -1,11 +1,12 @@
 """Turns a caller's text and JSON into the types that a workflow's handlers take."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
 
-from agent_framework import Content, Message, Workflow
+from agent_framework import Content, Message
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from runcontrol_server.adapters.agent_framework.history import user_message
@@ -21,8 +22,20 @@ _FROM_TEXT: dict[Any, Any] = {
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any] | None:
     with suppress(PydanticUserError):
-        return TypeAdapter(kind)
+        return None if _has_source(kind) else TypeAdapter(kind)
     return None
+
+
+def _has_source(kind: Any) -> bool:
+    """Pydantic would run a type that is given as text, and a request's type comes from a checkpoint."""
+    if get_origin(kind) is Literal:
+        return False
+    parts = get_args(kind)[:1] if get_origin(kind) is Annotated else get_args(kind)
+    return isinstance(kind, str | ForwardRef) or any(map(_has_source, parts))
+
+
+def plain(value: Any) -> Any:
+    return value.to_dict() if hasattr(value, "to_dict") else value
 
 
 def schema_of(kind: Any) -> Any:
@@ -40,23 +53,23 @@ def response(payload: Any, kind: Any) -> Any:
     return adapter.validate_python(payload) if (adapter := _adapter(kind)) else payload
 
 
-def first_message(workflow: Workflow, input: Input) -> Any:
+def first_message(input_types: Iterable[Any], input: Input) -> Any:
     kinds: list[Any] = []
-    for kind in workflow.input_types:
+    for kind in input_types:
         kinds += get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
     problem = ""
     if input.data is not None:
-        for adapter in filter(None, map(_adapter, (it for it in kinds if it not in _FROM_TEXT))):
+        for adapter in filter(None, map(_adapter, (kind for kind in kinds if kind not in _FROM_TEXT))):
             try:
                 return adapter.validate_python(input.data)
             except ValidationError as error:
                 first = error.errors()[0]
                 problem = f" ({'.'.join(map(str, ('data', *first['loc'])))}: {first['msg']})"
-    elif not input.files and any(it in (str, object, Any) for it in kinds):
+    elif not input.files and any(kind in (str, object, Any) for kind in kinds):
         return input.text
     if Message in kinds:
         return user_message(input)
     if list[Message] in kinds:
         return [user_message(input)]
-    names = " or ".join(getattr(it, "__name__", str(it)) for it in kinds)
+    names = " or ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
     raise AgentError(f"The input does not fit the workflow, which starts from {names}{problem}")

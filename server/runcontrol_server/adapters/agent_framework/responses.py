@@ -1,0 +1,50 @@
+"""Handles what `agent.run` gives, which is a stream or a response to await, in one way."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from agent_framework import AgentResponse, AgentResponseUpdate, ResponseStream
+
+from runcontrol_server.adapters.agent_framework.speech import Speaker
+
+
+def followed(started: Any, speaker: Speaker | None, on_end: Callable[[AgentResponse[Any]], None]) -> Any:
+    """It is outside all middleware, so it sees only what that lets through."""
+
+    def end(response: AgentResponse[Any] | None) -> AgentResponse[Any] | None:
+        # Middleware can end a call without a response.
+        known = AgentResponse() if response is None else response
+        if speaker:
+            speaker.end_response(known.messages)
+        on_end(known)
+        return response
+
+    async def whole() -> AgentResponse[Any] | None:
+        return end(await started)
+
+    async def updates() -> AsyncIterator[AgentResponseUpdate]:
+        try:
+            async with started:
+                async for update in started:
+                    if speaker:
+                        speaker.update(update)
+                    yield update
+                response = await started.get_final_response()
+        except Exception:
+            if speaker:
+                speaker.fail()
+            raise
+        end(response)
+
+    if not isinstance(started, ResponseStream):
+        return whole()
+    if speaker:
+        speaker.streams = True
+    return ResponseStream(updates(), finalizer=lambda _: started.get_final_response())
+
+
+async def finished(started: Any) -> Any:
+    if not isinstance(started, ResponseStream):
+        return await started
+    async with started:
+        return await started.get_final_response()

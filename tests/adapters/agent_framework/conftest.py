@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+from runcontrol_server.testing import Server
+from tests.conformance.player import Player
+from tests.conformance.talk import Talk
+from tests.harness import ROOT, Api
+
+HERE = Path(__file__).parent
+NAMES = {
+    "agents": """on_responses on_chat on_anthropic on_gemini hosted connected layered screened camera
+        one_by_one compacting custom delegating masking wrapping_client consenting""",
+    "workflows": """shop nested pipeline by_hand wrapped wrapping handoff concurrent uneven checked functional
+        functional_agent""",
+}
+
+
+@pytest.fixture(scope="package")
+def player():
+    with Player() as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(scope="package")
+def server(player):
+    targets = [f"{HERE}/{file}.py:{name}" for file, names in NAMES.items() for name in names.split()]
+    targets += [
+        f"example_{name}={ROOT}/examples/microsoft_support.py:{name}" for name in ("agent", "workflow")
+    ]
+    with Server(*targets, env=player.env()) as started:
+        yield started
+
+
+@pytest.fixture
+def talk_to(server, player):
+    player.forget()
+    yield lambda agent: Talk(Api(server.address, agent), player=player)
+    assert player.refusals == []
