@@ -27,12 +27,16 @@ from agents import (
     handoff,
     input_guardrail,
     output_guardrail,
+    set_trace_processors,
+    set_tracing_disabled,
     tool_input_guardrail,
 )
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.mcp import MCPServerStdio
 from agents.run import ModelInputData
 from agents.testing import assistant_message
+from agents.tracing.processor_interface import TracingExporter
+from agents.tracing.processors import BatchTraceProcessor
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItem
 from pydantic import BaseModel, SecretStr, TypeAdapter
 
@@ -44,6 +48,16 @@ from tests.conformance.script import hang, script
 from tests.providers import MODELS
 
 MODEL = MODELS["responses"]
+
+
+class Discard(TracingExporter):
+    def export(self, items):
+        pass
+
+
+# Traces go nowhere, but by way of the same thread as by default.
+set_trace_processors([BatchTraceProcessor(Discard())])
+set_tracing_disabled(False)
 
 judge = Agent("judge", model=MODEL)
 
@@ -232,12 +246,16 @@ chosen = host(
     run_config=lambda run: RunConfig(model=run.input.settings["model"], output_guardrails=[discreet]),
 )
 
-server = MCPServerStdio(
-    {"command": sys.executable, "args": [str(Path(__file__).with_name("openai_agents_mcp_server.py"))]},
-    client_session_timeout_seconds=60,
-    cache_tools_list=True,
-)
-connected = Agent("connected", model=MODEL, mcp_servers=[server])
+servers = [
+    MCPServerStdio(
+        {"command": sys.executable, "args": [str(Path(__file__).with_name(name))]},
+        client_session_timeout_seconds=60,
+        cache_tools_list=True,
+    )
+    for name in ("pid_server.py", "openai_agents_mcp_server.py")
+]
+connected = Agent("connected", model=MODEL, mcp_servers=servers[:1])
+troubled = Agent("troubled", model=MODEL, mcp_servers=servers[1:])
 
 
 class Verbatim(Model):

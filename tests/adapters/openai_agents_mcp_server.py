@@ -1,10 +1,9 @@
 """An MCP stdio server. It uses no library, so that it starts at once, and shows what it was sent."""
 
 import json
-import os
 import sys
 
-TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("pid", "refuse", "wait")]
+TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("refuse", "wait")]
 # The file in which each call of `wait` notes what becomes of it, by the request's id.
 waiting = {}
 
@@ -29,10 +28,10 @@ for message in map(json.loads, sys.stdin):
         case "tools/call", "wait":
             waiting[request_id] = params["arguments"]["path"]
             note(request_id, "waiting")
-        case "tools/call", name:
-            text = f"pid {os.getpid()}." if name == "pid" else "no such order"
+        case "tools/call", "refuse":
             send(
-                id=request_id, result={"content": [{"type": "text", "text": text}], "isError": name != "pid"}
+                id=request_id,
+                result={"content": [{"type": "text", "text": "no such order"}], "isError": True},
             )
         case "notifications/cancelled", _:
             note(params["requestId"], "cancelled")

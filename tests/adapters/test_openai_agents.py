@@ -43,6 +43,7 @@ NAMES = [
         "direct",
         "direct_and_guarded",
         "connected",
+        "troubled",
         "equipped",
         "forced",
         "travel",
@@ -71,7 +72,8 @@ def player():
 @pytest.fixture(scope="module")
 def server(player):
     targets = [f"{AGENTS}:{name}" for name in NAMES]
-    with Server(*targets, f"example={ROOT}/examples/openai_support.py:agent", env=player.env()) as server:
+    # The example comes first, since it turns off the tracing that the other agents have.
+    with Server(f"example={ROOT}/examples/openai_support.py:agent", *targets, env=player.env()) as server:
         yield server
 
 
@@ -226,6 +228,21 @@ def test_text_files_and_data_reach_the_model_as_text(desk, encoding):
     file = pb.File(name="a.csv", media_type="text/csv", data="José,Köln".encode(encoding))
     desk.run("read", files=[file], data_json='{"n":1}')
     assert said(desk.next_prompt(), "user") == ['read\n\n{"n": 1}', "a.csv:\nJosé,Köln", "next"]
+
+
+@on_each_provider
+def test_neither_a_completed_run_nor_a_cancel_in_a_stream_costs_the_worker(talk_to, provider):
+    def worker(streaming):
+        stream = talk_to(f"on_{provider}").run(script([call("worker")]), streaming=streaming)
+        return stream.of("tool_result")[0].result_json
+
+    first, talk = worker(TOKENS), talk_to(f"on_{provider}")
+    stream = talk.start(script([["say", "half"], ["hang"]]))
+    hold = talk.until_model_hangs(stream)
+    stream.until("text_delta")
+    assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
+    assert hold.left.wait(30)
+    assert [worker(MESSAGES), worker(TOKENS), worker(TOKENS)] == [first] * 3
 
 
 # The bound on model calls
@@ -481,6 +498,18 @@ def test_nothing_is_said_or_done_before_a_parallel_input_guardrail_has_passed(
     assert (stream.text, lines(path), talk.next_prompt()) == ("", [], [["user", "next"]])
 
 
+def test_a_message_that_a_parallel_guardrail_was_checking_stays_out_and_one_that_passed_stays_in(
+    talk_to, path
+):
+    talk, hangs = talk_to("screened"), script([["hang"]])
+    talk.until_model_hangs(talk.start(hangs, settings_json=json.dumps({"refuse_at": path})))
+    talk.cancel()
+    assert talk.next_prompt() == [["user", "next"]]
+    talk.until_model_hangs(talk.start(hangs))
+    talk.cancel()
+    assert said(talk.next_prompt(), "user") == ["next", hangs, "next"]
+
+
 def test_a_message_that_a_blocking_guardrail_refused_or_was_checking_never_reaches_the_model(desk):
     assert "polite" in failure(desk, "rude").message
     desk.start("hang").until(custom("hanging"))
@@ -497,7 +526,7 @@ def test_an_agent_in_a_guardrail_is_counted_and_not_shown(desk):
 
 
 def mcp_pid(talk):
-    (result,) = talk.run(script([call("pid")])).of("tool_result")
+    (result,) = talk.run(script([call("pid", seconds=0)])).of("tool_result")
     return int(re.search(r"pid (\d+)", result.result_json)[1])
 
 
@@ -511,13 +540,13 @@ def test_an_mcp_server_serves_later_sessions_and_is_started_again_if_it_has_died
 
 
 def test_an_mcp_result_that_is_an_error_is_failed(talk_to):
-    stream = talk_to("connected").run(script([call("refuse"), call("pid")]))
-    assert outcomes(stream) == {"refuse": FAILED, "pid": SUCCEEDED}
+    stream = talk_to("troubled").run(script([call("refuse")]))
+    assert outcomes(stream) == {"refuse": FAILED}
     assert "no such order" in results(last_prompt(stream))[0]
 
 
 def test_an_mcp_server_is_told_that_its_call_is_cancelled(talk_to, path):
-    talk = talk_to("connected")
+    talk = talk_to("troubled")
     talk.start(script([call("wait", path=path)]))
     eventually(lambda: lines(path))
     talk.cancel()

@@ -8,7 +8,7 @@ from agents import Agent, Model, RunConfig
 from agents.models.openai_provider import shared_http_client
 
 from runcontrol_server.adapters.openai_agents.copies import reachable
-from runcontrol_server.agent import shared
+from runcontrol_server.adapters.openai_agents.lasting import lasting
 
 _LITELLM = "agents.extensions.models.litellm_model"
 
@@ -36,5 +36,4 @@ def prepare(model: Model) -> None:
 def _start_litellm_logging() -> None:
     """LiteLLM starts this task after its first call, and never ends it."""
     logging = importlib.import_module("litellm.litellm_core_utils.logging_worker")
-    with shared():
-        logging.GLOBAL_LOGGING_WORKER.start()
+    lasting(logging.GLOBAL_LOGGING_WORKER.start)

@@ -91,7 +91,7 @@ class Conversation:
         self.run_hooks = run_hooks or RunHooks()
         self.max_turns = max_turns
         self.speech = speech
-        self.screening = Screening()
+        self.screening = Screening(lambda: self.keep(self.items))
         self.items: list[Item] = []
         self.author = ""
         # The model's latest reply, while it is not known whether the SDK lets it stand.
@@ -235,7 +235,7 @@ class Conversation:
             self.group.calls.end(self._unchecked.popitem()[0], _WITHHELD)
 
     def keep(self, history: list[Item]) -> None:
-        if self.speech:
+        if self.speech and not self.screening.pending:
             self.group.document.update(items=history, agent=self.author)
             # The document need not compare its own items the next time.
             history = self.group.document.value["items"]

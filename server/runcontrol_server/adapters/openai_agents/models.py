@@ -61,7 +61,7 @@ class WatchedModel:
         async with aclosing(stream) if hasattr(stream, "aclose") else nullcontext():
             async for event in stream:
                 if conversation and speech and event.type in DELTAS:
-                    if conversation.screening.verdicts:
+                    if conversation.screening.pending:
                         await conversation.screening.passed()
                     speech.stream(event)
                     # Nothing else reads the served agent's deltas, so they are spared the SDK's queue.

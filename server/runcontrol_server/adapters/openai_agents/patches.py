@@ -15,8 +15,8 @@ from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.openai_agents import errors
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Conversations
 from runcontrol_server.adapters.openai_agents.hooks import conversation_of
+from runcontrol_server.adapters.openai_agents.lasting import lasting
 from runcontrol_server.adapters.openai_agents.models import WatchedModel
-from runcontrol_server.agent import shared
 
 _sdk = Patcher("openai-agents", "0.30.0")
 _LOOP = "agents.run_internal.run_loop"
@@ -88,8 +88,7 @@ def _share_thread(start: Callable[..., None]) -> Callable[..., None]:
 
     def start_shared(processor: Any) -> None:
         if not (processor._worker_thread and processor._worker_thread.is_alive()):
-            with shared():
-                start(processor)
+            lasting(lambda: start(processor))
 
     return start_shared
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agents import Agent, InputGuardrailTripwireTriggered, RunResult, RunResultStreaming
+from agents import Agent, InputGuardrailTripwireTriggered, MaxTurnsExceeded, RunResult, RunResultStreaming
 
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.openai_agents import errors, history, interrupts, items, patches
@@ -22,6 +22,8 @@ async def run_served(root: Agent[Any], conversation: Conversation, context: Any)
         by_model = bool(conversation.reply)
         conversation.finish(result.new_items)
     except BaseException as error:
+        if isinstance(error, MaxTurnsExceeded) and error.run_data:
+            conversation.finish(error.run_data.new_items)
         conversation.abandon()
         if isinstance(error, InputGuardrailTripwireTriggered):
             conversation.author = agent.name
@@ -48,14 +50,14 @@ async def _begin_turn(root: Agent[Any], conversation: Conversation) -> tuple[Age
     # The SDK runs only the first agent's, and a handoff must not be a way around the root's.
     inherited = [] if last is root else root.input_guardrails
     own = [*inherited, *(guardrail for guardrail in last.input_guardrails if guardrail not in inherited)]
+    conversation.author = agent.name
+    # A message that a stop kept a guardrail from checking must not reach the model in a later turn.
+    is_guarded = own or config.input_guardrails
+    earlier += [] if is_guarded else map(items.user, await Repair.of(document).missed())
+    input = [*earlier, items.user(group.run.input)]
+    conversation.keep(earlier if is_guarded else input)
     agent.input_guardrails = conversation.screening.watched(own)
     config.input_guardrails = conversation.screening.watched(config.input_guardrails or [])
-    conversation.author = agent.name
-    # A message that a blocking guardrail never got to check must not reach the model.
-    blocks = not all(guardrail.run_in_parallel for guardrail in [*own, *config.input_guardrails])
-    earlier += [] if blocks else map(items.user, await Repair.of(document).missed())
-    input = [*earlier, items.user(group.run.input)]
-    conversation.keep(earlier if blocks else input)
     return agent, clone(input), earlier
 
 

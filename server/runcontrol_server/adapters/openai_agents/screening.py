@@ -1,6 +1,7 @@
-"""Input guardrails that run beside the model. Nothing of its reply is said or done until they pass."""
+"""Input guardrails that run beside the model. Nothing of the turn is kept, said or done until they pass."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,12 @@ from agents import Agent, GuardrailFunctionOutput, InputGuardrail, InputGuardrai
 
 
 class Screening:
-    def __init__(self) -> None:
-        # One for each guardrail that has yet to be waited for: None if it passed, and otherwise its error.
-        self.verdicts: list[asyncio.Future[Exception | None]] = []
+    def __init__(self, on_passed: Callable[[], None]) -> None:
+        # How many guardrails have yet to pass.
+        self.pending = 0
+        self._on_passed = on_passed
+        self._decided = asyncio.Event()
+        self._error: Exception | None = None
 
     def watched(self, guardrails: list[InputGuardrail[Any]]) -> list[InputGuardrail[Any]]:
         """The SDK must be about to run all of these."""
@@ -19,27 +23,33 @@ class Screening:
         ]
 
     async def passed(self) -> None:
-        for verdict in asyncio.as_completed(self.verdicts):
-            if error := await verdict:
-                raise error
-        self.verdicts = []
+        if self.pending:
+            await self._decided.wait()
+        if self._error:
+            raise self._error
 
     def _watch(self, guardrail: InputGuardrail[Any]) -> InputGuardrail[Any]:
-        verdict: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        self.verdicts.append(verdict)
-
-        def settle(error: Exception | None) -> None:
-            # A handoff back to the first agent can run its guardrails again.
-            if not verdict.done():
-                verdict.set_result(error)
-
         async def check(context: Any, agent: Agent[Any], input: Any) -> GuardrailFunctionOutput:
             try:
                 result = await guardrail.run(agent, input, context)
             except Exception as error:
-                settle(error)
+                self._note(error)
                 raise
-            settle(InputGuardrailTripwireTriggered(result) if result.output.tripwire_triggered else None)
+            self._note(InputGuardrailTripwireTriggered(result) if result.output.tripwire_triggered else None)
             return result.output
 
+        self.pending += 1
         return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
+
+    def _note(self, error: Exception | None) -> None:
+        # A handoff back to the first agent can run its guardrails again.
+        if self._decided.is_set():
+            return
+        if error:
+            self._error = error
+            self._decided.set()
+            return
+        self.pending -= 1
+        if not self.pending:
+            self._on_passed()
+            self._decided.set()
