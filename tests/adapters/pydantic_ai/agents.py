@@ -179,6 +179,8 @@ async def refuse(ctx: RunContext, text: str) -> str:
         raise ValueError
     if text == "It is 41.":
         raise ModelRetry("Count again.")
+    if text == "first":
+        ctx.enqueue("Go on.")
     if text == "hang":
         await hang()
     return text

@@ -72,6 +72,12 @@ def test_an_answer_that_a_validator_rejects_is_withdrawn(talk_to, player, stream
     assert spoken(talk) == ["It is 42."]
 
 
+def test_an_answer_stands_when_an_enqueued_message_makes_the_agent_go_on(talk_to):
+    talk = talk_to("guarded")
+    talk.run(script([["say", "first"]]))
+    assert spoken(talk) == ["first", "ok"]
+
+
 def test_by_default_only_a_guards_own_text_is_sent(talk_to):
     talk = talk_to("guarded")
     stream = talk.run(script([["think", "a secret"], ["say", "a sec"], ["say", "ret"]]))

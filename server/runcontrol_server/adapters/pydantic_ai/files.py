@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_ai import BinaryContent, ModelMessage, UserContent, UserPromptPart
-from pydantic_ai.exceptions import ModelFeatureUnsupportedError
+from pydantic_ai.exceptions import ModelFeatureUnsupportedError, ModelHTTPError
 
 from runcontrol_server.adapters.common.files import left_out_note
 from runcontrol_server.agent import File
@@ -23,7 +23,7 @@ def leave_out(refused: list[File], messages: Sequence[ModelMessage]) -> None:
 
 def is_refusal_by_client(error: Exception, messages: Sequence[ModelMessage]) -> bool:
     """A model raises before it sends anything when it knows that its provider takes no such file."""
-    return any(
+    return not isinstance(error, ModelHTTPError) and any(
         isinstance(error, ModelFeatureUnsupportedError) or file.media_type in str(error)
         for _, _, file in _unanswered_files(messages)
     )

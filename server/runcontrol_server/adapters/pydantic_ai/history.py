@@ -80,7 +80,7 @@ class History:
         last = messages[-1] if messages else None
         texts = self._repair.unfinished_texts(self._run.agent)
         # A response is saved a moment before its message ends, so a stop can leave it both ways.
-        saved = [_last_text(messages)]
+        saved = [last_response(messages).text]
         if texts and not (texts == saved and (results or isinstance(last, ModelResponse))):
             messages.append(ModelResponse([TextPart(text) for text in texts]))
         return messages
@@ -95,8 +95,10 @@ class History:
         return ToolReturnPart(call.tool_name, content, call.tool_call_id, outcome=outcome)
 
 
-def _last_text(messages: list[ModelMessage]) -> str | None:
-    return next((message.text for message in reversed(messages) if isinstance(message, ModelResponse)), None)
+def last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
+    """An empty one if there is none."""
+    responses = (message for message in reversed(messages) if isinstance(message, ModelResponse))
+    return next(responses, ModelResponse([]))
 
 
 def _open_calls(messages: list[ModelMessage]) -> list[ToolCallPart]:

@@ -18,7 +18,7 @@ from runcontrol_server.adapters.common.state import StateMirror
 from runcontrol_server.adapters.pydantic_ai import files, interrupts
 from runcontrol_server.adapters.pydantic_ai.calls import Calls, running_tool
 from runcontrol_server.adapters.pydantic_ai.guards import Guards
-from runcontrol_server.adapters.pydantic_ai.history import History, prompt_of
+from runcontrol_server.adapters.pydantic_ai.history import History, last_response, prompt_of
 from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
 from runcontrol_server.adapters.pydantic_ai.speech import Speech, Streaming
 from runcontrol_server.adapters.pydantic_ai.steps import Steps
@@ -107,11 +107,12 @@ class PydanticRun:
         if isinstance(output, DeferredToolRequests):
             interrupts.ask(self._run, self._calls, output)
             return
-        if messages and result.response.tool_calls:
+        response = last_response(messages)
+        if response.tool_calls:
             self._speech.accept()
         # The output has been through the validators, and the reply's own text has not.
         self._speech.accept_as(output if isinstance(output, str) else None)
-        if not isinstance(output, str) or (messages and output != result.response.text):
+        if not isinstance(output, str) or (messages and output != response.text):
             self._run.set_output(jsonable(output))
 
     def _save_state(self) -> None:
