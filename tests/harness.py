@@ -13,6 +13,7 @@ from uuid import uuid4
 import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
@@ -202,6 +203,10 @@ class Api:
 
     def blob(self, session_id, blob_id):
         return b"".join(part.data for part in self.ReadBlob(session_id=session_id, blob_id=blob_id))
+
+
+def health(api):
+    return health_pb2_grpc.HealthStub(api.channel).Check(health_pb2.HealthCheckRequest()).status
 
 
 def answer(interrupt, payload):

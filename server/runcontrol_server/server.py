@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING
 
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.limits import MIB
 from runcontrol_server.contract.settings import Settings
 from runcontrol_server.control.replica import Policy, Replica
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.control.upkeep import Upkeep
-from runcontrol_server.edges.auth.authenticator import Authenticator as Gate
+from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
-from runcontrol_server.supervisor.pool import Pool
+from runcontrol_server.supervisor.pool import Pool, PoolSettings
 from runcontrol_server.system import garbage
 from runcontrol_server.telemetry import observer
 from runcontrol_server.worker import wire
@@ -54,13 +55,27 @@ def _policy(settings: Settings) -> Policy:
     )
 
 
-def _http_edge(service: Service, gate: Gate, settings: Settings) -> "HttpEdge | None":
+def _pool(settings: Settings) -> Pool:
+    config = wire.Config(
+        targets=list(settings.targets),
+        isolated=settings.isolation == "process",
+        prices=dict(settings.price),
+        options={"adk_memory": settings.adk_memory},
+        otlp_endpoint=settings.otlp_endpoint,
+    )
+    run_memory = settings.max_run_memory and settings.max_run_memory * MIB
+    return Pool(
+        config, PoolSettings(settings.workers, settings.max_workers, run_memory, settings.session_idle)
+    )
+
+
+def _http_edge(service: Service, authenticator: Authenticator, settings: Settings) -> "HttpEdge | None":
     if not settings.http:
         return None
     try:
         from runcontrol_server.edges.web.edge import HttpEdge
 
-        return HttpEdge(service, gate, settings.http, settings)
+        return HttpEdge(service, authenticator, settings.http, settings)
     except ModuleNotFoundError as error:
         raise StartupError(f"--http needs {error.name}: pip install 'runcontrol[http]'") from None
 
@@ -72,6 +87,7 @@ def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> Non
         observer.metrics = Metrics(
             active=lambda: len(replica.running),
             queued=lambda: sum(len(driver.session.queue) for driver in list(replica.running)),
+            waiting=lambda: len(replica.pool.queued),
             workers=replica.pool.census,
         )
         address = stack.enter_context(observer.metrics.served(settings.metrics))
@@ -80,27 +96,23 @@ def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> Non
         from runcontrol_server.telemetry.run_spans import RunSpans
 
         spans = observer.spans = RunSpans(settings.otlp_endpoint)
-        stack.push_async_callback(lambda: asyncio.gather(spans.close(), replica.pool.dismiss(2)))
+        stack.push_async_callback(lambda: asyncio.gather(spans.close(), replica.pool.dismiss()))
 
 
 async def serve(settings: Settings) -> None:
     """Returns after a SIGTERM or SIGINT, once the runs are drained. A second signal cuts the drain short."""
-    gate = Gate(settings)
+    authenticator = Authenticator(settings)
     for address in filter(None, (settings.listen, settings.http)):
-        gate.check_address(address)
+        authenticator.check_address(address)
     # Each connection takes a descriptor, and the usual soft limit is 1,024.
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(gate)
+        await stack.enter_async_context(authenticator)
         ledger = await Ledger.open(settings.db)
         stack.push_async_callback(ledger.close)
-        config = wire.Config(
-            list(settings.targets), dict(settings.price), {"adk_memory": settings.adk_memory}
-        )
-        config.otlp_endpoint = settings.otlp_endpoint
-        pool = Pool(config, settings.workers, settings.isolation == "process", settings.max_workers)
-        stack.callback(pool.close)
+        pool = _pool(settings)
+        stack.push_async_callback(pool.close)
         replica = Replica(ledger, pool, _policy(settings))
         _observe(settings, replica, stack)
         router = Router(replica)
@@ -109,8 +121,8 @@ async def serve(settings: Settings) -> None:
         stack.callback(upkeep.close)
         upkeep.hold_lease()
         service = Service(router, presences)
-        edge = GrpcEdge(service, gate, str(settings.listen), settings.health)
-        http = _http_edge(service, gate, settings)
+        edge = GrpcEdge(service, authenticator, str(settings.listen), settings.health)
+        http = _http_edge(service, authenticator, settings)
         await pool.start()
         if observer.metrics:
             observer.metrics.expect(pool.agents)

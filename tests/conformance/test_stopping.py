@@ -3,13 +3,13 @@
 import os
 import signal
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
+from tests.acts import acts, first_act, gone, still_acts
 from tests.conformance.script import script, with_action
 from tests.conformance.talk import (
     FAILED,
@@ -25,7 +25,6 @@ from tests.conformance.talk import (
     until_all,
     until_text,
 )
-from tests.harness import eventually
 
 
 def busy_run(pause=0):
@@ -96,20 +95,15 @@ def test_text_cut_off_by_a_second_client_stays_and_is_marked(talk):
     assert said(talk.next_prompt()) == ["half an ans"]
 
 
-def test_a_message_stays_although_its_run_never_reached_the_agent(talk, new_talk, path):
-    probe = new_talk()
-    worker = psutil.Process(
-        int(probe.start(script([call("hang", path=path)])).until(custom("hanging")).custom.value_json)
-    )
-    probe.cancel()
+def test_a_message_stays_although_its_run_never_reached_the_agent(talk):
+    first = script([call("wait_for_file", path=__file__)])
+    stream = talk.start(first)
+    worker = psutil.Process(int(stream.until(custom("waiting")).custom.value_json))
+    stream.finish()
     worker.suspend()
-    try:
-        talk.start("unheard").until("run_started")
-        talk.cancel()
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            worker.resume()
-    assert said(talk.next_prompt(), "user") == ["unheard", "next"]
+    talk.start("unheard").until("run_started")
+    talk.cancel()
+    assert said(talk.next_prompt(), "user") == [first, "unheard", "next"]
 
 
 def start_one_finished_and_one_hanging(talk, path):
@@ -159,29 +153,64 @@ def test_a_tool_sees_the_signal_and_finishes_within_the_grace(talk, path, tool):
     assert "it saw enough" in results(talk.next_prompt())[0]
 
 
-def test_a_sleeping_sync_tool_never_takes_its_next_step(talk, path):
-    stream = talk.start(script([call("sleep_then_note", path=path, seconds=4)]))
+def test_a_sleeping_sync_tool_is_stopped_without_harm_to_another_run(talk, new_talk, path):
+    other = new_talk().start(script([call("wait_for_file", path=f"{path}.go")]))
+    other.until(custom("waiting"))
+    stream = talk.start(script([call("sleep_then_note", path=path, seconds=600)]))
     worker = int(stream.until(custom("waiting")).custom.value_json)
     assert talk.cancel().run.stop.method in (pb.STOP_METHOD_KILLED, pb.STOP_METHOD_INTERRUPTED)
-    eventually(lambda: not psutil.pid_exists(worker))
-    assert lines(path) == []
-    talk.next_prompt()
-
-
-def test_a_sleeping_sync_tool_is_stopped_without_harm_to_another_run(talk, new_talk, path):
-    other = new_talk().start(
-        script([call("wait_for_file", path=f"{path}.go")], [call("echo", text="a", seconds=1)])
-    )
-    worker = int(other.until(custom("waiting")).custom.value_json)
-    stream = talk.start(script([call("sleep_then_note", path=path, seconds=2)]))
-    stream.until(custom("waiting"))
-    assert talk.cancel().run.status == pb.RUN_STATUS_CANCELLED
-    # The other run keeps the worker alive until the sleep is over.
+    assert gone(worker)
     Path(f"{path}.go").touch()
     assert other.finish().status == pb.RUN_STATUS_COMPLETED
-    eventually(lambda: not psutil.pid_exists(worker))
-    assert lines(path) == []
     talk.next_prompt()
+
+
+@pytest.mark.parametrize(
+    ("tool", "name"),
+    [
+        *(("block_unruly", name) for name in ("setsid", "pool_imap", "driven")),
+        *(("await_unruly", name) for name in ("call_later", "retries", "subshell")),
+    ],
+)
+def test_nothing_that_a_tool_has_started_outlives_a_cancel(talk, tmp_path, tool, name):
+    talk.start(script([call(tool, name=name, folder=str(tmp_path))]))
+    first_act(tmp_path)
+    assert talk.cancel().run.status == pb.RUN_STATUS_CANCELLED
+    assert all(map(gone, acts(tmp_path)))
+    assert name != "retries" or len(acts(tmp_path)) <= 2
+    talk.next_prompt()
+
+
+@pytest.mark.parametrize("name", ["tidy", "trap"])
+def test_a_sync_tool_unwinds_normally_and_takes_no_next_step(talk, tmp_path, name):
+    talk.start(script([call("block_unruly", name=name, folder=str(tmp_path))]))
+    first_act(tmp_path)
+    talk.cancel()
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["acts", "finally"]
+
+
+def test_a_tool_does_not_outlive_a_run_that_its_sibling_has_ended(talk, tmp_path):
+    """A framework either fails the run, or tells the model and waits for the other tool."""
+    folder = str(tmp_path)
+    calls = (
+        call("block_unruly", name="spin", folder=folder),
+        call("await_unruly", name="raise_soon", folder=folder),
+    )
+    stream = talk.start(script(calls))
+    stream.until("tool_result")
+    talk.cancel()
+    stream.finish()
+    assert acts(tmp_path) and all(map(gone, acts(tmp_path)))
+
+
+def test_what_a_finished_turn_leaves_running_is_its_sessions(talk, new_talk, tmp_path, path):
+    talk.run(script([call("leave_running", folder=str(tmp_path))]))
+    for stopped in new_talk(), talk:
+        stopped.start(script([call("hang", path=path)])).until(custom("hanging"))
+        stopped.cancel()
+        assert still_acts(tmp_path) and still_acts(tmp_path)
+    talk.api.DeleteSession(session_id=talk.session)
+    assert all(map(gone, acts(tmp_path)))
 
 
 def test_a_late_cancel_leaves_the_next_run_alone(talk, path):

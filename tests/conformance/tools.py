@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from runcontrol_server.agent import current_run
+from tests.agents import leaving, unruly
 from tests.conformance import script
 
 
@@ -87,5 +88,24 @@ def block_on_signal(label: str) -> str:
     return f"{label} saw {run.signal.reason}"
 
 
+def block_unruly(name: str, folder: str) -> str:
+    """Performs a blocking behaviour of the unruly agent."""
+    getattr(unruly, name)(Path(folder))
+    return "returned"
+
+
+async def await_unruly(name: str, folder: str) -> str:
+    """Performs any behaviour of the unruly agent."""
+    await unruly.perform(name, folder)
+    return "returned"
+
+
+async def leave_running(folder: str) -> str:
+    """Starts a process that goes on after the call."""
+    leaving.serve(Path(folder))
+    return "serving"
+
+
 # Those that need no approval.
 FREE = [note, echo, hang, explode, wait_for_file, sleep_then_note, await_signal, block_on_signal]
+FREE += [block_unruly, await_unruly, leave_running]

@@ -12,15 +12,15 @@ from grpc_health.v1 import health_pb2
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.testing import Server
+from tests.acts import UNRULY, first_act, gone, misbehave
 from tests.agents.scripted import script
 from tests.core.conftest import SCRIPTED, hanging, prompt, texts
-from tests.core.test_ladder import UNRULY, gone, health, misbehave
 from tests.core.test_queue import enqueue
-from tests.harness import Api, answer, eventually, new_id, refused
+from tests.harness import Api, answer, eventually, health, new_id, refused
 
 
 def test_after_kill_9_everything_is_closed_or_goes_on(new_ledger, tmp_path):
-    with Server(SCRIPTED, *UNRULY, db=new_ledger()) as server:
+    with Server(SCRIPTED, UNRULY, db=new_ledger()) as server:
         api = Api(server.address, "agent")
         done = api.run("done", script(["say", "a", 50]))
         (interrupt,) = api.run("waiting", script(["gate", f"{tmp_path}/log"])).run.interrupts
@@ -35,6 +35,8 @@ def test_after_kill_9_everything_is_closed_or_goes_on(new_ledger, tmp_path):
         unanswered = api.stub.Cancel.future(cancel)
         stopping.until("run_stopping")
         stuck = misbehave(api, "stuck", "native", tmp_path)
+        stuck.until("text_delta")
+        first_act(tmp_path)
         processes = psutil.Process(server.process.pid).children(recursive=True)
 
         server.stop(signal.SIGKILL)
@@ -55,7 +57,7 @@ def test_after_kill_9_everything_is_closed_or_goes_on(new_ledger, tmp_path):
         again.finish()
         assert again.events == done.events[20:]
         api.run("waiting", resume=[answer(interrupt, {"approved": True})])
-        assert sorted(path.name for path in tmp_path.iterdir()) == ["log"]
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["acts", "log"]
 
 
 def test_sigterm_drains_runs_and_then_stops_the_rest(new_ledger, tmp_path):

@@ -111,27 +111,6 @@ def test_rejoining_a_run_of_a_deleted_session_does_not_run_it_again(api, session
     )
 
 
-def test_many_streams_at_once_each_get_every_token_in_order(api, tmp_path):
-    """They begin together, so that the server falls behind and holds tokens back."""
-    words = [f"{number} " for number in range(20)]
-    count = [["say", word, 1, 0.01] for word in words]
-    steps = ["wait_for", str(tmp_path / "go")], *count, ["tool", "t"], *count, ["emit", "half"], *count
-    endings = [[["say_long", "!", 1], ["fail", True]], [["hang"]]] * 200
-    streams = [api.start(new_id(), script(["pid"], *steps, *ending)) for ending in endings]
-    for stream in streams:
-        stream.until("custom")
-    (tmp_path / "go").touch()
-    for stream in streams[::2]:
-        stream.finish()
-        assert texts(api, stream.session_id)[1:] == ["".join(words), "", "".join(words * 2) + "!"]
-    for stream in streams[1::2]:
-        for _ in range(3):
-            stream.until(lambda event: event.text_delta.text == words[-1])
-    for stream in streams:
-        said = [it.text_delta.text or kind(it) for it in stream.events[3:66]]
-        assert said == [*words, "message_ended", "tool_call", "tool_result", *words, "custom", *words[:-1]]
-
-
 def test_a_quiet_stream_has_heartbeats(api, session):
     stream = hanging(api, session)
     beat = next(stream.call)

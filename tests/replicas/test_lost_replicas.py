@@ -9,6 +9,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from tests.acts import gone
 from tests.agents.scripted import script
 from tests.harness import eventually, kind
 from tests.replicas.conftest import AGENT
@@ -60,11 +61,7 @@ def scene(database, tmp_path_factory):
                     ["tool", "pay", 1, ["note", str(log)]],
                 ),
             ),
-            "frozen and quiet": begin(
-                frozen,
-                "quiet",
-                script(["say", "hi"], ["shield", ["wait_for_signal"], ["note", str(folder / "stopped")]]),
-            ),
+            "shielded": begin(frozen, "shielded", script(["pid"], ["shield", ["hang"]]), "custom"),
         }
         eventually(
             lambda: (
@@ -148,6 +145,11 @@ def test_a_commit_that_outlasts_a_lease_does_not_cost_the_lease(scene):
     assert scene.slow.api.Cancel(session_id="slow").run.stop.method == pb.STOP_METHOD_COOPERATIVE
 
 
+def test_a_frozen_replicas_workers_are_gone_when_their_runs_end_despite_a_shield(scene):
+    (worker,) = ending(scene, "shielded").of("custom")
+    assert gone(int(worker.value_json))
+
+
 def test_a_frozen_replica_that_wakes_writes_nothing_and_serves_again(scene):
     closed = ending(scene, "frozen")
     successor = begin(scene.survivor, "frozen")
@@ -168,4 +170,3 @@ def test_a_frozen_replica_that_wakes_writes_nothing_and_serves_again(scene):
     assert whole.events[: len(closed.events) + len(successor.events)] == closed.events + successor.events
     assert "late" not in whole.text
     assert not scene.log.exists()
-    eventually(scene.log.with_name("stopped").exists)

@@ -3,6 +3,9 @@
 import asyncio
 import json
 import os
+import shlex
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -34,6 +37,68 @@ async def use(run, tool, seconds):
         tool.result = "done"
 
 
+# Tools whose work goes on elsewhere. Each waits for it, so nothing is left by a run that completes.
+
+_MARKER = """
+import json, os, sys, time
+for _ in range(int(sys.argv[3])):
+    with open(os.environ["ROBUSTNESS_MARKS"], "a") as file:
+        file.write(json.dumps([*sys.argv[1:3], "step", os.getpid(), time.monotonic()]) + "\\n")
+    time.sleep(0.02)
+"""
+
+
+def marker(run, size):
+    return shlex.join([sys.executable, "-SIc", _MARKER, run.session_id, run.run_id, str(size)])
+
+
+def sleeper(run, size):
+    for _ in range(size):
+        time.sleep(0.03)
+        mark(run, "step")
+
+
+def detached(run, size):
+    """Its output ends only when the process that has left the shell's session does."""
+    subprocess.run(f"(setsid {marker(run, size)} &)", shell=True, stdout=subprocess.PIPE)
+
+
+def driven(run, size):
+    with subprocess.Popen("sh", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as shell:
+        shell.stdin.write(f"{marker(run, size)}; echo done\n")
+        shell.stdout.readline()
+
+
+def forked(run, size):
+    if (pid := os.fork()) == 0:
+        try:
+            sleeper(run, size)
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+
+
+async def timer(run, size):
+    done = asyncio.Event()
+
+    def tick(left):
+        mark(run, "step")
+        asyncio.get_running_loop().call_later(0.02, *((tick, left - 1) if left else (done.set,)))
+
+    tick(size)
+    await done.wait()
+
+
+async def sibling(run, size):
+    """Another tool fails while this one is at work."""
+
+    async def fail():
+        await asyncio.sleep(0.01 * size)
+        raise AgentError("scripted")
+
+    await asyncio.gather(asyncio.to_thread(sleeper, run, size), run.call(fail))
+
+
 async def play(run, step, size):
     match step:
         case "say":
@@ -57,7 +122,12 @@ async def play(run, step, size):
                     await asyncio.sleep(0.02)
                 mark(run, "step")
         case "thread":
-            await asyncio.to_thread(lambda: [(time.sleep(0.03), mark(run, "step")) for _ in range(size)])
+            await asyncio.to_thread(sleeper, run, size)
+        case "detached" | "driven" | "forked":
+            async with run.tool(step):
+                await asyncio.to_thread(globals()[step], run, size)
+        case "timer" | "sibling":
+            await globals()[step](run, size)
         case "block":
             time.sleep(size / 10)
         case "fail":

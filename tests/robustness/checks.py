@@ -14,6 +14,8 @@ _LIVE = pb.RUN_STATUS_QUEUED, pb.RUN_STATUS_RUNNING, pb.RUN_STATUS_STOPPING
 _REFUSALS = {"NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 # A fault is felt until the lease that it broke has passed on.
 _AFTERMATH = 15
+# Seconds by which the wall clock may stray from the monotonic one in a trial.
+_CLOCK_ERROR = 0.005
 
 
 class Model:
@@ -57,13 +59,6 @@ def _marks_by_run(history):
     return marks
 
 
-def _may_outlive(history, run):
-    """Whether its code may have gone on after its ending. A frozen server's workers do, until it wakes."""
-    ended = history.monotonic(run.end_time)
-    frozen = any(it.name == "freeze_server" and it.start <= ended <= it.end + 2 for it in history.faults)
-    return run.stop.method == pb.STOP_METHOD_FENCED or (frozen and run.failure.code == "SERVER_LOST")
-
-
 def _stopped_run(call):
     return call.response.run if call.method == "Cancel" else call.response.stopped_run
 
@@ -105,8 +100,13 @@ def cancel_means_stopped(history):
         late = [it for it in marks[run.session_id, run.run_id] if it.time > call.end]
         if run.status in _LIVE:
             yield f"{run.session_id}: a {call.method} was answered before {run.run_id} had ended"
-        elif late and not _may_outlive(history, run):
+        elif late:
             yield f"{run.session_id}: {run.run_id} ran {late[-1].time - call.end:.3f} s after its stop"
+    for session_id, final in history.finals.items():
+        for run in final.runs:
+            last = max((mark.time for mark in marks[session_id, run.run_id]), default=0)
+            if (late := last - history.monotonic(run.end_time)) > _CLOCK_ERROR:
+                yield f"{session_id}: {run.run_id} acted {late:.3f} s after its end"
 
 
 def control_plane_always_answers(history):
@@ -214,8 +214,7 @@ def one_active_run(history):
                 active = run_id
             elif kind(event) == "run_ended" and run_id == active:
                 active = ""
-        loose = {run.run_id for run in final.runs if _may_outlive(history, run)}
-        ran = [run_id for run_id, _ in groupby(it for it in marks[session_id] if it not in loose)]
+        ran = [run_id for run_id, _ in groupby(marks[session_id])]
         if ran != [run_id for run_id, _ in final.of("run_started") if run_id in ran]:
             yield f"{session_id}: the code of its runs overlapped, or ran without a RunStarted"
 

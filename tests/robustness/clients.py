@@ -18,6 +18,7 @@ from tests.robustness.history import Call, Entry
 DEADLINE = 120
 _ACTIONS_IN_A_SESSION = 40
 _STEPS = {"say": 30, "tools": 20, "set": 12, "remove": 4, "save": 8, "stubborn": 4, "thread": 4, "fail": 2}
+_STEPS |= dict.fromkeys(["detached", "driven", "forked", "timer", "sibling"], 2)
 _ON_BUSY = {api.ON_BUSY_REJECT: 2, api.ON_BUSY_ENQUEUE: 4, api.ON_BUSY_CANCEL: 1, api.ON_BUSY_REWIND: 1}
 _ON_DISCONNECT = {api.ON_DISCONNECT_CANCEL: 2, api.ON_DISCONNECT_REWIND: 1, api.ON_DISCONNECT_CONTINUE: 3}
 

@@ -36,7 +36,7 @@ class Replica:
         self.api = Api(self.server.address)
 
     def freeze(self):
-        """Its workers go on."""
+        """Its workers go on, until its lease runs out."""
         self.server.process.send_signal(signal.SIGSTOP)
 
     def wake(self):

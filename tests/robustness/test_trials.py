@@ -108,6 +108,11 @@ def code_runs_after_its_cancel(history):
     history.marks.append(Mark(call.request.session_id, call.response.run.run_id, "step", 0, call.end + 0.001))
 
 
+def code_runs_after_its_failure(history):
+    _, _, run = find(history, "run_ended", lambda run: run.status == pb.RUN_STATUS_FAILED)
+    history.marks.append(Mark(run.session_id, run.run_id, "step", 0, history.monotonic(run.end_time) + 0.01))
+
+
 def cancel_answers_early(history):
     stop(history).response.run.status = pb.RUN_STATUS_STOPPING
 
@@ -190,7 +195,7 @@ PLANTED = {
         a_stream_ends_early,
     ],
     "one_ending": [a_run_ends_twice, a_run_never_ends, a_run_writes_after_its_ending],
-    "cancel_means_stopped": [code_runs_after_its_cancel, cancel_answers_early],
+    "cancel_means_stopped": [code_runs_after_its_cancel, code_runs_after_its_failure, cancel_answers_early],
     "control_plane_always_answers": [
         a_call_hangs,
         a_server_is_unavailable_for_no_reason,

@@ -30,6 +30,11 @@ class Host(Protocol):
 
     def ask_blocking(self, question: Asking) -> bytes | None: ...
 
+    def begin_call(self, call_id: str) -> None: ...
+
+    def end_call(self, call_id: str, cut_off: bool = False) -> None:
+        """A call that is `cut_off` never returned, so its tool may still be at work."""
+
     def shield(self, entering: bool) -> None: ...
 
     def finish(self) -> None:

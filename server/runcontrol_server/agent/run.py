@@ -16,14 +16,15 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.agent.files import Artifacts, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
-from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
+from runcontrol_server.agent.scope import RunScope, RunStopped, scopes
+from runcontrol_server.agent.secrets import Secrets
 from runcontrol_server.agent.speech import HeldSpeech, Speech
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.tools import ToolUse, send_result
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.agent.values import Blob, File, Input, Message, Outcome, PastRun, ToolResult, within
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.reports import CLIENT_TOOL, Did, Emit, Record, Seal, Spent, Start
+from runcontrol_server.contract.reports import CLIENT_TOOL, DeferredWrite, Emit, Record, Seal, Spent, Start
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -34,7 +35,7 @@ class Run:
     def __init__(
         self,
         host: Host,
-        scope: Scope,
+        scope: RunScope,
         start: Start,
         record: stored.RunRecord,
         input: Input,
@@ -58,6 +59,7 @@ class Run:
         self.streams_tokens = record.streaming != api.STREAMING_MESSAGES
         self.state = State(host, start.state)
         self.artifacts = Artifacts(host, start.artifacts)
+        self.secrets = Secrets(host, start.secrets)
         self._host = host
         self._scope = scope
         self._opening = [Message.of(data) for data in start.opening]
@@ -198,7 +200,7 @@ class Run:
     def tool_result(self, call_id: str, value: Any, outcome: Outcome = "succeeded") -> None:
         """Closes a call by its id, such as one that waited for an answer. A closed call is left as it is."""
         send_result(self._host, call_id, value, outcome)
-        self._scope.close_call(call_id)
+        self._host.end_call(call_id)
 
     def _call(self, name: str, args: Any, id: str, author: str) -> pb.ToolCall:
         self.end_message(author=author)
@@ -262,8 +264,8 @@ class Run:
 
     def check(self) -> None:
         """Raises RunStopped once the run's task has been cancelled. It gives a thread a place to stop."""
-        if self._scope.halted:
-            raise RunStopped
+        if self._scope.cancelled:
+            self._scope.stop_here()
 
     def finish(self) -> NoReturn:
         """Ends the run now, from any depth, as if the agent had returned."""
@@ -292,7 +294,7 @@ class Run:
                     await action()
                     effect.outcome = pb.TOOL_OUTCOME_SUCCEEDED
                 finally:
-                    self._host.send(Did(effect.SerializeToString()))
+                    self._host.send(DeferredWrite(effect.SerializeToString()))
 
 
 @dataclass(frozen=True)
@@ -311,7 +313,8 @@ class Agent:
 
 def current_run() -> Run:
     """The run that the calling code belongs to: a framework's tool, in a thread or not, included."""
-    scope = current_scope.get()
+    scope = scopes.current()
     if scope is None or scope.run is None:
         raise LookupError("this code is not part of a RunControl run")
-    return scope.run
+    run: Run = scope.run
+    return run

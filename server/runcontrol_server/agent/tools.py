@@ -7,7 +7,7 @@ from typing import Any, Self
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent.files import put_blob
 from runcontrol_server.agent.host import Host
-from runcontrol_server.agent.scope import RunStopped, Scope, current_call
+from runcontrol_server.agent.scope import RunScope
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.values import OUTCOMES, AgentError, Outcome
 from runcontrol_server.contract import jsontext, limits
@@ -36,12 +36,11 @@ class ToolUse:
     framework has callbacks rather than a block uses `start` and `end`.
     """
 
-    def __init__(self, host: Host, scope: Scope, state: State, call: pb.ToolCall) -> None:
+    def __init__(self, host: Host, scope: RunScope, state: State, call: pb.ToolCall) -> None:
         self._host = host
         self._scope = scope
         self._state = state
         self._call = call
-        self._outer = current_call.get()
         self.id = call.tool_call_id
         self.result: Any = None
 
@@ -60,7 +59,7 @@ class ToolUse:
     def end(self, result: Any, outcome: Outcome = "succeeded") -> None:
         """Only the first result of a call counts."""
         send_result(self._host, self.id, result, outcome)
-        self._scope.close_call(self.id)
+        self._host.end_call(self.id)
         self._state.save()
 
     def fail(self, error: Exception) -> None:
@@ -76,9 +75,8 @@ class ToolUse:
             raise AgentError(answer.decode())
         if answer is None or self._scope.stopping:
             self._withdraw()
-            raise RunStopped
-        self._scope.open_calls.add(self.id)
-        current_call.set(self.id)
+            self._scope.stop_here()
+        self._host.begin_call(self.id)
         return self
 
     def _withdraw(self) -> None:
@@ -88,7 +86,6 @@ class ToolUse:
         return self.start_blocking()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        current_call.set(self._outer)
         # A call that a stop cut off stays open, and the end of the run closes it as unknown.
         if error is None:
             self.end(self.result)
@@ -96,6 +93,7 @@ class ToolUse:
             self.fail(error)
         elif isinstance(error, asyncio.CancelledError) and not self._scope.stopping:
             send_result(self._host, self.id, {"error": CUT_OFF}, "unknown")
+            self._host.end_call(self.id, cut_off=True)
 
     async def __aenter__(self) -> Self:
         return await self.start()

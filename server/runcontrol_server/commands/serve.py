@@ -81,13 +81,25 @@ db_option = option(
 )
 @option("--log-content", "Log exceptions in full, though they can quote prompts and secrets.", is_flag=True)
 @db_option
-@option("--workers", "Worker processes.", default=min(os.cpu_count() or 1, 4), type=_POSITIVE)
-@option("--max-workers", "Workers at most, spare and draining ones included.", type=click.IntRange(2))
+@option("--workers", "Idle workers to keep ready.", default=min(os.cpu_count() or 1, 4), type=_POSITIVE)
+@option("--max-workers", "Workers at most. Unless it is set, only memory limits them.", type=_POSITIVE)
+@option(
+    "--max-run-memory",
+    "MiB that a run may take, with its processes. Unless it is set, half of what the server may use.",
+    type=click.IntRange(16),
+    metavar="MIB",
+)
+@option(
+    "--session-idle",
+    "Seconds after a session's last run at which what it has left running is ended.",
+    default=1800,
+    type=Number(0),
+)
 @option(
     "--isolation",
-    "Whether runs share workers, or each has one to itself.",
-    default="shared",
-    type=click.Choice(["shared", "process"]),
+    "Whether each run has a worker to itself, or runs share workers.",
+    default="process",
+    type=click.Choice(["process", "shared"]),
 )
 @option(
     "--timeout",

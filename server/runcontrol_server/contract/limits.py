@@ -20,6 +20,7 @@ EVENT = 3 * MIB
 STATE = 3 * MIB
 INLINE_RESULT = MIB
 OUTPUT = MIB
+SECRETS = MIB
 SETTINGS = 256 * KIB
 # All the interrupts of one run.
 INTERRUPTS = 448 * KIB

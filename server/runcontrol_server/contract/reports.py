@@ -34,6 +34,11 @@ class SetState(Report):
     values: dict[str, str | None]
 
 
+class SetSecret(Report):
+    name: str
+    value: str
+
+
 class Record(Report):
     data: bytes
 
@@ -60,7 +65,7 @@ class Spent(Report):
     known: bool = True
 
 
-class Did(Report):
+class DeferredWrite(Report):
     """An Effect that is no tool call of the conversation."""
 
     effect: bytes
@@ -70,7 +75,7 @@ class Shielded(Report):
     active: bool
 
 
-class Done(Report):
+class Done(Struct, array_like=True, gc=False):
     """The run's code has ended. `outcome` is a Run with its failure, interrupts and output."""
 
     outcome: bytes = b""
@@ -131,5 +136,7 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     opening: list[bytes]
     # For a resume: each Interrupt, the agent's note on it, and its ResumeEntry with any secret.
     answers: list[tuple[bytes, bytes, bytes]]
-    tenant: str = ""
+    secrets: dict[str, str]
+    tenant: str
+    # The worker's name for the run.
     ticket: int = 0

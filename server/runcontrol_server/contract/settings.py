@@ -81,6 +81,8 @@ class Settings:
     db: str
     workers: int
     max_workers: int | None
+    max_run_memory: int | None
+    session_idle: float
     isolation: str
     timeout: float
     max_tokens: int

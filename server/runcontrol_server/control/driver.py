@@ -10,13 +10,14 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.reports import Done, Past, Question, Report, Start, Text
+from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.rules import lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
-from runcontrol_server.supervisor.pool import Pool
-from runcontrol_server.supervisor.worker import Execution
+from runcontrol_server.supervisor.placed import PlacedRun, lost
+from runcontrol_server.supervisor.pool import Claim, Pool
 from runcontrol_server.system.tasks import spawn
 
 Answers = list[tuple[bytes, bytes, bytes]]
@@ -27,6 +28,8 @@ class RunDriver:
     def __init__(
         self,
         pool: Pool,
+        claim: Claim,
+        holdings: Holdings,
         feed: Feed,
         journal: Journal,
         session: Session,
@@ -34,39 +37,64 @@ class RunDriver:
         assert session.active
         self._active: ActiveRun = session.active
         self._pool = pool
+        self._claim = claim
+        self._holdings = holdings
         self._ledger = feed.ledger
         self._permits = feed.permits
         self._journal = journal
         self.session = session
-        self._execution: Execution | None = None
+        self._placed: PlacedRun | None = None
         self._held: Text | None = None
         self._held_size = 0
-        timeout = self._active.record.limits.timeout
-        seconds = timeout.seconds + timeout.nanos / 1e9
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out, seconds)
 
     @property
     def launched(self) -> bool:
-        return self._execution is not None
+        return self._placed is not None
 
     async def run(self, accepted: pb.RunAccepted, answers: Answers) -> Done:
-        """Returns when the run's code has ended."""
+        """Returns when the run's code has stopped."""
         try:
             start = await self._prepare(accepted, answers)
-            if start is None:
-                return Done(method=pb.STOP_METHOD_NOT_STARTED)
-            done: asyncio.Future[Done] = asyncio.get_running_loop().create_future()
-            self._execution = self._pool.run(start, self._receive, done.set_result)
-            return await done
+            worker = await self._pool.place(self._claim) if start else None
         finally:
-            self._timer.cancel()
+            self._pool.withdraw(self._claim)
+        if start and worker:
+            start.ticket = self._claim.ticket
+            self._placed = PlacedRun(worker, start, self._active.record.number, self._receive)
+            return await self._follow(self._placed)
+        if self._active.record.run.status == status.RUNNING:
+            return lost("No worker process could be started")
+        return Done(method=pb.STOP_METHOD_NOT_STARTED)
+
+    async def _follow(self, placed: PlacedRun) -> Done:
+        timeout = self._active.record.limits.timeout
+        seconds = timeout.seconds + timeout.nanos / 1e9
+        timer = asyncio.get_running_loop().call_later(seconds, self._time_out, seconds)
+        self.pass_on_stop()
+        try:
+            return await placed.wait()
+        finally:
+            timer.cancel()
             self._apply()
+
+    async def end_leftovers_if_stopped(self) -> None:
+        """A stop can be accepted after the agent has completed, and before the run's end is stored."""
+        key, record = self._journal.address.key, self._active.record
+        if (
+            self._placed
+            and self._placed.has_left_something
+            and (record.run.status == status.STOPPING or self._journal.failure)
+        ):
+            self._holdings.retirement.end_leftovers(key, [record.number])
+            await self._holdings.retirement.ended(key)
 
     async def _prepare(self, accepted: pb.RunAccepted, answers: Answers) -> Start | None:
         """No agent code runs before the run is durable, or a retry after a crash would run it twice."""
         journal, active = self._journal, self._active
         try:
             await journal.durable()
+            # What the run replaces must have let go of its ports and files.
+            await self._holdings.retirement.ended(journal.address.key)
             state, artifacts = await self._ledger.values(journal.address)
         except Exception as error:
             journal.fail(error)
@@ -83,8 +111,18 @@ class RunDriver:
             settings_json=accepted.settings_json,
         )
         record, address = active.record.SerializeToString(), journal.address
+        self._holdings.note_run(address)
+        secrets = self._holdings.secrets.for_new_run(address, active.record)
         return Start(
-            address.key, record, input.SerializeToString(), state, artifacts, opening, answers, address.tenant
+            address.key,
+            record,
+            input.SerializeToString(),
+            state,
+            artifacts,
+            opening,
+            answers,
+            secrets,
+            address.tenant,
         )
 
     def stop(self, why: pb.Stop) -> None:
@@ -96,11 +134,15 @@ class RunDriver:
     def pass_on_stop(self) -> None:
         """Tells the worker of a stop that the rules have recorded, if there is a new one."""
         active = self._active
-        if self._execution and active.grace is not None:
-            stop = active.record.run.stop
-            cause = pb.StopCause.Name(stop.cause).removeprefix("STOP_CAUSE_").lower()
-            grace, active.grace = active.grace, None
-            self._execution.stop(grace, stop.reason or cause)
+        if active.grace is None:
+            return
+        if self._placed is None:
+            self._pool.withdraw(self._claim)
+            return
+        stop = active.record.run.stop
+        cause = pb.StopCause.Name(stop.cause).removeprefix("STOP_CAUSE_").lower()
+        grace, active.grace = active.grace, None
+        self._placed.stop(grace, stop.reason or cause)
 
     def abandon(self) -> None:
         """Stops the code of a run that can no longer be stored."""
@@ -108,11 +150,11 @@ class RunDriver:
         self.pass_on_stop()
 
     def release(self, ending: Ending | None) -> None:
-        if self._execution and ending and not self._journal.failure:
+        if self._placed and ending and not self._journal.failure:
             past = Past(ending.record.SerializeToString(), ending.messages, [])
-            self._execution.release(past, self._active.record_count)
-        elif self._execution:
-            self._execution.release()
+            self._placed.release(past, self._active.record_count)
+        elif self._placed:
+            self._placed.release()
 
     def _time_out(self, seconds: float) -> None:
         self.stop(
@@ -148,6 +190,8 @@ class RunDriver:
         for report in received:
             if isinstance(report, Question):
                 self._consider(report)
+            elif type(report) is reports.SetSecret:
+                self._holdings.secrets.set(journal.address, active.record.number, report.name, report.value)
             elif not journal.failure:
                 progress.apply(session, active, report)
         journal.submit()
@@ -164,8 +208,8 @@ class RunDriver:
                 spawn(self._look_up(question))
 
     def _answer(self, question: Question, data: bytes | None) -> None:
-        if self._execution:
-            self._execution.answer(question, None if self._journal.failure else data)
+        if self._placed:
+            self._placed.answer(question, None if self._journal.failure else data)
 
     async def _look_up(self, question: Question) -> None:
         ledger, address, data = self._ledger, self._journal.address, None

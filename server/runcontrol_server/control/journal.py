@@ -23,6 +23,7 @@ class Journal:
         address: Address,
         session: Session,
         new: bool,
+        on_rewound: Callable[[list[int]], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self.address = address
@@ -34,12 +35,14 @@ class Journal:
         self._feed = feed
         self._writer = feed.ledger.writer
         self._session = session
+        self._on_rewound = on_rewound
         self._on_failure = on_failure
         self._counted = 0
         self._next: list[Callback] = []
         self._under_way: tuple[list[Batch], list[Callback]] | None = None
         self._summary_under_way = False
         self._endings_under_way: list[Ending] = []
+        self._rewound_under_way: list[int] = []
 
     def submit(self) -> None:
         change = self._session.change
@@ -86,6 +89,7 @@ class Journal:
         self._under_way, self._next = (batches, self._next), []
         self._summary_under_way = change.summary_changed or bool(change.receipts)
         self._endings_under_way = change.endings
+        self._rewound_under_way = [number for number, live in change.moves if not live]
         owner = None
         if session.needs_owner:
             owner = "" if self.disowned else self._feed.ledger.database.replica
@@ -103,6 +107,8 @@ class Journal:
                     subscription.push(batch)
             for ending in self._endings_under_way:
                 observer.run_ended(self.address.tenant, ending.record)
+            if self._rewound_under_way:
+                self._on_rewound(self._rewound_under_way)
         for callback in callbacks:
             callback()
 

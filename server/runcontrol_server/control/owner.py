@@ -21,6 +21,7 @@ from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+from runcontrol_server.supervisor.pool import Claim
 from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.control")
@@ -39,13 +40,21 @@ class Owner:
         self.ledger = replica.ledger
         self.address = address
         self.session = session
-        self.journal = Journal(replica.feed, address, session, new, self._on_failure)
+        end_leftovers = partial(replica.holdings.retirement.end_leftovers, address.key)
+        self.journal = Journal(replica.feed, address, session, new, end_leftovers, self._on_failure)
         self.driver: RunDriver | None = None
         # Set while no code of the session's runs is under way.
         self.quiet = asyncio.Event()
         self.quiet.set()
         self._lock = lock
+        # The next run's, until it begins.
+        self._claim: Claim | None = None
         self._later_answers: list[tuple[stored.Pending, LaterAnswer]] = []
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it has a run that is active, or waits for a worker. If so, no other replica acts on it."""
+        return bool(self.driver or self._claim)
 
     # Reading what the rules need
 
@@ -95,16 +104,50 @@ class Owner:
         if record and self.replica.draining:
             self.journal.disowned = True
             self.session.touch()
-        elif record:
+        elif record and self.claim_worker():
             await self.journal.settled()
             self.begin(record, await self.ledger.accepted(self.address.key, record), [])
+        if not record or self.replica.draining:
+            self._withdraw_claim()
         self.journal.submit()
+
+    def claim_worker(self) -> bool:
+        """Tells whether there is room for the next run. If not, the session advances when there is."""
+        if self._claim is None:
+            self._claim = self.replica.pool.claim(self.address.tenant, self.address.key)
+            if not self._claim.granted.done():
+                self._lock.add_user()
+                spawn(self._advance_when_granted(self._claim))
+        return self._claim.granted.done()
+
+    async def _advance_when_granted(self, claim: Claim) -> None:
+        try:
+            await asyncio.wait([claim.granted])
+            async with self._lock:
+                if self._claim is claim:
+                    with self.guarded():
+                        await self.advance()
+            await self.journal.durable()
+        except (Conflict, LedgerFailed):
+            # The session is recovered like one that a crash has cut off.
+            pass
+        finally:
+            self._lock.remove_user()
+
+    def _withdraw_claim(self) -> None:
+        if self._claim:
+            self.replica.pool.withdraw(self._claim)
+            self._claim = None
 
     def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, answers: Answers) -> None:
         active = lifecycle.start(self.session, record, accepted)
         if lifecycle.end_if_declined(self.session, active, accepted):
             return
-        self.driver = RunDriver(self.replica.pool, self.replica.feed, self.journal, self.session)
+        replica, address = self.replica, self.address
+        claim, self._claim = self._claim or replica.pool.claim(address.tenant, address.key), None
+        self.driver = RunDriver(
+            replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session
+        )
         self.quiet.clear()
         self.replica.running.add(self.driver)
         self._lock.add_user()
@@ -115,6 +158,7 @@ class Owner:
         try:
             done = await driver.run(accepted, answers)
             async with self._lock:
+                await driver.end_leftovers_if_stopped()
                 self.driver = None
                 self.replica.running.discard(driver)
                 self.quiet.set()
@@ -203,5 +247,6 @@ class Owner:
             self.replica.give_up_session(self.address, error)
         if self.driver:
             self.driver.abandon()
+        self._withdraw_claim()
         answers, self._later_answers = self._later_answers, []
         self._give([answer for _, answer in answers], None)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
+from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.supervisor.pool import Pool
+from runcontrol_server.supervisor.retiring import Retirement
 
 # A tenant and a session id.
 SessionName = tuple[str, str]
@@ -40,6 +42,7 @@ class Replica:
         self.ledger = ledger
         self.pool = pool
         self.policy = policy
+        self.holdings = Holdings(ledger, Retirement(pool))
         self.feed = Feed(ledger, policy.heartbeat)
         self.running: set[RunDriver] = set()
         # Sessions that the ledger may still show as run by this replica.
@@ -62,8 +65,12 @@ class Replica:
     def check_room(self) -> None:
         if self.draining:
             raise Refused("SHUTTING_DOWN", "The server is shutting down")
-        if len(self.running) >= self.policy.most_active:
+        if len(self.running) + len(self.pool.queued) >= self.policy.most_active:
             raise Refused("SERVER_FULL", f"The server has its limit of {self.policy.most_active} active runs")
+
+    async def check_schemas(self, checks: list[tuple[str, str, bool]]) -> list[str]:
+        """The problem with each (schema, payload, secret), or an empty string."""
+        return await self.pool.forks.check_schemas(checks)
 
     def give_up_session(self, address: Address, error: Exception) -> None:
         """Fails the session's streams, and has it recovered once the ledger works again."""

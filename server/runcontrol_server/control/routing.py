@@ -86,6 +86,9 @@ class Router:
                 # The active run has stopped, so the next attempt can erase the session.
                 raise _TryAgain
             outcome = answer
+        if not command.HasField("start"):
+            # What a rewound run had left running is gone before the caller hears of the rewind.
+            await self.replica.holdings.retirement.ended(owner.address.key)
         return outcome if isinstance(outcome, stored.Reply) else stored.Reply(answer=outcome)
 
     async def _carry_out(self, owner: Owner, command: stored.Command) -> stored.Reply | stop.Answer:
@@ -99,6 +102,7 @@ class Router:
         elif pending := stopping.stop_for_deletion(owner.session, command):
             outcome = owner.answer_when_stopped(pending)
         else:
+            await owner.advance()
             return await self._erase(owner, command)
         await owner.advance()
         return outcome
@@ -108,6 +112,7 @@ class Router:
         await self._ledger.writer.write(rows.deletion_of(owner.address, owner.session.public.last_sequence))
         self.owners.pop(_name(command), None)
         self.replica.feed.nudge(owner.address.topic)
+        await self.replica.holdings.forget(owner.address.key)
         return stored.Reply()
 
     async def _load(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
@@ -122,7 +127,7 @@ class Router:
                 await owner.quiet.wait()
                 await lock.acquire()
                 raise _TryAgain
-            if owner.journal.failure or (self._ledger.database.shared and not owner.driver):
+            if owner.journal.failure or (self._ledger.database.shared and not owner.has_work):
                 del self.owners[_name(command)]
                 owner = None
         if owner is None:
@@ -164,11 +169,11 @@ class Router:
         if command.start.input.resume:
             # A resume may hold a secret, so it never passes through the database. With a run active it
             # can only be a retry or a refusal, and neither changes anything.
-            if owner.session.public.active_run_id:
+            if owner.session.run_under_way:
                 return await start.start(owner, command)
         elif reply := await self.forwarder.forward(replica, command):
             return reply
         elif command.HasField("cancel") and not command.cancel.run_id:
-            command.cancel.run_id = owner.session.public.active_run_id
+            command.cancel.run_id = owner.session.run_under_way
         await asyncio.sleep(0.01)
         raise _TryAgain

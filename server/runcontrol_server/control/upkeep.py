@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
@@ -10,7 +11,7 @@ from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presences
-from runcontrol_server.ledger.database import Conflict, LedgerFailed
+from runcontrol_server.ledger.database import LEASE_MARGIN, Conflict, LedgerFailed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.worker import wire
@@ -45,10 +46,13 @@ class Upkeep:
         while await self._sweep() and not self._sweeping_fails:
             pass
         self._tasks.append(spawn(self._sweep_forever()))
+        self._tasks.append(spawn(self._replica.holdings.retirement.sweep_forever()))
 
     def hold_lease(self) -> None:
         """Comes before `start`, since importing the agents can take longer than a lease lasts."""
-        self._tasks.append(spawn(self._ledger.database.watch(self._on_notice, self._on_expelled)))
+        self._tasks.append(
+            spawn(self._ledger.database.watch(self._on_notice, self._on_renewed, self._on_expelled))
+        )
 
     async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
         """Lets runs finish for `seconds`, or until `hurry`, and stops the rest. Then ends every stream."""
@@ -61,7 +65,7 @@ class Upkeep:
             await asyncio.sleep(0.02)
         for driver in list(replica.running):
             driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
-        deadline = time.monotonic() + wire.SHIELD + wire.KILL + 1
+        deadline = time.monotonic() + wire.SHIELD + wire.CLEAN_UP + 1
         while replica.running and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         await self._ledger.writer.idle()
@@ -77,6 +81,8 @@ class Upkeep:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             await self._sweep()
+            with suppress(LedgerFailed):
+                await self._replica.holdings.check()
 
     async def _sweep(self) -> bool:
         """Recovers sessions that have lost their owner. Tells whether there were any."""
@@ -120,7 +126,13 @@ class Upkeep:
         elif sender != lease:
             for topic in words:
                 feed.nudge(topic)
+                self._replica.holdings.note_change_elsewhere(topic)
+
+    def _on_renewed(self, safe_until: float) -> None:
+        """The watchdog gives the server time to stop its runs, and is done before the lease ends."""
+        self._replica.pool.forks.set_deadline(safe_until + LEASE_MARGIN - 2 * wire.SERVER_LOST_PATIENCE)
 
     def _on_expelled(self) -> None:
+        self._replica.pool.cut_runs_short()
         for owner in list(self._router.owners.values()):
             owner.journal.fail(LedgerFailed("this replica has lost its lease"))

@@ -14,6 +14,9 @@ Statements = list[tuple[str, list[Row]]]
 # Where replicas tell each other what they have committed.
 CHANNEL = "runcontrol"
 
+# Seconds between a replica's giving its runs up and the end of its lease, in which it has to stop them.
+LEASE_MARGIN = 2.5
+
 _SQL = files(__package__) / "sql"
 
 
@@ -71,7 +74,16 @@ class Database(Protocol):
     async def commit(self, statements: Statements, size: int) -> None:
         """Runs one durable transaction of about `size` bytes. Calls never overlap."""
 
-    async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
-        """Keeps the lease and passes on notices, until cancelled. An empty notice says some were missed."""
+    async def watch(
+        self,
+        on_notice: Callable[[str], None],
+        on_renewed: Callable[[float], None],
+        on_expelled: Callable[[], None],
+    ) -> None:
+        """Keeps the lease and passes on notices, until cancelled. An empty notice says some were missed.
+
+        `on_renewed` gets the time, on the monotonic clock, at which `on_expelled` follows without another
+        renewal. Other replicas leave this one's runs alone for `LEASE_MARGIN` seconds more.
+        """
 
     async def close(self) -> None: ...

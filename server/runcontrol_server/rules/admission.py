@@ -53,7 +53,7 @@ def decide(session: Session, request: api.StartRunRequest, queue_limit: int) -> 
     public = session.public
     if request.replace_run_id:
         return Admission.SUPERSEDE
-    if request.input.resume or not (public.active_run_id or public.open_interrupts):
+    if request.input.resume or not (session.run_under_way or public.open_interrupts):
         return Admission.START
     if request.on_busy in (api.ON_BUSY_CANCEL, api.ON_BUSY_REWIND):
         return Admission.SUPERSEDE
@@ -61,8 +61,7 @@ def decide(session: Session, request: api.StartRunRequest, queue_limit: int) -> 
         if len(session.queue) >= queue_limit:
             raise Refused("QUEUE_FULL", f"The session already has {len(session.queue)} queued runs")
         return Admission.ENQUEUE
-    if public.active_run_id:
-        run_id = public.active_run_id
+    if run_id := session.run_under_way:
         raise Refused("SESSION_BUSY", f"The run {run_id!r} is active in this session", run_id=run_id)
     raise Refused(
         "RESUME_REQUIRED", "The session waits for input: answer its open interrupts, or cancel them"

@@ -36,7 +36,7 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
             _set_artifact(session, record, report)
         case reports.Spent():
             _spend(session, active, report)
-        case reports.Did():
+        case reports.DeferredWrite():
             active.transcript.add_effect(pb.Effect.FromString(report.effect))
     _count_output(session, active, change.size - before)
 

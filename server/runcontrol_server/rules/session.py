@@ -72,6 +72,12 @@ class Session:
         return self.queue[0] if self.summary.successor or not self.public.queue_held else None
 
     @property
+    def run_under_way(self) -> str:
+        """The id of the active run, or of the queued one that waits for nothing but a worker."""
+        waiting = self.next_in_queue
+        return waiting.run.run_id if waiting else self.public.active_run_id
+
+    @property
     def needs_owner(self) -> bool:
         return bool(self.public.active_run_id or self.summary.pending or self.next_in_queue)
 

@@ -27,7 +27,7 @@ def receipt_of(command: stored.Command) -> str:
 
 def run_to_cancel(session: Session) -> stored.RunRecord | None:
     """The run that a Cancel means when it names none."""
-    return session.head if session.active or session.public.open_interrupts else None
+    return session.head if _head_is_live(session) else session.next_in_queue
 
 
 def check_cancel(
@@ -59,8 +59,9 @@ def cancel_inactive(
 ) -> api.CancelResponse:
     """Cancels a run that is queued, waits for input or has ended, and makes the `move` that was asked for."""
     if record:
+        was_next = record is session.next_in_queue
         pending.stopped = lifecycle.stop(session, record, _requested(pending, bool(pending.before_run_id)))
-        if record.depth and (pending.stopped or move):
+        if was_next or (record.depth and (pending.stopped or move)):
             _hold_queue(session)
     return answer(session, pending, record, move)
 
@@ -101,9 +102,12 @@ def rewind_inactive(
 ) -> api.CancelResponse:
     if request.dry_run:
         return api.CancelResponse(session=session.public, rewound=rewind.preview(session, move, pending))
-    if move:
+    waiting = session.next_in_queue if move or request.to_run_id else None
+    if waiting:
+        pending.stopped = lifecycle.stop(session, waiting, _requested(pending, rewind=False))
+    if move or waiting:
         _hold_queue(session)
-    return answer(session, pending, None, move)
+    return answer(session, pending, waiting, move)
 
 
 # A new run that takes another's place
@@ -116,7 +120,12 @@ def rewind_for_successor(
     pending = stored.Pending(requested_by=command.requested_by)
     if replaced and replaced.depth:
         pending.before_run_id = replaced.run.run_id
-    elif not replaced and command.start.on_busy == api.ON_BUSY_REWIND and session.head:
+    elif (
+        not replaced
+        and command.start.on_busy == api.ON_BUSY_REWIND
+        and session.head
+        and _head_is_live(session)
+    ):
         pending.before_run_id = session.head.run.turn_run_id
     return pending
 
@@ -202,6 +211,10 @@ def answer(
     return response
 
 
+def _head_is_live(session: Session) -> bool:
+    return bool(session.active or session.public.open_interrupts)
+
+
 def _stop_active_and_wait(session: Session, pending: stored.Pending, why: pb.Stop, grace: float = 0) -> None:
     assert session.active
     pending.stopped = lifecycle.stop(session, session.active.record, why, grace)
@@ -216,8 +229,8 @@ def _defer(session: Session, pending: stored.Pending) -> None:
 
 
 def _drop_successor(session: Session, why: pb.Stop) -> None:
-    """Stops the run that waits to take the active one's place."""
-    if session.summary.successor:
+    """Stops the run that waits to take the active one's place, or that waits for a worker."""
+    if session.summary.successor or session.next_in_queue:
         lifecycle.stop(session, session.queue[0], why)
 
 

@@ -1,77 +1,110 @@
-"""The server's handle on the fork server."""
+"""Keeps a template to fork workers from, and replaces it if it dies."""
 
 import asyncio
+import logging
 import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
+from math import inf
 
-import msgspec
+from msgspec.structs import replace
 
+from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.supervisor.template import Template
 from runcontrol_server.worker import wire
+
+log = logging.getLogger("runcontrol.workers")
 
 
 class Forks:
-    def __init__(self) -> None:
-        # The adapters to import before the next fork.
-        self.modules: list[str] = []
-        self._thread = ThreadPoolExecutor(1, "runcontrol-forks")
-        self._process: subprocess.Popen[bytes] | None = None
-        self._socket = socket.socket(socket.AF_UNIX)
+    def __init__(
+        self, config: wire.Config, run_memory: int, on_out_of_memory: Callable[[wire.OutOfMemory], None]
+    ) -> None:
+        self.agents: dict[str, api.Agent] = {}
+        # Seconds that loading the agents may take. It is set from how long that took at start-up.
+        self.import_limit: float | None = None
+        self._recipe = wire.Recipe(config)
+        self._run_memory = run_memory
+        self._on_out_of_memory = on_out_of_memory
+        self._current: Template | None = None
+        # It also has those that are dead, or are yet to be prepared.
+        self._templates: list[Template] = []
+        self._deadline = inf
+        self._preparing = asyncio.Lock()
         self._checks = asyncio.Semaphore(8)
 
-    async def fork(self, config: wire.Config | None, *descriptors: int) -> tuple[int, socket.socket]:
-        """Starts a worker, or with no `config` a schema check. Gives its process id and its socket."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            request = wire.frame((config, self.modules))
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(
-                self._thread, self._fork, request, [theirs.fileno(), *descriptors]
-            ), ours
+    async def fork_worker(self) -> socket.socket:
+        """Raises a StartupError if there is no template, and none can be made."""
+        return (await self._template()).fork(wire.ForkWorker())
 
     async def check_schemas(self, checks: list[tuple[str, str, bool]]) -> list[str]:
-        """The problem with each (schema, payload, secret), or an empty string."""
         async with self._checks:
-            _, connection = await self.fork(None)
-            reader, writer = await asyncio.open_unix_connection(sock=connection)
+            return await (await self._template()).check_schemas(checks)
+
+    def learn(self, lesson: wire.Lesson) -> None:
+        if self._current:
+            self._current.learn(lesson)
+
+    def set_deadline(self, deadline: float) -> None:
+        self._deadline = deadline
+        for template in self._templates:
+            template.set_deadline(deadline)
+
+    def hear_watchdogs(self) -> None:
+        for template in self._templates:
+            template.hear_watchdog()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(template.close() for template in self._templates))
+
+    async def _template(self) -> Template:
+        async with self._preparing:
+            if not (self._current and self._current.is_alive and self._current.has_watchdog):
+                for template in list(self._templates):
+                    if not template.has_watchdog:
+                        await self._discard(template)
+                self._current = await self._make_template()
+            return self._current
+
+    async def _make_template(self) -> Template:
+        """An import that leaves a template unfit to fork is left out of the next, and done by each worker."""
+        began = time.monotonic()
+        while True:
+            template = Template(self._run_memory, self._on_out_of_memory)
+            self._templates.append(template)
+            template.set_deadline(self._deadline)
             try:
-                writer.write(msgspec.msgpack.encode(checks))
-                writer.write_eof()
-                answer = await reader.read()
-            finally:
-                writer.close()
-        if not answer:
-            return ["checking it against the schema took over a second"] * len(checks)
-        return msgspec.msgpack.decode(answer, type=list[str])
+                prepared = await asyncio.wait_for(template.prepare(self._recipe), self.import_limit)
+            except (StartupError, TimeoutError) as error:
+                await self._discard(template)
+                raise StartupError(str(error) or "A worker hangs while importing the agents") from None
+            self._take_note_of(prepared)
+            if not prepared.unshareable:
+                self.import_limit = self.import_limit or 10 + 10 * (time.monotonic() - began)
+                return template
+            await self._discard(template)
 
-    def _fork(self, request: bytearray, descriptors: list[int]) -> int:
-        if self._process is None or self._process.poll() is not None:
-            self._socket.close()
-            self._socket, theirs = socket.socketpair()
-            with theirs:
-                # A session of its own keeps a terminal's Ctrl-C from the workers.
-                self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-uPm",
-                        "runcontrol_server.worker.forkserver",
-                        str(theirs.fileno()),
-                    ],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-        socket.send_fds(self._socket, [request[: wire.LENGTH.size]], descriptors)
-        self._socket.sendall(request[wire.LENGTH.size :])
-        answer = self._socket.recv(wire.LENGTH.size, socket.MSG_WAITALL)
-        if not answer:
-            raise ConnectionError("the fork server died")
-        return int(*wire.LENGTH.unpack(answer))
+    def _take_note_of(self, prepared: wire.Prepared) -> None:
+        if not self.agents:
+            self.agents = {agent.name: agent for agent in map(api.Agent.FromString, prepared.agents)}
+            self._recipe = wire.Recipe(
+                self._recipe.config,
+                [],
+                prepared.adapters,
+                prepared.libraries,
+                prepared.environment,
+                prepared.sources,
+            )
+        self._recipe = replace(self._recipe, postponed=[*self._recipe.postponed, *prepared.unshareable])
+        for label, reason in prepared.unshareable.items():
+            log.warning(
+                "%s: its import %s, so each worker has to import it for itself. Workers start sooner, and "
+                "share its memory, if it does that on first use instead",
+                label,
+                reason,
+            )
 
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        self._thread.shutdown(wait=False, cancel_futures=True)
-        self._socket.close()
+    async def _discard(self, template: Template) -> None:
+        await template.close()
+        self._templates.remove(template)

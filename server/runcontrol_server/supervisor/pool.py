@@ -1,283 +1,357 @@
-"""Keeps enough workers alive, and places runs on them."""
+"""Finds each run a worker, and starts workers as they are needed."""
 
 import asyncio
 import logging
 import time
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
-from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.contract.reports import Done, Report, Start
+from runcontrol_server.supervisor.capacity import Capacity
 from runcontrol_server.supervisor.forks import Forks
-from runcontrol_server.supervisor.worker import Execution, Worker
+from runcontrol_server.supervisor.states import LIVE, State
+from runcontrol_server.supervisor.worker import Worker
+from runcontrol_server.system import processes
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
-from runcontrol_server.worker import targets, wire
+from runcontrol_server.worker import wire
 
-log = logging.getLogger("runcontrol.pool")
+log = logging.getLogger("runcontrol.workers")
 
-# Workers beyond the pool's size: spares, and those that are stalled or draining.
-_EXTRA_WORKERS = 8
-# A worker that has been stalled for this long is made up for by another.
-_MISSING_SECONDS = 1.0
-_SURPLUS_SECONDS = 5.0
-# This many deaths, each soon after the last, make the pool back off and report itself unhealthy.
-_DEATHS_IN_A_ROW = 3
-_CALM_SECONDS = 5.0
-_REMEMBERED_SESSIONS = 20_000
+# After this many failed starts in a row the pool backs off, and is unhealthy while it has no worker.
+_FAILURES_IN_A_ROW = 3
+_REMEMBERED_HOMES = 20_000
+_LOG_SHORTAGE_EVERY_SECONDS = 600
+# Libraries leave threads and tasks too, once in each worker, and nothing tells those from a session's.
+# Without a bound, an agent with such a library would take a new worker for every session.
+_MOST_RESERVED_FOR_TASKS = 16
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    # Idle workers to keep ready. With shared isolation, the workers that a tenant's runs are spread over.
+    size: int
+    most_workers: int | None
+    # In bytes. None means half of what the server may use.
+    run_memory: int | None
+    leftover_seconds: float
+
+
+def _future() -> asyncio.Future[None]:
+    return asyncio.get_running_loop().create_future()
+
+
+@dataclass(eq=False)
+class Claim:
+    """A run's claim to a worker. Once it is granted, the run need not wait for any other to end."""
+
+    tenant: str
+    session_key: int
+    granted: asyncio.Future[None] = field(default_factory=_future)
+    # Done when the run has its worker and ticket, or is to have none.
+    settled: asyncio.Future[None] = field(default_factory=_future)
+    worker: Worker | None = None
+    ticket: int = 0
 
 
 class Pool:
-    def __init__(self, config: wire.Config, size: int, isolated: bool, most_workers: int | None) -> None:
-        self.agents: dict[str, api.Agent] = {}
-        self.forks = Forks()
-        self.workers: list[Worker] = []
-        self.deaths = 0
-        self._config = config
-        self._size = size
-        self._isolated = isolated
-        self._most = most_workers or (max(64, size + 1) if isolated else size + _EXTRA_WORKERS)
-        self._waiting: dict[Execution, None] = {}
-        self._homes: OrderedDict[int, int] = OrderedDict()
-        self._last_death = 0.0
+    def __init__(self, config: wire.Config, settings: PoolSettings) -> None:
+        self.settings = settings
+        self.capacity = Capacity(settings.most_workers)
+        run_memory = settings.run_memory or self.capacity.memory.limit // 2
+        self.forks = Forks(config, run_memory, self._on_out_of_memory)
+        # The workers in each state, in the order in which they entered it.
+        self.workers: dict[State, dict[Worker, None]] = {
+            state: {} for state in State if state is not State.GONE
+        }
+        # Claims go from the first of these to the last.
+        self.queued: dict[Claim, None] = {}
+        self._granted: dict[Claim, None] = {}
+        self._ready: dict[Claim, None] = {}
+        self.isolated = config.isolated
+        self._homes: dict[int, Worker] = {}
+        self._failures = 0
+        self._last_failure = ""
+        self._next_try = 0.0
+        self._next_shortage_log = 0.0
+        self._serving = False
         self._paused = False
-        # Seconds for a replacement to import the agents: these, and ten times what the first worker took.
-        self._import_limit = 10.0
-        self._supervisor: asyncio.Task[None] | None = None
+        self._dispatching = False
+        self._recheck: asyncio.TimerHandle | None = None
 
-    async def start(self) -> None:
-        found = [it for target in self._config.targets for it in targets.parse(target)]
-        self.forks.modules = [it.loader.module for it in found if isinstance(it, targets.Folder)]
-        began = time.monotonic()
-        first = self._require(await self._launch(self._add()))
-        self._import_limit += 10 * (time.monotonic() - began)
-        self.agents = {agent.name: agent for agent in map(api.Agent.FromString, first.agents)}
-        self.forks.modules = first.modules
-        others = [self._add() for _ in range(min(self._size, self._most - 1))]
-        for outcome in await asyncio.gather(*map(self._launch, others)):
-            self._require(outcome)
-        self._supervisor = spawn(self._supervise())
-
-    async def dismiss(self, seconds: float) -> None:
-        """Before `close`, lets the workers exit by themselves, which gives them time to send their spans."""
-        if self._supervisor:
-            self._supervisor.cancel()
-            self._supervisor = None
-        for worker in self.workers:
-            if worker.transport and not worker.transport.is_closing():
-                worker.transport.write_eof()
-        deadline = time.monotonic() + seconds
-        while any(it.last_beat > 0 for it in self.workers) and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-
-    def close(self) -> None:
-        if self._supervisor:
-            self._supervisor.cancel()
-            self._supervisor = None
-        for worker in self.workers:
-            worker.kill()
-        self.forks.close()
+    @property
+    def agents(self) -> dict[str, api.Agent]:
+        return self.forks.agents
 
     @property
     def healthy(self) -> bool:
-        return self.deaths < _DEATHS_IN_A_ROW or any(it.last_beat > 0 for it in self.workers)
+        return self._failures < _FAILURES_IN_A_ROW or self.count(*LIVE) > self.count(State.STARTING)
+
+    @property
+    def is_short_of_workers(self) -> bool:
+        return bool(self.queued or self._ready) and not self.count(State.STARTING) and self._room() < 1
+
+    def count(self, *states: State) -> int:
+        return sum(len(self.workers[state]) for state in states)
 
     def census(self) -> dict[str, int]:
-        """The number of workers in each state. Safe to call from another thread."""
-        counts, now = dict.fromkeys(("starting", "idle", "busy", "stalled", "draining"), 0), time.monotonic()
-        for it in list(self.workers):
-            if it.draining or it.killed:
-                counts["draining"] += 1
-            elif it.responsive(now):
-                counts["busy" if it.runs else "idle"] += 1
-            else:
-                counts["starting" if it.last_beat < 0 else "stalled"] += 1
-        return counts
+        """Safe to call from another thread."""
+        return {state.name.lower(): len(workers) for state, workers in self.workers.items()}
 
-    def run(
-        self, start: Start, on_reports: Callable[[list[Report]], None], on_done: Callable[[Done], None]
-    ) -> Execution:
-        execution = Execution(self, start, on_reports, on_done)
-        self._waiting[execution] = None
+    def last_used(self, session_key: int) -> float:
+        """When the session last had a run here, as far as is remembered."""
+        home = self._homes.get(session_key)
+        is_running = home and home.state is State.BUSY and next(reversed(home.sessions)) == session_key
+        return time.monotonic() if is_running else home.sessions.get(session_key, 0) if home else 0
+
+    def all(self, *states: State) -> list[Worker]:
+        return [worker for state in states or self.workers for worker in self.workers[state]]
+
+    async def start(self) -> None:
+        """Returns when the first worker is ready."""
+        if not processes.can_list_children():
+            raise StartupError("RunControl needs Linux, with /proc/PID/task/TID/children, to stop runs")
+        self._start_worker()
+        while self.count(State.STARTING):
+            await asyncio.sleep(0.002)
+        if self._failures:
+            raise StartupError(self._last_failure)
+        self._serving = True
         self.dispatch()
-        return execution
 
-    async def check_schemas(self, checks: list[tuple[str, str, bool]]) -> list[str]:
-        return await self.forks.check_schemas(checks)
+    async def dismiss(self) -> None:
+        """Before `close`, lets the workers exit by themselves, which gives them time to send their spans."""
+        self._serving = False
+        await asyncio.gather(*(worker.dismiss() for worker in self.all(*LIVE)))
+
+    async def close(self) -> None:
+        self._serving = False
+        await self.forks.close()
 
     def throttle(self, paused: bool) -> None:
         """Stops reading from the workers, which makes their agents wait for the ledger."""
         self._paused = paused
-        for worker in self.workers:
+        for worker in self.all(*LIVE):
             if worker.transport and not worker.transport.is_closing():
                 (worker.transport.pause_reading if paused else worker.transport.resume_reading)()
 
-    # Placing runs
+    def cut_runs_short(self) -> None:
+        """Gives each run the time to clean up and no more, whatever its grace and shields."""
+        for worker in self.all(State.BUSY, State.DRAINING):
+            for run in filter(None, worker.runs.values()):
+                run.cut_short()
 
-    def dispatch(self) -> None:
-        while self._waiting:
-            execution = next(iter(self._waiting))
-            worker = self._choose(execution.start.session_key)
-            if worker is None or not worker.take(execution):
-                return
-            del self._waiting[execution]
-            self._homes[execution.start.session_key] = worker.pid
-            self._homes.move_to_end(execution.start.session_key)
-            if len(self._homes) > _REMEMBERED_SESSIONS:
-                self._homes.popitem(last=False)
+    # Claims
 
-    def _usable(self) -> list[Worker]:
-        now = time.monotonic()
-        able = [it for it in self.workers if it.responsive(now) and not (self._isolated and it.runs)]
-        sound = [it for it in able if not it.draining]
-        if self._isolated:
-            return sound
-        # The workers past the pool's size are spares. A draining one beats waiting for an import.
-        return sound[: self._size] or able[-1:]
-
-    def _choose(self, session: int) -> Worker | None:
-        usable = self._usable()
-        if not usable:
-            return None
-        idlest = min(usable, key=lambda it: len(it.runs))
-        pid = self._homes.get(session)
-        home = next((it for it in usable if it.pid == pid), idlest)
-        return home if len(home.runs) <= 2 * len(idlest.runs) + 8 else idlest
-
-    def _recall(self, worker: Worker) -> None:
-        for execution in worker.recall():
-            if execution.stopping:
-                execution.finish(Done(method=pb.STOP_METHOD_NOT_STARTED))
-            else:
-                self._waiting[execution] = None
+    def claim(self, tenant: str, session_key: int) -> Claim:
+        claim = Claim(tenant, session_key)
+        self.queued[claim] = None
+        if self._reserved_for(claim):
+            self._grant(claim)
         self.dispatch()
+        return claim
 
-    # What workers and their runs report
+    async def place(self, claim: Claim) -> Worker | None:
+        """It need not be granted yet. None means that it was withdrawn, or that no worker can start."""
+        if not claim.settled.done():
+            if claim in self.queued:
+                self._grant(claim)
+            del self._granted[claim]
+            if worker := self._reserved_for(claim):
+                self._assign(claim, worker)
+            else:
+                self._ready[claim] = None
+                self.dispatch()
+            await claim.settled
+        return claim.worker
 
-    def forget(self, execution: Execution) -> None:
-        self._waiting.pop(execution, None)
-        if worker := execution.worker:
-            del worker.runs[execution.start.ticket]
-            worker.idle_since = time.monotonic()
+    def withdraw(self, claim: Claim) -> None:
+        if not claim.settled.done():
+            for claims in self.queued, self._granted, self._ready:
+                claims.pop(claim, None)
+            claim.granted.cancel()
+            claim.settled.set_result(None)
             self.dispatch()
 
-    def drain(self, worker: Worker) -> None:
-        worker.draining = True
-        self._replenish()
+    def _grant(self, claim: Claim) -> None:
+        del self.queued[claim]
+        self._granted[claim] = None
+        claim.granted.set_result(None)
 
-    def force(self, execution: Execution, worker: Worker) -> None:
-        """The last step of the stop ladder."""
-        self._recall(worker)
-        if execution.done:
+    def _assign(self, claim: Claim, worker: Worker) -> None:
+        if worker.tenant is None:
+            self.capacity.warming.add(worker)
+        self._homes.pop(claim.session_key, None)
+        self._homes[claim.session_key] = worker
+        if len(self._homes) > _REMEMBERED_HOMES:
+            del self._homes[next(iter(self._homes))]
+        claim.worker, claim.ticket = worker, worker.take_run(claim.tenant, claim.session_key)
+        claim.settled.set_result(None)
+
+    def dispatch(self) -> None:
+        """Does whatever has become possible. Call it after any change."""
+        if self._dispatching:
             return
-        worker.fenced = True
-        self.drain(worker)
-        if all(it.overdue for it in worker.runs.values()):
-            worker.kill()
-        else:
-            execution.finish(Done(method=pb.STOP_METHOD_FENCED))
-
-    def bury(self, worker: Worker) -> None:
-        if not worker.killed and self._supervisor:
-            log.warning("Worker %d died with %d runs", worker.pid, len(worker.runs))
-            self._count_death()
-        worker.killed = True
-        self.workers.remove(worker)
-        self._recall(worker)
-        worker.close()
-        for execution in list(worker.runs.values()):
-            execution.lose("The worker process that ran the agent died")
-        self._replenish()
-
-    def _count_death(self) -> None:
-        self.deaths += 1
-        self._last_death = time.monotonic()
-        observer.worker_died()
-
-    # Keeping the pool's size
-
-    def _add(self) -> Worker:
-        self.workers.append(Worker(self))
-        return self.workers[-1]
-
-    async def _launch(self, worker: Worker) -> wire.Ready | wire.Unfit:
+        self._dispatching = True
         try:
-            worker.pid, connection = await self.forks.fork(self._config, worker.tickets)
-        except OSError as error:
-            self.bury(worker)
-            return wire.Unfit(f"A worker could not be started: {error}")
-        await asyncio.get_running_loop().create_unix_connection(lambda: worker, sock=connection)
-        return await worker.ready
+            self._place_ready_claims()
+            self._grant_queued_claims()
+            self._start_missing_workers()
+        finally:
+            self._dispatching = False
+        if self.capacity.warming and not self._recheck:
+            self._recheck = asyncio.get_running_loop().call_later(0.005, self._check_warming)
 
-    @staticmethod
-    def _require(outcome: wire.Ready | wire.Unfit) -> wire.Ready:
-        if isinstance(outcome, wire.Unfit):
-            raise StartupError(outcome.message)
-        return outcome
+    def _check_warming(self) -> None:
+        self._recheck = None
+        self.capacity.refresh()
+        self.dispatch()
 
-    async def _replace(self, worker: Worker) -> None:
-        outcome = await self._launch(worker)
-        if isinstance(outcome, wire.Unfit):
-            log.error("%s", outcome.message)
-            if not self.healthy:
-                for execution in list(self._waiting):
-                    execution.lose("No worker process could be started")
+    def _place_ready_claims(self) -> None:
+        for claim in list(islice(self._ready, 100)):
+            if worker := self._choose(claim):
+                del self._ready[claim]
+                self._assign(claim, worker)
+            elif self.isolated and not self.workers[State.IDLE]:
+                return
 
-    def _backoff(self) -> float:
-        return (
-            0
-            if self.deaths < _DEATHS_IN_A_ROW
-            else min(0.25 * 2 ** min(self.deaths - _DEATHS_IN_A_ROW, 6), 10)
-        )
-
-    def _sound(self, now: float) -> list[Worker]:
-        """The workers that can take runs, or soon will."""
-        return [
-            it
-            for it in self.workers
-            if not (it.killed or it.draining or (self._isolated and it.runs))
-            and (it.last_beat < 0 or now - it.last_beat < _MISSING_SECONDS)
-        ]
-
-    def _replenish(self) -> None:
-        now = time.monotonic()
-        if self._supervisor is None or self._paused or now < self._last_death + self._backoff():
+    def _grant_queued_claims(self) -> None:
+        if not self.queued:
             return
-        wanted = self._size + 1 + (len(self._waiting) if self._isolated else 0)
-        for _ in range(min(wanted - len(self._sound(now)), self._most - len(self.workers))):
-            spawn(self._replace(self._add()))
+        unclaimed = self.count(State.IDLE, State.STARTING) - len(self._granted) - len(self._ready)
+        places = unclaimed + self._room() if self.isolated else len(self.queued)
+        for claim in list(islice(self.queued, max(int(places), 0))):
+            self._grant(claim)
+        if self.queued and not (self.capacity.warming or self._granted or self._ready):
+            self._log_shortage()
 
-    def _retire(self, now: float) -> None:
-        surplus = self._sound(now)[self._size + 1 :]
-        for worker in self.workers:
-            importing = worker.transport and worker.last_beat < 0 and not worker.killed
-            if importing and now - worker.idle_since > self._import_limit:
-                log.error("Worker %d hangs while importing the agents", worker.pid)
-                self._count_death()
-                worker.kill()
-            if worker.runs or worker.last_beat < 0:
-                continue
-            idle = now - worker.idle_since > _SURPLUS_SECONDS
-            stuck = now - worker.last_beat > _SURPLUS_SECONDS
-            needed = self._usable() == [worker] and len(self.workers) < self._most
-            if worker.fenced or (worker.draining and not needed) or stuck or (idle and worker in surplus):
-                worker.kill()
+    def _log_shortage(self) -> None:
+        if time.monotonic() >= self._next_shortage_log:
+            self._next_shortage_log = time.monotonic() + _LOG_SHORTAGE_EVERY_SECONDS
+            log.warning(
+                "Runs are queued, since there is no room for more than %d workers. %s, add replicas, or use "
+                "--isolation shared if the agents only await",
+                self.count(*LIVE),
+                "Raise --max-workers"
+                if self.count(*LIVE) >= self.capacity.most_workers
+                else f"Give the server more than its {self.capacity.memory.limit >> 20} MiB of memory",
+            )
 
-    async def _supervise(self) -> None:
-        while True:
-            asleep = time.monotonic()
-            await asyncio.sleep(wire.BEAT / 2)
-            now = time.monotonic()
-            # Beats that the server has not got round to reading say nothing against a worker.
-            if self._paused or now - asleep > _MISSING_SECONDS:
-                for worker in self.workers:
-                    worker.last_beat = now if worker.last_beat > 0 else worker.last_beat
-            if now > self._last_death + self._backoff() + _CALM_SECONDS and self._usable():
-                self.deaths = 0
-            for worker in self.workers:
-                if worker.runs and not worker.responsive(now) and self._usable():
-                    self._recall(worker)
-            self._retire(now)
-            self._replenish()
+    # Choosing a worker
+
+    def _reserved_for(self, claim: Claim) -> Worker | None:
+        home = self._homes.get(claim.session_key)
+        if home and home.state is State.RESERVED and home.leftovers.session_key == claim.session_key:
+            return home
+        return None
+
+    def _idle_for(self, claim: Claim) -> Iterator[Worker]:
+        """Warm workers come first, and of those the one that was used last, so that the others can expire."""
+        home = self._homes.get(claim.session_key)
+        if home and home.state is State.IDLE:
+            yield home
+        for tenant in claim.tenant, None:
+            yield from (worker for worker in reversed(self.workers[State.IDLE]) if worker.tenant == tenant)
+
+    def _choose(self, claim: Claim) -> Worker | None:
+        idle = next(self._idle_for(claim), None)
+        if self.isolated:
+            return idle
+        busy = [worker for worker in self.workers[State.BUSY] if worker.tenant == claim.tenant]
+        if not busy or (idle and len(busy) < self.settings.size):
+            return idle
+        idlest, home = min(busy, key=lambda worker: len(worker.runs)), self._homes.get(claim.session_key)
+        return home if home in busy and len(home.runs) <= 2 * len(idlest.runs) + 8 else idlest
+
+    # Starting workers
+
+    def _room(self) -> float:
+        return self.capacity.room(self.count(*LIVE))
+
+    def _start_missing_workers(self) -> None:
+        if not self._serving or time.monotonic() < self._next_try:
+            return
+        idle, starting = self.count(State.IDLE), self.count(State.STARTING)
+        if self.isolated:
+            # A claim that is ready and has no worker can use none of the idle ones.
+            needed = len(self._ready) + max(len(self._granted) - idle, 0) - starting
+            wanted = max(needed, self.settings.size - idle - starting)
+        else:
+            needed = len({claim.tenant for claim in self._ready}) - starting
+            wanted = max(needed, self.settings.size - self.count(State.BUSY) - idle - starting)
+        if wanted <= 0:
+            return
+        if needed > 0 and idle and self._ready and self._room() < 1:
+            # The idle workers are other tenants'.
+            next(iter(self.workers[State.IDLE])).dismiss()
+        pace = self.capacity.most_warming - len(self.capacity.warming) if not self._failures else 1 - starting
+        for _ in range(int(min(wanted, self._room(), pace))):
+            self._start_worker()
+
+    def _start_worker(self) -> None:
+        worker = Worker(self, self.isolated)
+        self.workers[State.STARTING][worker] = None
+        self.capacity.warming.add(worker)
+        spawn(self._connect(worker))
+
+    async def _connect(self, worker: Worker) -> None:
+        try:
+            connection = await self.forks.fork_worker()
+            await asyncio.get_running_loop().create_unix_connection(lambda: worker, sock=connection)
+        except (StartupError, OSError) as error:
+            worker.problem = str(error)
+            worker.connection_lost(None)
+
+    # What workers tell the pool
+
+    def worker_changed(self, worker: Worker, earlier: State) -> None:
+        del self.workers[earlier][worker]
+        if worker.state is not State.GONE:
+            self.workers[worker.state][worker] = None
+        if earlier is State.STARTING and worker.state is State.IDLE:
+            self._failures = 0
+        if worker.state is State.IDLE and worker.retires <= worker.since:
+            worker.dismiss()
+        elif worker.state is State.RESERVED and len(self.workers[State.RESERVED]) > _MOST_RESERVED_FOR_TASKS:
+            self.end_reservations(keep=_MOST_RESERVED_FOR_TASKS)
+        self.dispatch()
+
+    def end_reservations(self, keep: int) -> None:
+        """Frees the oldest of the workers that are reserved only for tasks and threads. Those go on."""
+        reserved = [worker for worker in self.workers[State.RESERVED] if not worker.leftovers.processes]
+        for worker in reserved[: max(len(reserved) - keep, 0)]:
+            if worker.state is State.RESERVED:
+                worker.leftovers.inside.clear()
+                worker.enter(State.IDLE)
+
+    def worker_died(self, worker: Worker) -> None:
+        self.forks.hear_watchdogs()
+        if worker.state is State.STARTING:
+            self._fail_to_start(worker.problem or "A worker died while it was importing the agents")
+        elif self._serving:
+            log.warning("%s", worker.problem or f"A worker died with {len(worker.runs)} runs")
+        if self._serving:
+            observer.worker_died()
+
+    def learn(self, lesson: wire.Lesson) -> None:
+        self.forks.learn(lesson)
+
+    def _on_out_of_memory(self, notice: wire.OutOfMemory) -> None:
+        for worker in self.all():
+            if worker.keeper == notice.keeper:
+                worker.problem = notice.reason
+
+    def _fail_to_start(self, problem: str) -> None:
+        self._failures += 1
+        self._last_failure = problem
+        if self._serving:
+            log.error("%s", problem)
+        if self._failures >= _FAILURES_IN_A_ROW:
+            self._next_try = time.monotonic() + min(
+                0.25 * 2 ** min(self._failures - _FAILURES_IN_A_ROW, 6), 10
+            )
+        if not self.healthy:
+            for claim in list(self._ready):
+                self.withdraw(claim)

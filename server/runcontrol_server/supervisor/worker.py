@@ -1,204 +1,167 @@
-"""The server's handles on one worker process, and on one run in it."""
+"""The server's handle on one worker process."""
 
 import asyncio
-import os
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Coroutine
 from itertools import count
 from math import inf
-from typing import TYPE_CHECKING, cast
+from typing import Any, Protocol, cast
 
-import psutil
-
-from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.reports import Done, Past, Question, Report, Shielded, Start
+from runcontrol_server.contract.reports import Question, Report
+from runcontrol_server.supervisor.leftovers import Leftovers
+from runcontrol_server.supervisor.states import LIVE, TRANSITIONS, State
+from runcontrol_server.system import processes
+from runcontrol_server.system.processes import Process
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.worker import wire
 
-if TYPE_CHECKING:
-    from runcontrol_server.supervisor.pool import Pool
 
-# A worker whose loop has been silent for this long gets no new runs.
-STALLED = 0.3
+class Listener(Protocol):
+    """The server's side of a run in the worker."""
+
+    def receive(self, reports: list[Report]) -> None: ...
+
+    def lose_worker(self) -> None: ...
+
+    def cut_short(self) -> None: ...
 
 
-class Execution:
-    """A run from its hand-over to the pool until its code has stopped, or is fenced.
+class Observer(Protocol):
+    def worker_changed(self, worker: "Worker", earlier: State) -> None: ...
 
-    `on_done` is called exactly once, and `on_reports` never after it.
-    """
+    def worker_died(self, worker: "Worker") -> None: ...
 
-    def __init__(
-        self,
-        pool: "Pool",
-        start: Start,
-        on_reports: Callable[[list[Report]], None],
-        on_done: Callable[[Done], None],
-    ) -> None:
-        self.start = start
-        self.worker: Worker | None = None
-        self.done = False
-        self._pool = pool
-        self._on_reports = on_reports
-        self._on_done = on_done
-        self._clock = wire.StopClock()
-        self._timer: asyncio.TimerHandle | None = None
-        # Past the end of the ladder, and about to be killed or fenced.
-        self.overdue = False
-
-    @property
-    def stopping(self) -> bool:
-        return self._clock.due < inf
-
-    def stop(self, grace: float, reason: str) -> None:
-        if self.done:
-            return
-        self._clock.due = min(self._clock.due, time.monotonic() + grace)
-        if self.worker is None:
-            self.finish(Done(method=pb.STOP_METHOD_NOT_STARTED))
-        else:
-            self.worker.send(wire.Stop(self.start.ticket, self._clock.due, reason))
-            self._arm()
-
-    def answer(self, question: Question, data: bytes | None) -> None:
-        if self.worker:
-            self.worker.send(wire.Answer(question.id, data))
-
-    def release(self, past: Past | None = None, record_count: int = 0) -> None:
-        """Lets the worker forget the run. `past` spares it reading the run back for the next turn."""
-        if self.worker:
-            self.worker.send(wire.Ended(self.start.ticket, past, record_count))
-
-    def receive(self, reports: list[Report]) -> None:
-        first = 0
-        for index, report in enumerate(reports):
-            if type(report) is Shielded:
-                self._clock.shielded_until = inf if report.active else time.monotonic()
-                self._arm()
-            elif type(report) is Done:
-                self._on_reports(reports[first:index])
-                first = index + 1
-                # A run that ended just as its stop was sent answers again, once its leftovers are gone.
-                if report.method or not self.stopping:
-                    self.finish(report)
-                    return
-        self._on_reports(reports[first:])
-
-    def finish(self, done: Done) -> None:
-        self.done = True
-        if self._timer:
-            self._timer.cancel()
-        self._pool.forget(self)
-        self._on_done(done)
-
-    def lose(self, message: str) -> None:
-        if self.stopping:
-            self.finish(Done(method=pb.STOP_METHOD_KILLED))
-        else:
-            failure = pb.Failure(code="WORKER_LOST", message=message)
-            self.finish(Done(pb.Run(failure=failure).SerializeToString()))
-
-    def _arm(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if self.stopping:
-            delay = self._clock.begins + wire.KILL - time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(delay, self._expire)
-
-    def _expire(self) -> None:
-        self.overdue = True
-        if self.worker:
-            self._pool.force(self, self.worker)
+    def learn(self, lesson: wire.Lesson) -> None: ...
 
 
 class Worker(asyncio.Protocol):
-    def __init__(self, pool: "Pool") -> None:
-        self.pid = 0
-        self.runs: dict[int, Execution] = {}
-        self.ready: asyncio.Future[wire.Ready | wire.Unfit] = asyncio.get_running_loop().create_future()
-        # It takes runs only if no other worker can, and is killed when its runs have ended.
-        self.draining = False
-        # It holds code that no longer belongs to a live run.
-        self.fenced = False
-        self.killed = False
-        self.last_beat = -inf
-        self.idle_since = time.monotonic()
+    def __init__(self, observer: Observer, isolated: bool) -> None:
+        self.isolated = isolated
+        self.state = State.STARTING
+        self.since = time.monotonic()
+        self.forked = inf
+        self.process: Process | None = None
+        self.keeper: Process | None = None
+        # None until its first run. It never serves another.
+        self.tenant: str | None = None
+        # By ticket. A run that is on its way has a ticket and no listener yet.
+        self.runs: dict[int, Listener | None] = {}
+        # The sessions that it may still hold something of: when it last served each, by key, oldest first.
+        self.sessions: dict[int, float] = {}
+        self.leftovers = Leftovers()
+        # When it is to be replaced, because it has served a session that is now deleted.
+        self.retires = inf
+        # Why it could not start, or why the watchdog has killed it.
+        self.problem = ""
         self.transport: asyncio.Transport | None = None
-        # Each run's ticket waits in this pipe, and whoever reads it, worker or server, has the run.
-        self.tickets, self._ticket_writer = os.pipe()
-        os.set_blocking(self.tickets, False)
-        os.set_blocking(self._ticket_writer, False)
-        self._pool = pool
-        self._numbers = count(1)
+        self._observer = observer
+        self._tickets = count(1)
         self._buffer = bytearray()
-        self._orders: wire.Orders = []
+        self._orders: list[wire.Order] = []
         self._flushing = False
+        self._endings: set[asyncio.Task[None]] = set()
 
-    def responsive(self, now: float) -> bool:
-        return not self.killed and now - self.last_beat < STALLED
+    def enter(self, state: State) -> None:
+        if state is not self.state:
+            if state not in TRANSITIONS[self.state]:
+                raise AssertionError(f"a worker cannot go from {self.state.name} to {state.name}")
+            earlier, self.state, self.since = self.state, state, time.monotonic()
+            self._observer.worker_changed(self, earlier)
 
-    def take(self, execution: Execution) -> bool:
-        ticket = next(self._numbers)
-        try:
-            os.write(self._ticket_writer, wire.TICKET.pack(ticket))
-        except BlockingIOError:
-            return False
-        execution.worker, execution.start.ticket = self, ticket
-        self.runs[ticket] = execution
-        self.send(execution.start)
-        return True
+    # Its runs
 
-    def recall(self) -> list[Execution]:
-        """Takes back the runs that the worker has not begun."""
-        try:
-            tickets = os.read(self.tickets, 1 << 20)
-        except BlockingIOError:
-            return []
-        self._flush()
-        recalled = [self.runs.pop(ticket) for (ticket,) in wire.TICKET.iter_unpack(tickets)]
-        for execution in recalled:
-            execution.release()
-            execution.worker = None
-        return recalled
+    def take_run(self, tenant: str, session_key: int) -> int:
+        """Gives the run's ticket."""
+        ticket = next(self._tickets)
+        self.tenant, self.runs[ticket] = tenant, None
+        self.sessions.pop(session_key, None)
+        self.sessions[session_key] = time.monotonic()
+        if len(self.sessions) > wire.REMEMBERED_SESSIONS:
+            del self.sessions[next(iter(self.sessions))]
+        self.enter(State.BUSY)
+        return ticket
 
-    def send(self, order: Start | wire.Stop | wire.Answer | wire.Ended) -> None:
-        """`Ended` waits for the next order or beat, so as not to delay the answer to a caller."""
+    def release_run(self, ticket: int) -> None:
+        del self.runs[ticket]
+        if self.runs:
+            return
+        if self.state is State.DRAINING:
+            self.end()
+        elif self.state is State.BUSY:
+            self.enter(State.RESERVED if self.leftovers else State.IDLE)
+
+    def send(self, order: wire.Order) -> None:
+        """`Remember` waits for the next order or for `flush`, so as not to delay the answer to a caller."""
         self._orders.append(order)
-        if not self._flushing and type(order) is not wire.Ended:
+        if not self._flushing and type(order) is not wire.Remember:
             self._flushing = True
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         orders, self._orders, self._flushing = self._orders, [], False
-        if orders and self.transport and not self.transport.is_closing():
+        if orders and self.state in LIVE and self.transport and not self.transport.is_closing():
             self.transport.write(wire.frame(orders))
 
-    def kill(self) -> None:
-        """Kills the worker and all that it started, in its process group or not."""
-        if self.killed or not self.pid:
-            return
-        self.killed = True
-        descendants = []
-        with suppress(psutil.Error):
-            descendants = psutil.Process(self.pid).children(recursive=True)
-        with suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
+    # Its end
 
-    def close(self) -> None:
-        os.close(self.tickets)
-        os.close(self._ticket_writer)
+    def end(self, patience: float = wire.CLEAN_UP) -> asyncio.Task[None]:
+        """Kills the worker, and ends all that it has started but for its leftovers.
+
+        Processes get SIGTERM, and SIGKILL after `patience` seconds. The task is done when they are gone.
+        """
+        if self.process:
+            self.leftovers.take_over_output(self.process)
+            self.process.send(signal.SIGKILL)
+        elif self.transport:
+            self.transport.abort()
+        return self._end_tree(self._wait_for_the_rest(patience))
+
+    def dismiss(self) -> asyncio.Task[None]:
+        """Like `end`, for a worker with no run. It may exit by itself first, and so send its last spans."""
+
+        async def exit() -> None:
+            deadline = time.monotonic() + 2 * wire.CLEAN_UP
+            while self.process and not self.process.has_exited() and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            self.end()
+
+        if self.transport and not self.transport.is_closing():
+            self.transport.write_eof()
+        return self._end_tree(exit())
+
+    def _end_tree(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self.leftovers.inside.clear()
+        task = spawn(work)
+        if self.state is not State.GONE:
+            self._endings.add(task)
+            task.add_done_callback(self._on_ended)
+            self.enter(State.ENDING)
+        return task
+
+    async def _wait_for_the_rest(self, patience: float) -> None:
+        if keeper := self.keeper:
+            await processes.end(lambda: keeper.descendants(self.leftovers.processes), patience)
+
+    def _on_ended(self, task: asyncio.Task[None]) -> None:
+        self._endings.remove(task)
+        if not self._endings:
+            if not self.leftovers:
+                self.leftovers.close()
+            self.enter(State.KEEPING if self.leftovers else State.GONE)
+
+    # Its socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if not self.ready.done():
-            self.ready.set_result(wire.Unfit("A worker died while it was importing the agents"))
-        self._pool.bury(self)
+        if self.state in LIVE:
+            self._observer.worker_died(self)
+            self.end()
+        for listener in list(self.runs.values()):
+            if listener:
+                listener.lose_worker()
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer
@@ -210,21 +173,27 @@ class Worker(asyncio.Protocol):
             frame = wire.reports_decoder.decode(buffer[wire.LENGTH.size : end])
             del buffer[:end]
             for ticket, reports in frame.items():
-                if execution := self.runs.get(ticket):
-                    execution.receive(reports)
+                if listener := self.runs.get(ticket):
+                    listener.receive(reports)
                 else:
-                    self._receive_own(reports)
+                    self.receive_without_run(reports)
 
-    def _receive_own(self, reports: list[Report]) -> None:
+    def receive_without_run(self, reports: list[Report]) -> None:
+        """The worker's own reports, and those of code whose run has ended, which are dropped."""
         for report in reports:
             match report:
-                case wire.Beat():
-                    self.last_beat = time.monotonic()
-                    self._pool.dispatch()
-                    self._flush()
-                case wire.Ready() | wire.Unfit():
-                    self.ready.set_result(report)
-                case wire.Tainted():
-                    self._pool.drain(self)
+                case wire.Forked():
+                    self.process, self.keeper = report.worker, report.keeper
+                    self.forked = time.monotonic()
+                case wire.Ready() if self.state is State.STARTING:
+                    self.enter(State.IDLE)
+                case wire.Broken():
+                    self.problem = report.message
+                case wire.Lesson():
+                    self._observer.learn(report)
+                case wire.StillKept() if self.state is State.RESERVED:
+                    self.leftovers.update(report.kept, report.kept_inside)
+                    if not self.leftovers:
+                        self.enter(State.IDLE)
                 case Question():
                     self.send(wire.Answer(report.id, None))

@@ -14,7 +14,6 @@ from runcontrol_server.telemetry import logs
 
 # A worker can be killed at any time, so it must not sit on spans for long.
 _DELAY_MILLISECONDS = 200
-_FLUSH_SECONDS = 2
 _EXCEPTION_TEXT = "exception.message", "exception.stacktrace"
 
 
@@ -52,8 +51,8 @@ def pipeline(endpoint: str) -> tuple[TracerProvider, BatchSpanProcessor]:
     return provider, processor
 
 
-def finish(provider: TracerProvider) -> None:
+def flush(provider: TracerProvider, seconds: float = 2) -> None:
     """Sends the last spans. A dead collector cannot hold up the exit."""
-    sender = threading.Thread(target=provider.shutdown, daemon=True)
+    sender = threading.Thread(target=provider.force_flush, daemon=True)
     sender.start()
-    sender.join(_FLUSH_SECONDS)
+    sender.join(seconds)

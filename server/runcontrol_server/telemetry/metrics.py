@@ -38,10 +38,14 @@ class _Workers(Collector):
 
 
 class Metrics:
-    """The three functions are called in the thread that serves a scrape."""
+    """The four functions are called in the thread that serves a scrape."""
 
     def __init__(
-        self, active: Callable[[], int], queued: Callable[[], int], workers: Callable[[], Mapping[str, int]]
+        self,
+        active: Callable[[], int],
+        queued: Callable[[], int],
+        waiting: Callable[[], int],
+        workers: Callable[[], Mapping[str, int]],
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
@@ -64,6 +68,9 @@ class Metrics:
         self.worker_deaths = counter("worker_deaths", "Workers that died without being killed.")
         Gauge("runcontrol_active_runs", "Runs under way here.", registry=registry).set_function(active)
         Gauge("runcontrol_queue_depth", "Runs queued behind those.", registry=registry).set_function(queued)
+        Gauge(
+            "runcontrol_runs_without_worker", "Runs queued for want of a worker.", registry=registry
+        ).set_function(waiting)
         registry.register(_Workers(workers))
         ProcessCollector(registry=registry)
 

@@ -66,4 +66,4 @@ class RunSpans:
         self._processor.on_end(span)
 
     async def close(self) -> None:
-        await asyncio.to_thread(export.finish, self._provider)
+        await asyncio.to_thread(export.flush, self._provider)

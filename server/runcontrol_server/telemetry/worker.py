@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 
-from runcontrol_server.agent.scope import current_scope
+from runcontrol_server.agent.scope import scopes
 from runcontrol_server.telemetry import logs, trace_context
 
 _trace_id: ContextVar[str] = ContextVar("runcontrol_trace_id", default="")
-_at_exit: list[Callable[[], None]] = []
+_flushes: list[Callable[[float], None]] = []
 
 
 def _run_fields() -> dict[str, str]:
-    if not ((scope := current_scope.get()) and (run := scope.run)):
+    if not ((scope := scopes.current()) and (run := scope.run)):
         return {}
     fields = {"session_id": run.session_id, "run_id": run.run_id, "tenant": run.tenant}
     return {name: value for name, value in {**fields, "trace_id": _trace_id.get()}.items() if value}
@@ -33,12 +33,13 @@ def start(otlp_endpoint: str) -> None:
         os.environ.setdefault("ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS", "false")
         provider, _ = export.pipeline(otlp_endpoint)
         trace.set_tracer_provider(provider)
-        _at_exit.append(partial(export.finish, provider))
+        _flushes.append(partial(export.flush, provider))
 
 
-def finish() -> None:
-    for step in _at_exit:
-        step()
+def flush(seconds: float) -> None:
+    """Sends the spans that have ended, before the worker does."""
+    for step in _flushes:
+        step(seconds)
 
 
 def continue_trace(carrier: Mapping[str, str]) -> None:

@@ -3,100 +3,120 @@
 import asyncio
 import contextvars
 import logging
+import threading
 import time
-from math import inf
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent import AgentError, PastRun, Run
 from runcontrol_server.agent.failures import failure_of
 from runcontrol_server.agent.host import Asking, OpenMessage
 from runcontrol_server.agent.inputs import read_input
-from runcontrol_server.agent.scope import RunStopped, Scope, current_scope
+from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.telemetry.worker import continue_trace
-from runcontrol_server.worker import prices
-from runcontrol_server.worker.ladder import Descent
-
-if TYPE_CHECKING:
-    from runcontrol_server.worker.main import Worker
+from runcontrol_server.system.processes import Process
+from runcontrol_server.telemetry import worker as telemetry
+from runcontrol_server.worker import prices, wire
+from runcontrol_server.worker.activity import Activity
+from runcontrol_server.worker.resources import Resources
+from runcontrol_server.worker.stopping import Stop
 
 log = logging.getLogger("runcontrol.agent")
 
+# Seconds for an MCP client to tell its server of a cancelled call, and for that to act on it.
+_COURTESY_SECONDS = 0.2
 
-class Hosted:
+
+class HostedRun:
     """The `Host` of a `Run`."""
 
-    def __init__(self, worker: "Worker", start: Start) -> None:
-        self._worker = worker
-        self._put = worker.link.put
+    def __init__(self, resources: Resources, start: Start) -> None:
+        self.scope = RunScope()
+        self._resources = resources
+        self._isolated = resources.config.isolated
+        self._surroundings = resources.surroundings
+        self._loop = resources.surroundings.loop
+        self._put = resources.link.put
         self._start = start
-        self.ticket = start.ticket
-        self._scope = Scope()
-        self._descent = Descent(worker.ladder, self._scope, self._report_done)
+        self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
+        self.stop = Stop(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
+        # Each call under way, with the processes that the run had as it began.
+        self._open_calls: dict[str, list[Process]] = {}
+        self._call_was_cut_off = False
+        self._processes_of_cut_off_calls: set[Process] = set()
         self._spoke = False
         self._shields = 0
         self._finishing = False
         self._returned = False
+        # A stop that crosses the run's end must not reach the worker's next run.
+        self._over = False
+        self._ending = threading.Lock()
 
     # Its life
 
-    def begin(self) -> None:
-        if self._scope.stopping:
-            self._descent.leave()
-            self._report_done(pb.STOP_METHOD_NOT_STARTED)
-            return
+    async def carry_out(self) -> wire.Unwound:
+        if self.scope.stopping:
+            await self.stop.unwind_the_rest()
+            return wire.Unwound(self._done(pb.STOP_METHOD_NOT_STARTED), worker_must_end=False)
         context = contextvars.copy_context()
-        context.run(current_scope.set, self._scope)
-        self._descent.root = self._worker.loop.create_task(self._main(), context=context)
-        self._descent.root.add_done_callback(self._on_returned)
+        context.run(scopes.variable.set, self.scope)
+        self.stop.root = self._loop.create_task(self._run_agent(), context=context)
+        await asyncio.wait([self.stop.root])
+        failed = self._outcome.HasField("failure")
+        # A call that waits for an answer is open too, and nothing of it is running.
+        if self.scope.stopping or not self._has_interrupts():
+            for call_id in list(self._open_calls):
+                self.end_call(call_id, cut_off=True)
+        with self._ending:
+            asked_to_stop = self.scope.stopping
+            self._over = not (asked_to_stop or failed or self._call_was_cut_off)
+        if self._over:
+            return self._complete()
+        if not asked_to_stop:
+            self._begin_clean_up(failed)
+        return await self._clean_up(asked_to_stop)
 
-    def stop(self, due: float, reason: str) -> None:
-        descent = self._descent
-        descent.clock.due = due
-        descent.reason = descent.reason or reason
-        self._scope.stopping = True
-        self._worker.ladder.add(descent)
+    def ask_to_stop(self, due: float, reason: str) -> None:
+        with self._ending:
+            if not self._over:
+                self.stop.ask(due, reason)
 
-    def end(self, past: Past | None, record_count: int) -> None:
-        run = self._scope.run
-        if past and run:
+    def remember(self, past: Past | None, record_count: int) -> None:
+        if past and (run := self.scope.run):
             past.records = run._records[:record_count]
-            self._worker.pasts.add(self._start.session_key, PastRun(past))
-        if self._descent.root is None:
-            self._descent.leave()
+            self._resources.pasts.add(self._start.session_key, PastRun(past))
 
-    async def _main(self) -> None:
+    async def _run_agent(self) -> None:
         record = stored.RunRecord.FromString(self._start.record)
         try:
             if record.trace:
-                continue_trace(record.trace)
-            agent = self._worker.agents.get(record.run.agent)
+                telemetry.continue_trace(record.trace)
+            agent = self._resources.agents.get(record.run.agent)
             if agent is None:
                 raise AgentError(f"This server has no agent {record.run.agent!r}")
-            run = self._scope.run = await self._prepare(record)
+            run = self.scope.run = await self._prepare(record)
             try:
                 await agent.run(run)
             except asyncio.CancelledError:
-                if not self._finishing or self._scope.stopping:
+                if not self._finishing or self.scope.stopping:
                     raise
             finally:
                 self._returned = True
                 run.state.save()
-            if not self._scope.stopping:
+            if not self.scope.stopping:
                 await run._complete()
                 self._outcome.status = pb.RUN_STATUS_COMPLETED
         except BaseException as error:
             self._fail(error, record.run)
 
     async def _prepare(self, record: stored.RunRecord) -> Run:
-        input = await read_input(self, self._start.accepted)
-        past = await self._worker.pasts.load(self, self._start.session_key, record.previous, record.depth - 1)
-        return Run(self, self._scope, self._start, record, input, past, self._descent.abort.signal)
+        start = self._start
+        input = await read_input(self, start.accepted)
+        past = await self._resources.pasts.load(self, start.session_key, record.previous, record.depth - 1)
+        return Run(self, self.scope, start, record, input, past, self.stop.abort.signal)
 
     def _fail(self, error: BaseException, run: pb.Run) -> None:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -107,33 +127,81 @@ class Hosted:
             )
         self._outcome.failure.CopyFrom(failure_of(error))
 
-    def _on_returned(self, root: asyncio.Task[None]) -> None:
-        if self._scope.stopping:
-            self._descent.on_loop()
-            return
-        if self._finishing or self._outcome.HasField("failure"):
-            for task in list(self._scope.tasks):
+    def _complete(self) -> wire.Unwound:
+        """What the run leaves running, it means to leave."""
+        if self._finishing:
+            for task in self.activity.tasks():
                 task.cancel()
-        self._report_done(0)
+        if self._isolated:
+            kept_inside = self._resources.keeping.keep(self.activity)
+        else:
+            kept_inside = bool(self.activity.has_work_on_loop() or self.activity.jobs())
+        return wire.Unwound(self._done(), False, self.activity.processes(), kept_inside)
 
-    def _report_done(self, method: int) -> None:
+    def _begin_clean_up(self, failed: bool) -> None:
+        """For a run that has failed, or has completed with a call cut off. Nobody has asked it to stop."""
+        kept = (
+            [] if failed or not self._isolated else self.activity.processes(self._processes_of_cut_off_calls)
+        )
+        self.stop.sparing = kept
+        self.send(wire.CleaningUp(self._done(), kept), now=True)
+        self.ask_to_stop(time.monotonic(), "The run has ended")
+
+    async def _clean_up(self, asked_to_stop: bool) -> wire.Unwound:
+        await self.stop.unwind_the_rest()
+        if must_end := self._may_have_left_something():
+            if self._call_was_cut_off and self._others_may_be_told():
+                await asyncio.sleep(_COURTESY_SECONDS)
+            if self._isolated:
+                telemetry.flush(_COURTESY_SECONDS)
+        method = pb.STOP_METHOD_INTERRUPTED if self.stop.interrupted else pb.STOP_METHOD_COOPERATIVE
+        return wire.Unwound(self._done(method if asked_to_stop else 0), must_end)
+
+    def _may_have_left_something(self) -> bool:
+        surroundings = self._surroundings
+        # A tool can hand work to anything in its process. Beside other runs, only evidence of that counts.
+        if self._call_was_cut_off and (self._isolated or surroundings.helpers()):
+            return True
+        return bool(
+            self.stop.interrupted
+            or self.activity.jobs()
+            or self.activity.has_work_on_loop()
+            or surroundings.has_unshared_helpers()
+        )
+
+    def _others_may_be_told(self) -> bool:
+        """Whether the worker has a helper, or a task that serves a connection, besides the calling one."""
+        return self._isolated and (len(asyncio.all_tasks()) > 1 or bool(self._surroundings.helpers()))
+
+    def _has_interrupts(self) -> bool:
+        return bool(self.scope.run and self.scope.run._raised.interrupts) and not self._outcome.HasField(
+            "failure"
+        )
+
+    def _done(self, method: int = 0) -> Done:
         contexts = []
         outcome = pb.Run()
         outcome.CopyFrom(self._outcome)
-        if run := self._scope.run:
+        if run := self.scope.run:
             outcome.interrupts.extend(run._raised.interrupts)
             outcome.output_json = run._output
             contexts = run._raised.contexts
-        self.send(Done(outcome.SerializeToString(), contexts, method), now=True)
+        return Done(outcome.SerializeToString(), contexts, method)
 
     # What the Run needs
 
     def send(self, report: Report, size: int = 0, *, now: bool = False) -> None:
-        self._put(self.ticket, report, "", size, now)
+        self._put(self._start.ticket, report, "", size, now)
 
     def send_text(self, message: OpenMessage, text: str) -> None:
-        self._put(self.ticket, message, text, len(text), not self._spoke)
-        self._spoke = True
+        self._put(self._start.ticket, message, text, len(text), not self._spoke)
+        if not self._spoke:
+            self._spoke = True
+            self.teach(run_has_ended=False)
+
+    def teach(self, run_has_ended: bool) -> None:
+        if lesson := self._resources.lessons.take(run_has_ended):
+            self._resources.link.report(lesson)
 
     async def ask(self, question: Asking) -> bytes | None:
         loop = asyncio.get_running_loop()
@@ -143,35 +211,45 @@ class Hosted:
             if not answer.done():
                 answer.set_result(data)
 
-        self.send(
-            question(self._worker.expect(lambda data: loop.call_soon_threadsafe(settle, data))), now=True
-        )
+        id = self._resources.link.expect(lambda data: loop.call_soon_threadsafe(settle, data))
+        self.send(question(id), now=True)
         return await answer
 
     def ask_blocking(self, question: Asking) -> bytes | None:
         answer: SimpleQueue[bytes | None] = SimpleQueue()
-        self.send(question(self._worker.expect(answer.put)), now=True)
+        self.send(question(self._resources.link.expect(answer.put)), now=True)
         return answer.get()
+
+    def begin_call(self, call_id: str) -> None:
+        self.teach(run_has_ended=False)
+        self._open_calls[call_id] = self.activity.processes()
+
+    def end_call(self, call_id: str, cut_off: bool = False) -> None:
+        earlier_processes = self._open_calls.pop(call_id, None)
+        if cut_off and earlier_processes is not None:
+            self._call_was_cut_off = True
+            self._processes_of_cut_off_calls.update(self.activity.processes(earlier_processes))
 
     def shield(self, entering: bool) -> None:
         self._shields += 1 if entering else -1
         if self._shields != int(entering):
             return
-        clock, now = self._descent.clock, time.monotonic()
-        clock.shielded_until = inf if entering else now
         self.send(Shielded(entering), now=True)
-        # The step after the block must not happen. Clean-up that was already unwinding goes on.
-        if not entering and now >= clock.due and not self._scope.halted:
-            raise RunStopped
+        try:
+            # The step after the block must not happen. Clean-up that was already unwinding goes on.
+            if not entering and time.monotonic() >= self.stop.clock.due and not self.scope.cancelled:
+                self.scope.stop_here()
+        finally:
+            self.stop.shield(entering)
 
     def finish(self) -> None:
         self._finishing = True
-        if root := self._descent.root:
-            self._worker.loop.call_soon_threadsafe(self._unwind, root)
+        if root := self.stop.root:
+            self._loop.call_soon_threadsafe(self._unwind, root)
 
     def _unwind(self, root: asyncio.Task[None]) -> None:
         if not self._returned:
             root.cancel()
 
     def price(self, call: ModelCall) -> float | None:
-        return prices.price(self._worker.config.prices, call)
+        return prices.price(self._resources.config.prices, call)

@@ -1,25 +1,26 @@
 """The worker's end of its socket.
 
-Agent threads can be interrupted anywhere, so they never write: a half-written frame would take every
-run in the worker with it. The main thread writes with interrupts held off, and a sender thread does the rest.
+Agent threads can be interrupted anywhere, so they never write: the server could not read past a
+half-written frame. The main thread writes with interrupts held off, and a sender thread does the rest.
 """
 
 import logging
 import os
-import signal
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import count
 from queue import Empty, SimpleQueue
-from typing import Any, NoReturn
+from typing import Any
 
 from runcontrol_server.agent.host import OpenMessage
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Report, Text
 from runcontrol_server.worker import wire
+from runcontrol_server.worker.threads import OwnThread
 
 log = logging.getLogger("runcontrol.worker")
 
@@ -28,12 +29,6 @@ _LINGER_SECONDS = 0.005
 # Roughly what an event costs beyond its content.
 _OVERHEAD = 48
 _BACKLOG = 128 * limits.KIB
-
-
-def die() -> NoReturn:
-    """Ends the worker and whatever it started."""
-    os.killpg(0, signal.SIGKILL)
-    os._exit(1)
 
 
 class Link:
@@ -47,8 +42,14 @@ class Link:
         self._main = threading.get_ident()
         self.main_is_writing = False
         self._forked = False
+        self._question_ids = count(1)
+        self._expected: dict[int, Callable[[bytes | None], object]] = {}
         os.register_at_fork(after_in_child=self._disown)
-        threading.Thread(target=self._send_forever, name="runcontrol-sender", daemon=True).start()
+        OwnThread(self._send_forever, "sender").start()
+
+    def report(self, report: Report) -> None:
+        """Sends a report that is about the worker, and no run's."""
+        self.put(0, report, "", 0, True)
 
     def put(self, ticket: int, item: Report | OpenMessage, text: str, size: int, now: bool) -> None:
         """Queues a report, or `text` for an open message."""
@@ -66,7 +67,7 @@ class Link:
 
     def _hurry(self) -> None:
         if self._forked:
-            # An exception would leave a copy of the loop running the worker's other runs a second time.
+            # An exception would leave a copy of the loop running the agent a second time.
             log.error("A forked process cannot use its run. Return the result to the agent instead")
             os._exit(1)
         if threading.get_ident() != self._main:
@@ -110,9 +111,20 @@ class Link:
                 try:
                     self._socket.sendall(wire.frame(reports))
                 except OSError:
-                    die()
+                    os._exit(0)
 
-    def orders(self) -> Iterator[wire.Orders]:
+    def expect(self, on_answer: Callable[[bytes | None], object]) -> int:
+        """Gives the id for a new question."""
+        id = next(self._question_ids)
+        self._expected[id] = on_answer
+        return id
+
+    def deliver(self, answer: wire.Answer) -> None:
+        # The asker's loop, if it is not the worker's, may have closed.
+        with suppress(RuntimeError):
+            self._expected.pop(answer.id)(answer.data)
+
+    def orders(self) -> Iterator[list[wire.Order]]:
         """Ends when the server is gone."""
         with suppress(OSError), self._socket.makefile("rb") as stream:
             while header := stream.read(wire.LENGTH.size):

@@ -12,37 +12,32 @@ from runcontrol_server.adapters import plain
 from runcontrol_server.agent import Agent, AgentError, import_source
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.telemetry.libraries import is_library
-from runcontrol_server.worker import authorship, targets
+from runcontrol_server.worker import targets
 
 
 class Loader:
-    def __init__(self, options: dict[str, str]) -> None:
+    def __init__(self, options: dict[str, str], loop: asyncio.AbstractEventLoop) -> None:
         self.agents: dict[str, Agent] = {}
-        # The adapters in use, for the fork server to import ahead of later workers.
+        # The adapters in use.
         self.modules: list[str] = []
+        # What the template has left for each worker to load.
+        self.postponed: list[targets.Target] = []
         self._options = options
         self._adapters = entry_points(group="runcontrol.adapters")
-        # What an async factory opens belongs to its loop. An agent's module may unset the current one.
-        self._loop = _current_loop()
+        # What an async factory opens belongs to its loop.
+        self._loop = loop
 
-    def load(self, *wanted: str) -> None:
-        """Tries every agent of every target. Its StartupError has a line for each one that is broken."""
-        problems: list[str] = []
-        for target in wanted:
-            parts = targets.parse(target)
-            for part in parts:
-                if isinstance(part, targets.Unusable):
-                    problems.append(part.problem)
-                    continue
-                inside = (
-                    f", in {part.path.name}" if isinstance(part, targets.Folder) and len(parts) > 1 else ""
-                )
-                try:
-                    self._add(self._load(part))
-                except (Exception, SystemExit) as error:
-                    problems += (f"TARGET {target!r}{inside}: {problem}" for problem in self._explain(error))
-        if problems:
-            raise StartupError("\n".join(problems))
+    def load(self, target: targets.Target) -> list[str]:
+        """Gives a line for each of its agents that is broken."""
+        if isinstance(target.found, targets.Unusable):
+            return [target.found.problem]
+        # An earlier module may have run and closed a loop of its own.
+        asyncio.set_event_loop(self._loop)
+        try:
+            self._add(self._load(target.found))
+        except (Exception, SystemExit) as error:
+            return [f"{target.label}: {problem}" for problem in self._explain(error)]
+        return []
 
     def _add(self, agents: dict[str, Agent]) -> None:
         for name, agent in agents.items():
@@ -53,7 +48,6 @@ class Loader:
     def _load(self, found: targets.Attribute | targets.Folder) -> dict[str, Agent]:
         if isinstance(found, targets.Attribute):
             module = import_source(found.source)
-            authorship.claim(module)
             try:
                 value = attrgetter(found.attribute)(module)
             except AttributeError:
@@ -124,13 +118,6 @@ class Loader:
         missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
         hints = [_install_hint(entry) for entry in self._adapters if missing and entry.name == missing]
         return [f"{type(error).__name__}{where}: {error}{''.join(hints)}"]
-
-
-def _current_loop() -> asyncio.AbstractEventLoop:
-    try:
-        return asyncio.get_event_loop()
-    except RuntimeError:
-        return asyncio.new_event_loop()
 
 
 def _accepts(function: Any, *arguments: object) -> bool:

@@ -1,119 +1,138 @@
-"""A worker process: many runs on one loop."""
+"""A worker process. It takes orders from the server, and hosts the runs that it is given."""
 
 import asyncio
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import count
+from types import FrameType
 from typing import NoReturn
 
-from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.agent import Agent
-from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.contract.reports import Start
-from runcontrol_server.system import garbage
+from runcontrol_server.system import processes
+from runcontrol_server.system.processes import Process
 from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire
-from runcontrol_server.worker.hooks import Loop
-from runcontrol_server.worker.hosted import Hosted
-from runcontrol_server.worker.ladder import Ladder
-from runcontrol_server.worker.link import Link, die
+from runcontrol_server.worker.activity import Surroundings
+from runcontrol_server.worker.hosted import HostedRun
+from runcontrol_server.worker.keeping import Keeping
+from runcontrol_server.worker.lessons import Lessons
+from runcontrol_server.worker.link import Link
 from runcontrol_server.worker.loading import Loader
+from runcontrol_server.worker.loop import NO_RUN, Loop
 from runcontrol_server.worker.pasts import Pasts
+from runcontrol_server.worker.resources import Resources
+from runcontrol_server.worker.stopping import INTERRUPT_SIGNAL
+from runcontrol_server.worker.threads import OwnThread
 
 log = logging.getLogger("runcontrol.worker")
 
 
-class Worker:
-    def __init__(self, config: wire.Config, connection: socket.socket, tickets: int) -> None:
-        self.config = config
-        self.loop = Loop()
-        self.link = Link(connection)
-        self.ladder = Ladder(self.loop, self.link)
-        self.pasts = Pasts()
-        self.agents: dict[str, Agent] = {}
-        self._tickets = tickets
-        self._claimed = 0
-        self._runs: dict[int, Hosted] = {}
-        self._question_ids = count(1)
-        self._expected: dict[int, Callable[[bytes | None], object]] = {}
+class Host:
+    def __init__(
+        self, config: wire.Config, loader: Loader, loop: Loop, lessons: Lessons, connection: socket.socket
+    ) -> None:
+        self._config = config
+        self._loader = loader
+        self._loop = loop
+        self._link = link = Link(connection)
+        worker, keeper = processes.current(), Process.find(os.getppid())
+        assert keeper
+        link.report(wire.Forked(worker, keeper))
+        surroundings = Surroundings(loop, worker, keeper)
+        keeping = Keeping(surroundings, link.report)
+        self._resources = Resources(
+            config, loader.agents, link, surroundings, keeping, lessons, Pasts(config.isolated)
+        )
+        # By ticket, from a run's start until the server has stored its end.
+        self._runs: dict[int, HostedRun] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        # With isolation, the run that has the worker to itself.
+        self._sole_run: HostedRun | None = None
 
     def serve(self) -> NoReturn:
-        asyncio.set_event_loop(self.loop)
-        threading.Thread(target=self._read, name="runcontrol-reader", daemon=True).start()
-        loader = Loader(self.config.options)
-        try:
-            loader.load(*self.config.targets)
-        except StartupError as error:
-            self.link.put(0, wire.Unfit(str(error)), "", 0, True)
-            die()
-        self.agents = loader.agents
-        telemetry.start(self.config.otlp_endpoint)
-        described = [
-            api.Agent(
-                name=name,
-                description=it.description,
-                framework=it.framework,
-                client_tools=it.client_tools,
-                default_streaming=api.STREAMING_MESSAGES if it.checks_replies else api.STREAMING_TOKENS,
-            )
-            for name, it in self.agents.items()
-        ]
-        # The agent's module may have run and closed a loop of its own.
-        asyncio.set_event_loop(self.loop)
-        garbage.settle()
-        self.link.put(
-            0, wire.Ready([it.SerializeToString() for it in described], loader.modules), "", 0, True
-        )
-        self._beat()
+        self._loop.reopen()
+        scopes.variable.set(None)
+        scopes.by_default = self._scope_without_context
+        scopes.sharing = self._resources.surroundings.sharing
+        # `random` does this for itself. Otherwise every worker would draw the same numbers.
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        OwnThread(self._read, "reader").start()
+        self._load_postponed_agents()
+        signal.signal(INTERRUPT_SIGNAL, self._on_interrupt_signal)
+        telemetry.start(self._config.otlp_endpoint)
+        self._link.report(wire.Ready())
         while True:
             try:
-                self.loop.run_forever()
+                self._loop.run_forever()
             except (SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                 log.warning("An agent's task or callback tried to end the worker", exc_info=True)
 
-    def expect(self, on_answer: Callable[[bytes | None], object]) -> int:
-        id = next(self._question_ids)
-        self._expected[id] = on_answer
-        return id
-
-    def _beat(self) -> None:
-        self.link.put(0, wire.Beat(), "", 0, True)
-        self.loop.call_later(wire.BEAT, self._beat)
+    def _load_postponed_agents(self) -> None:
+        if not self._loader.postponed:
+            return
+        with scopes.sharing():
+            problems = [problem for target in self._loader.postponed for problem in self._loader.load(target)]
+        if problems:
+            self._link.report(wire.Broken("\n".join(problems)))
+            os._exit(0)
+        # An agent's module may have run and closed a loop of its own.
+        asyncio.set_event_loop(self._loop)
 
     def _read(self) -> None:
         """In a thread of its own, so that a stop arrives while the loop is blocked."""
         try:
-            for orders in self.link.orders():
+            for orders in self._link.orders():
                 for order in orders:
                     self._obey(order)
-            telemetry.finish()
+            telemetry.flush(wire.CLEAN_UP)
+        except BaseException:
+            log.exception("A worker could not follow an order")
         finally:
-            die()
+            os._exit(0)
 
-    def _obey(self, order: Start | wire.Stop | wire.Answer | wire.Ended) -> None:
+    def _obey(self, order: wire.Order) -> None:
+        on_loop = self._loop.call_soon_threadsafe
         match order:
             case Start():
-                hosted = self._runs[order.ticket] = Hosted(self, order)
-                self.loop.call_soon_threadsafe(self._begin, hosted)
+                hosted = self._runs[order.ticket] = HostedRun(self._resources, order)
+                on_loop(self._begin, hosted, order, context=NO_RUN)
             case wire.Stop() if order.ticket in self._runs:
-                self._runs[order.ticket].stop(order.due, order.reason)
+                self._runs[order.ticket].ask_to_stop(order.due, order.reason)
             case wire.Answer():
-                # The asker's loop, if it is not the worker's, may have closed.
-                with suppress(RuntimeError):
-                    self._expected.pop(order.id)(order.data)
-            case wire.Ended() if order.ticket in self._runs:
-                self.loop.call_soon_threadsafe(
-                    self._runs.pop(order.ticket).end, order.past, order.record_count
-                )
+                self._link.deliver(order)
+            case wire.Remember() if order.ticket in self._runs:
+                on_loop(self._runs.pop(order.ticket).remember, order.past, order.record_count, context=NO_RUN)
+            case wire.Forget():
+                on_loop(self._resources.pasts.forget, order.session_key, context=NO_RUN)
 
-    def _begin(self, hosted: Hosted) -> None:
-        """A run is ours only if we read its ticket from the pipe before the server took it back."""
-        if self._claimed < hosted.ticket:
-            with suppress(BlockingIOError):
-                (self._claimed,) = wire.TICKET.unpack(os.read(self._tickets, wire.TICKET.size))
-        if self._claimed == hosted.ticket:
-            hosted.begin()
+    def _begin(self, hosted: HostedRun, start: Start) -> None:
+        task = self._loop.create_task(self._host(hosted, start))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _host(self, hosted: HostedRun, start: Start) -> None:
+        isolated, keeping = self._config.isolated, self._resources.keeping
+        if isolated:
+            self._sole_run = hosted
+            keeping.begin_run(start.session_key)
+        unwound = await hosted.carry_out()
+        self._sole_run = None
+        hosted.teach(run_has_ended=False)
+        hosted.send(unwound, now=True)
+        hosted.teach(run_has_ended=True)
+        if isolated:
+            keeping.end_run()
+
+    def _scope_without_context(self) -> RunScope | None:
+        hosted = self._sole_run
+        return hosted.scope if hosted and hosted.activity.owns_thread(threading.get_ident()) else None
+
+    def _on_interrupt_signal(self, number: int, frame: FrameType | None) -> None:
+        hosted = self._sole_run
+        if hosted and scopes.current() is hosted.scope and not self._link.main_is_writing:
+            hosted.stop.interrupt_loop()

@@ -10,9 +10,8 @@ from runcontrol_server.agent import PastRun, RunStopped
 from runcontrol_server.agent.host import Host
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Past, ReadPast
+from runcontrol_server.worker import wire
 
-_MOST_SESSIONS = 2000
-_MOST_BYTES = 128 * limits.MIB
 # What a run takes in memory beyond its stored bytes.
 _RUN_OVERHEAD = 600
 _decoder = msgspec.msgpack.Decoder(list[Past])
@@ -30,7 +29,9 @@ class _Conversation:
 class Pasts:
     """An ended run and its ancestors never change, so an entry is right whenever its number matches."""
 
-    def __init__(self) -> None:
+    def __init__(self, isolated: bool) -> None:
+        # There can be thousands of isolated workers. Whatever its size, the latest session stays.
+        self._most_bytes = (2 if isolated else 128) * limits.MIB
         self._sessions: OrderedDict[int, _Conversation] = OrderedDict()
         self._size = 0
 
@@ -53,17 +54,22 @@ class Pasts:
         if known.reaches(run.previous, run.index):
             self._extend(session, known, run.index, [run])
 
-    def _extend(self, session: int, known: _Conversation, depth: int, runs: list[PastRun]) -> list[PastRun]:
+    def forget(self, session: int) -> None:
         if cached := self._sessions.pop(session, None):
             self._size -= cached.size
+
+    def _extend(self, session: int, known: _Conversation, depth: int, runs: list[PastRun]) -> list[PastRun]:
+        self.forget(session)
         known.size += _size(runs) - _size(known.runs[depth:])
         if depth < len(known.runs):
-            # A copy, since code that was fenced may still read the old list.
+            # A copy, since code that an earlier run left behind may still read the old list.
             known.runs = known.runs[:depth]
         known.runs += runs
         self._sessions[session] = known
         self._size += known.size
-        while len(self._sessions) > _MOST_SESSIONS or (self._size > _MOST_BYTES and len(self._sessions) > 1):
+        while len(self._sessions) > wire.REMEMBERED_SESSIONS or (
+            self._size > self._most_bytes and len(self._sessions) > 1
+        ):
             self._size -= self._sessions.popitem(last=False)[1].size
         return known.runs
 

@@ -32,11 +32,28 @@ class Unusable:
     problem: str
 
 
-def parse(target: str) -> list[Attribute | Folder | Unusable]:
-    try:
-        return [*_parse(target)]
-    except StartupError as error:
-        return [Unusable(str(error))]
+@dataclass(frozen=True)
+class Target:
+    """One thing to load. A folder of agents gives one for each."""
+
+    # How messages name it.
+    label: str
+    found: Attribute | Folder | Unusable
+
+
+def parse_all(arguments: list[str]) -> list[Target]:
+    found: list[Target] = []
+    for argument in arguments:
+        label = f"TARGET {argument!r}"
+        try:
+            parts = _parse(argument)
+        except StartupError as error:
+            found.append(Target(label, Unusable(str(error))))
+            continue
+        for part in parts:
+            inside = f", in {part.path.name}" if isinstance(part, Folder) and len(parts) > 1 else ""
+            found.append(Target(label + inside, part))
+    return found
 
 
 def _parse(target: str) -> list[Attribute | Folder]:

@@ -1,4 +1,4 @@
-"""The messages between the server and a worker: length-prefixed MessagePack on a socket pair."""
+"""The messages between the server and its other processes, in MessagePack."""
 
 import struct
 from dataclasses import dataclass
@@ -7,68 +7,167 @@ from math import inf
 import msgspec
 from msgspec import Struct
 
+from runcontrol_server.contract import limits
 from runcontrol_server.contract import reports as r
+from runcontrol_server.system.processes import Process
 
-LENGTH = struct.Struct("<I")
-TICKET = struct.Struct("<Q")
-
-# The stop ladder, in seconds after the run's task is first cancelled.
-CANCEL_AGAIN = 0.4
-INTERRUPT = 0.5
-KILL = 1.5
-# How long a shield can hold the ladder back.
+# Seconds that a run has to unwind, from its cancellation until its worker is killed.
+CLEAN_UP = 1.0
+# Seconds that a shield can hold the cancellation back.
 SHIELD = 10.0
+# Seconds between SIGTERM and SIGKILL for what is left when the server has died or its lease has run out.
+SERVER_LOST_PATIENCE = 0.5
+# The sessions that a worker keeps the history of, and that the server knows it has served.
+REMEMBERED_SESSIONS = 2000
 
-BEAT = 0.1
+
+@dataclass(slots=True)
+class StopClock:
+    """When a run is to be cancelled, on the monotonic clock. The server and the worker each keep one."""
+
+    due: float = inf
+    shielded_until: float = 0.0
+
+    @property
+    def cancel_time(self) -> float:
+        return max(self.due, min(self.shielded_until, self.due + SHIELD))
 
 
 class Config(Struct):
     targets: list[str]
+    # Whether each run has its worker to itself.
+    isolated: bool
     # US dollars for a million input and output tokens, by model.
-    prices: dict[str, tuple[float, float]] = {}
+    prices: dict[str, tuple[float, float]]
     # Settings for adapters, such as "adk_memory".
-    options: dict[str, str] = {}
-    otlp_endpoint: str = ""
+    options: dict[str, str]
+    otlp_endpoint: str
 
 
-class Ready(r.Report):
-    """The agents are loaded: each is an Agent message. `modules` are the adapters that they needed."""
+# With the watchdog
+
+# From the server: when its lease runs out, on the monotonic clock.
+DEADLINE = struct.Struct("<d")
+
+
+class OutOfMemory(Struct):
+    """The watchdog is about to kill all that this keeper has."""
+
+    keeper: Process
+    reason: str
+
+
+# With the template
+
+
+class Recipe(Struct):
+    """What to make a template of. All but `config` comes from what an earlier one has found."""
+
+    config: Config
+    # The labels of the targets that each worker has to load for itself.
+    postponed: list[str] = []
+    adapters: list[str] = []
+    libraries: list[str] = []
+    environment: dict[bytes, bytes] = {}
+    sources: dict[str, bytes] = {}
+
+
+class Prepared(Struct, tag=True, array_like=True):
+    """The template has loaded these agents, each an Agent message. The rest is for a later `Recipe`."""
 
     agents: list[bytes]
-    modules: list[str]
+    # The targets whose import has made this process unfit to be forked: the reason, by label.
+    unshareable: dict[str, str]
+    adapters: list[str]
+    libraries: list[str]
+    environment: dict[bytes, bytes]
+    sources: dict[str, bytes]
 
 
-class Unfit(r.Report):
-    """The worker could not load the agents."""
+class Broken(r.Report):
+    """The agents cannot be loaded."""
 
     message: str
 
 
-class Beat(r.Report):
-    """The worker's loop is turning."""
+class ForkWorker(Struct, tag=True, array_like=True):
+    """It comes with the new worker's socket."""
 
 
-class Tainted(r.Report):
-    """Code was interrupted at an arbitrary point, so shared objects may be damaged."""
+class CheckSchemas(Struct, tag=True, array_like=True):
+    """It comes with the socket of a process that is to check answers against their schemas."""
 
 
-class Order(Struct, tag=True, array_like=True, gc=False):
+class Lesson(r.Report):
+    """What a worker has come to need: libraries, and Pydantic models by their modules and names."""
+
+    modules: list[str]
+    models: list[tuple[str, str]]
+
+
+LARGEST_REQUEST = 128 * limits.KIB
+Request = ForkWorker | CheckSchemas | Lesson
+requests_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+
+
+# From a worker, besides the reports of its runs
+
+
+class Forked(r.Report):
+    worker: Process
+    keeper: Process
+
+
+class Ready(r.Report):
+    """The worker has all the agents."""
+
+
+class CleaningUp(r.Report):
+    """The agent has ended by itself, as `done` says, and the worker now stops what it has left behind."""
+
+    done: r.Done
+    # The processes that are to be spared, since the run has completed and meant to leave them.
+    kept: list[Process]
+
+
+class Unwound(r.Report):
+    """The worker has done what it can for the run."""
+
+    done: r.Done
+    # Something of the run may be left, which only the end of the worker can stop.
+    worker_must_end: bool
+    # What a completed run leaves to its session: processes, and tasks or threads in the worker.
+    kept: list[Process] = msgspec.field(default_factory=list)
+    kept_inside: bool = False
+
+
+class StillKept(r.Report):
+    """What is still there of all that completed runs have left. It is sent when that changes."""
+
+    kept: list[Process]
+    kept_inside: bool
+
+
+# To a worker
+
+
+class _Order(Struct, tag=True, array_like=True, gc=False):
     pass
 
 
-class Stop(Order):
+class Stop(_Order):
     ticket: int
     # On the monotonic clock, which processes share. A worker may get to read this order only much later.
     due: float
     reason: str
 
 
-class Answer(Order):
+class Answer(_Order):
     id: int
     data: bytes | None
 
 
-class Ended(Order):
+class Remember(_Order):
     """The run's end is durable. `past` has no records: they are the run's first `record_count`."""
 
     ticket: int
@@ -76,23 +175,33 @@ class Ended(Order):
     record_count: int = 0
 
 
-Orders = list[r.Start | Stop | Answer | Ended]
+class Forget(_Order):
+    """The session has been deleted."""
+
+    session_key: int
+
+
+Order = r.Start | Stop | Answer | Remember | Forget
 # Reports by the ticket of their run. Ticket 0 is the worker itself.
 Reports = dict[int, list[r.Report]]
 
-orders_decoder = msgspec.msgpack.Decoder(Orders)
+orders_decoder = msgspec.msgpack.Decoder(list[Order])
 reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
     dict[
         int,
         list[
-            r.Text | r.Emit | r.SetState | r.Record | r.PutBlob | r.SetArtifact | r.Spent | r.Did
-            | r.Shielded | r.Done | r.Admit | r.Seal | r.ReadBlob | r.ReadVersions | r.ReadPast
-            | Ready | Unfit | Beat | Tainted
+            r.Text | r.Emit | r.SetState | r.SetSecret | r.Record | r.PutBlob | r.SetArtifact | r.Spent
+            | r.DeferredWrite | r.Shielded | r.Admit | r.Seal | r.ReadBlob | r.ReadVersions | r.ReadPast
+            | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillKept
         ],
     ]
 )  # fmt: skip
 # msgspec takes no subclass of str, and agents pass them on from their libraries.
 _encoder = msgspec.msgpack.Encoder(enc_hook=str.__str__)
+encode = _encoder.encode
+
+# On a worker's socket each message follows its length.
+LENGTH = struct.Struct("<I")
 
 
 def frame(message: object) -> bytearray:
@@ -100,15 +209,3 @@ def frame(message: object) -> bytearray:
     _encoder.encode_into(message, buffer, LENGTH.size)
     LENGTH.pack_into(buffer, 0, len(buffer) - LENGTH.size)
     return buffer
-
-
-@dataclass(slots=True)
-class StopClock:
-    """When a run's ladder begins. The server and the worker each keep one."""
-
-    due: float = inf
-    shielded_until: float = 0.0
-
-    @property
-    def begins(self) -> float:
-        return max(self.due, min(self.shielded_until, self.due + SHIELD))

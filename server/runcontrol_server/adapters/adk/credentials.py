@@ -1,7 +1,7 @@
-"""Keeps credentials out of the ledger. They live in the worker's memory, and are asked for again if lost."""
+"""Keeps credentials out of the ledger. They live in the server's memory, and are asked for again if lost."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.adk.agents import Context
@@ -23,16 +23,7 @@ _SECRET_FIELDS = {*_FIELDS, *map(to_camel, _FIELDS)}
 _VERIFIER_KEY = "adk_oauth_credential:"
 # A shorter secret would match innocent text.
 _SHORTEST = 6
-_MOST_KEPT = 10_000
-
-_kept: OrderedDict[Hashable, Any] = OrderedDict()
-
-
-def _keep(key: Hashable, value: Any) -> None:
-    _kept[key] = value
-    _kept.move_to_end(key)
-    if len(_kept) > _MOST_KEPT:
-        _kept.popitem(last=False)
+_VAULT = "adk:vault"
 
 
 def jsonable(value: Any) -> Any:
@@ -58,12 +49,10 @@ class Vault:
     """A conversation's secrets, and the state that holds them. Each run inherits from the one before."""
 
     def __init__(self, run: Run) -> None:
-        session = run.tenant, run.agent, run.user_id, run.session_id
-        self._key = session, run.run_id
-        state, secrets = _kept.get((session, run.past[-1].run_id), ({}, ())) if run.past else ({}, ())
-        self.state: dict[str, Any] = jsonable(state)
+        self.run = run
+        state, secrets = json.loads(run.secrets.get(_VAULT) or "[{}, []]")
+        self.state: dict[str, Any] = state
         self._secrets: set[str] = set(secrets)
-        self._save()
 
     def learn(self, credential: Any) -> None:
         self._secrets.update(_secrets_in(jsonable(credential)))
@@ -99,6 +88,7 @@ class Vault:
             else:
                 self.state.pop(key, None)
                 public[key] = plain
+        self._save()
         return public
 
     def scrub(self, event: Event, state_delta: dict[str, Any]) -> Event:
@@ -118,27 +108,28 @@ class Vault:
         return event
 
     def _save(self) -> None:
-        if self.state or self._secrets:
-            _keep(self._key, (self.state, self._secrets))
+        if self.state or self._secrets or self.run.secrets.get(_VAULT):
+            self.run.secrets.set(_VAULT, json.dumps([self.state, sorted(self._secrets)]))
 
 
 class Credentials(BaseCredentialService):
-    """`owner` names the user, or the session if it has none."""
+    """A credential is the user's, or the session's if it has none."""
 
     def __init__(self, vault: Vault, agent: str, owner: Callable[[], str]) -> None:
         self._vault = vault
-        self._agent = agent
-        self._owner = owner
+        self._secrets = vault.run.secrets
 
     async def load_credential(
         self, auth_config: AuthConfig, callback_context: Context
     ) -> AuthCredential | None:
-        credential: AuthCredential | None = _kept.get(
-            (self._agent, self._owner(), auth_config.credential_key)
-        )
-        self._vault.learn(credential)
-        return credential
+        kept = json.loads(self._secrets.get(_name(auth_config)) or "null")
+        self._vault.learn(kept)
+        return None if kept is None else AuthCredential.model_validate(kept)
 
     async def save_credential(self, auth_config: AuthConfig, callback_context: Context) -> None:
         self._vault.learn(auth_config.exchanged_auth_credential)
-        _keep((self._agent, self._owner(), auth_config.credential_key), auth_config.exchanged_auth_credential)
+        self._secrets.set(_name(auth_config), json.dumps(jsonable(auth_config.exchanged_auth_credential)))
+
+
+def _name(auth_config: AuthConfig) -> str:
+    return f"user:adk:{auth_config.credential_key}"

@@ -48,6 +48,8 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     # Nothing is refused from here on.
     if supersedes:
         stopping.supersede(session, pending, replaced, move)
+    # A resume is never queued, since its answers are used up as it is accepted. It gets the next free worker.
+    queued = queued or not (pairs or owner.claim_worker())
     secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
     record = admission.new_record(request, replica.policy.limits, secret_ids)
     record.streaming = request.streaming or replica.default_streaming(agent)
@@ -88,7 +90,7 @@ async def _check_resume(owner: Owner, input: pb.Input) -> _Pairs:
         for interrupt, entry in pairs
         if interrupt.response_schema_json and entry.status == pb.RESUME_STATUS_RESOLVED
     }
-    problems = await owner.replica.pool.check_schemas(list(checks.values())) if checks else []
+    problems = await owner.replica.check_schemas(list(checks.values())) if checks else []
     for interrupt_id, problem in zip(checks, problems, strict=True):
         if problem:
             raise resume.bad_payload(interrupt_id, problem)

@@ -55,7 +55,12 @@ class AdminConnection(ABC):
     @abstractmethod
     async def _cursor(self, sql: str, *parameters: Any) -> Cursor: ...
 
-    async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
+    async def watch(
+        self,
+        on_notice: Callable[[str], None],
+        on_renewed: Callable[[float], None],
+        on_expelled: Callable[[], None],
+    ) -> None:
         raise TypeError("an admin connection has no lease to keep")
 
     async def stream(self, sql: str, *parameters: Any) -> AsyncIterator[Row]:

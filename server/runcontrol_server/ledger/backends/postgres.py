@@ -14,6 +14,7 @@ import asyncpg
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import (
     CHANNEL,
+    LEASE_MARGIN,
     REPLICAS,
     WRITES,
     Conflict,
@@ -27,8 +28,6 @@ T = TypeVar("T")
 log = logging.getLogger("runcontrol.ledger")
 
 _LEASE = 10.0
-# A replica gives its runs up this long before its lease ends, which leaves time to stop them.
-_MARGIN = 2.5
 _RENEW_EVERY = 1.0
 _LONGEST_CALL = 60
 _MIGRATION_LOCK = 0x72756E63
@@ -143,7 +142,7 @@ class Postgres:
     async def _join(self, connection: Any) -> None:
         replica, asked = uuid4().hex, time.monotonic()
         await connection.execute(REPLICAS["join"], replica, _LEASE)
-        self.replica, self._safe_until = replica, asked + _LEASE - _MARGIN
+        self.replica, self._safe_until = replica, asked + _LEASE - LEASE_MARGIN
 
     async def _retrying(self, pool: "asyncpg.Pool[Any]", attempt: Callable[[Any], Awaitable[T]]) -> T:
         """Rides out a restart of the database, for as long as the lease lasts."""
@@ -188,7 +187,12 @@ class Postgres:
 
         await self._retrying(self._writer, attempt)
 
-    async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
+    async def watch(
+        self,
+        on_notice: Callable[[str], None],
+        on_renewed: Callable[[float], None],
+        on_expelled: Callable[[], None],
+    ) -> None:
         """Renewals go over the connection that listens, so that its silent loss is noticed too."""
         listener: asyncpg.Connection[Any] | None = None
         try:
@@ -204,7 +208,7 @@ class Postgres:
                             listener = await asyncpg.connect(self._url, server_settings=_LEASE_SETTINGS)
                             await listener.add_listener(CHANNEL, lambda *notice: on_notice(notice[3]))
                             on_notice("")
-                        await self._renew(listener)
+                        await self._renew(listener, on_renewed)
                     await asyncio.sleep(min(_RENEW_EVERY, max(self._safe_until - time.monotonic(), 0)))
                 except ERRORS as error:
                     if listener:
@@ -225,14 +229,18 @@ class Postgres:
         await self._pool.expire_connections()
         await self._writer.expire_connections()
 
-    async def _renew(self, connection: "asyncpg.Connection[Any]") -> None:
+    async def _renew(
+        self, connection: "asyncpg.Connection[Any]", on_renewed: Callable[[float], None]
+    ) -> None:
         asked = time.monotonic()
         if not self.replica:
             await self._join(connection)
         elif await connection.fetchval(REPLICAS["renew"], self.replica, _LEASE):
-            self._safe_until = asked + _LEASE - _MARGIN
+            self._safe_until = asked + _LEASE - LEASE_MARGIN
         else:
             self._safe_until = 0
+        if self._safe_until:
+            on_renewed(self._safe_until)
         await connection.execute(REPLICAS["unlock"])
         await connection.execute(REPLICAS["expel"], "")
 

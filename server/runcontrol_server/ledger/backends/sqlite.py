@@ -122,7 +122,12 @@ class Sqlite:
         for name, rows in statements:
             self._writer.executemany(numbered(WRITES[name]), rows)
 
-    async def watch(self, on_notice: Callable[[str], None], on_expelled: Callable[[], None]) -> None:
+    async def watch(
+        self,
+        on_notice: Callable[[str], None],
+        on_renewed: Callable[[float], None],
+        on_expelled: Callable[[], None],
+    ) -> None:
         """The file's lock is the lease, and there is nobody to hear from."""
 
     async def close(self) -> None:

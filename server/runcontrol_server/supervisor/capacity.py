@@ -1,0 +1,63 @@
+"""How many more workers the memory has room for, and how quickly they may be started."""
+
+import os
+import time
+from math import inf
+
+from runcontrol_server.contract import limits
+from runcontrol_server.supervisor.states import State
+from runcontrol_server.supervisor.worker import Worker
+from runcontrol_server.system import memory
+
+# What a worker is taken to need until one has been measured.
+_FIRST_GUESS = 64 * limits.MIB
+# Workers are measured early in their first run. This share of that size is set aside for the rest of it.
+_GROWTH = 1 / 3
+_LONGEST_WARMING_SECONDS = 2.0
+_MEASURE_EVERY_SECONDS = 0.1
+
+
+class Capacity:
+    """A new worker is warming until its first run first has to wait. Only then does its memory show.
+
+    Few workers warm at a time, so the free memory is never far from the truth, and a burst of short runs
+    is served by the workers that exist rather than by one more for each.
+    """
+
+    def __init__(self, most_workers: int | None) -> None:
+        self.memory = memory.Memory()
+        self.most_workers = most_workers or inf
+        self.warming: set[Worker] = set()
+        self.most_warming = 4 * len(os.sched_getaffinity(0))
+        self._worker_size = 0.0
+        self._measured = 0.0
+        self._free = self.memory.free()
+
+    def spare_memory(self, workers: int) -> float:
+        """Bytes that are neither in use nor set aside for the `workers` that exist."""
+        size = self._worker_size or _FIRST_GUESS
+        return self._free - 2 * self.memory.reserve - size * (len(self.warming) + _GROWTH * workers)
+
+    def room(self, workers: int) -> float:
+        """How many may be added to the `workers` that exist."""
+        size = (self._worker_size or _FIRST_GUESS) * (1 + _GROWTH)
+        fitting = max(self.spare_memory(workers) // size, 0 if workers else 1)
+        return min(fitting, self.most_workers - workers)
+
+    def refresh(self) -> None:
+        now = time.monotonic()
+        for worker in list(self.warming):
+            if worker.state is State.STARTING:
+                continue
+            tree = worker.keeper.descendants() if worker.keeper else []
+            busy = worker.state is State.BUSY and now - worker.since < _LONGEST_WARMING_SECONDS
+            # A run that has only just been sent has not woken its worker yet.
+            if busy and (now - worker.since < 0.005 or any(process.is_working() for process in tree)):
+                continue
+            self.warming.remove(worker)
+            if worker.tenant is not None and now - self._measured > _MEASURE_EVERY_SECONDS:
+                self._measured = now
+                # The size of a worker that has just died is nothing to go by.
+                if size := memory.size(tree):
+                    self._worker_size += (size - self._worker_size) / (4 if self._worker_size else 1)
+        self._free = self.memory.free()

@@ -1,0 +1,146 @@
+"""Trees of processes, as Linux shows them in /proc.
+
+psutil finds a process's children by reading every process on the machine, which is too slow beside
+thousands of workers. The kernel's own lists of children cost only what the tree holds.
+"""
+
+import asyncio
+import ctypes
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+log = logging.getLogger("runcontrol.workers")
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+# A process that has been sent SIGKILL runs no more of its code, even if a dead disk keeps it from exiting.
+_LONGEST_EXIT_SECONDS = 5
+
+
+def read(path: str) -> bytes:
+    """A small file of the kernel's. It is empty if what it describes is gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _status(path: str) -> list[bytes]:
+    """The fields of a `stat` file from the third on. The second is a name, which can hold anything."""
+    return read(f"{path}/stat").rpartition(b")")[2].split()
+
+
+class Process(NamedTuple):
+    """The start time tells it from a later process with the same id."""
+
+    pid: int
+    start_time: int
+
+    @classmethod
+    def find(cls, pid: int) -> "Process | None":
+        status = _status(f"/proc/{pid}")
+        return cls(pid, int(status[19])) if status else None
+
+    def exists(self) -> bool:
+        """True until its parent has collected its exit status."""
+        return Process.find(self.pid) == self
+
+    def has_exited(self) -> bool:
+        return not set(self._thread_states()) - {b"Z", b"X"}
+
+    def is_working(self) -> bool:
+        """Whether it is using a CPU or the disk right now, or waiting its turn to."""
+        return bool(set(self._thread_states()) & {b"R", b"D"})
+
+    def _thread_states(self) -> Iterable[bytes]:
+        return (status[0] for thread in _threads(self.pid) if (status := _status(thread)))
+
+    def children(self) -> list["Process"]:
+        pids = b" ".join(read(f"{thread}/children") for thread in _threads(self.pid)).split()
+        return [child for pid in pids if (child := Process.find(int(pid)))]
+
+    def descendants(self, sparing: Collection["Process"] = ()) -> list["Process"]:
+        """Parents come before their children. The processes in `sparing` are left out, with theirs."""
+        found = [self] if self.exists() else []
+        for parent in found:
+            found += (child for child in parent.children() if child not in sparing)
+        return found[1:]
+
+    def descriptor(self, number: int | str) -> str:
+        """What a file descriptor leads to: a path, or words such as "pipe:[123]". Empty if it is closed."""
+        try:
+            return os.readlink(f"/proc/{self.pid}/fd/{number}")
+        except OSError:
+            return ""
+
+    def descriptors(self) -> dict[int, str]:
+        numbers = _list(f"/proc/{self.pid}/fd")
+        return {int(number): target for number in numbers if (target := self.descriptor(number))}
+
+    def send(self, number: signal.Signals) -> None:
+        with suppress(OSError):
+            if self.exists():
+                os.kill(self.pid, number)
+
+    def terminate(self) -> None:
+        self.send(signal.SIGTERM)
+        # A stopped process would not see the signal.
+        self.send(signal.SIGCONT)
+
+
+def _list(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _threads(pid: int) -> list[str]:
+    return [f"/proc/{pid}/task/{thread}" for thread in _list(f"/proc/{pid}/task")]
+
+
+def current() -> Process:
+    process = Process.find(os.getpid())
+    assert process
+    return process
+
+
+def thread_count() -> int:
+    """Of this process, with those that native code has started."""
+    return len(_threads(os.getpid()))
+
+
+def can_list_children() -> bool:
+    return os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends, so none leaves its tree."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+async def end(find: Callable[[], list[Process]], patience: float) -> None:
+    """Sends SIGTERM to what `find` gives, and after `patience` seconds SIGKILL. Waits for their end."""
+    began = time.monotonic()
+    for process in find():
+        process.terminate()
+    # A process that changes its parent during one walk of the tree can be missed by it, but not by the next.
+    while left := find() or find():
+        waited = time.monotonic() - began
+        if waited >= patience:
+            for process in left:
+                process.send(signal.SIGKILL)
+        if waited > patience + _LONGEST_EXIT_SECONDS:
+            log.warning("Process %d has not exited after SIGKILL", left[0].pid)
+            return
+        await asyncio.sleep(0.001 if waited < 0.02 else 0.01)

@@ -1,0 +1,125 @@
+"""Finds what a run has under way in its worker: whatever has appeared there since the run began."""
+
+import asyncio
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from runcontrol_server.agent.scope import RunScope
+from runcontrol_server.system.processes import Process, read
+from runcontrol_server.worker import threads
+from runcontrol_server.worker.loop import Loop
+from runcontrol_server.worker.threads import Job
+
+
+class Surroundings:
+    """A worker's threads and processes, and which of them serve all its runs."""
+
+    def __init__(self, loop: Loop, worker: Process, keeper: Process) -> None:
+        self.loop = loop
+        self.shared_jobs: set[Job] = set()
+        self._worker = worker
+        self._keeper = keeper
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        jobs, processes = threads.jobs(), self.processes()
+        try:
+            yield
+        finally:
+            now = threads.jobs()
+            self.shared_jobs = (self.shared_jobs & now) | (now - jobs)
+            self.loop.shared_pids.update(process.pid for process in self.processes(sparing=processes))
+
+    def processes(self, sparing: Collection[Process] = ()) -> list[Process]:
+        """All that the worker has started, directly or not, and that has not exited."""
+        if self._is_alone():
+            return []
+        tree = self._keeper.descendants(sparing)
+        return [process for process in tree if process != self._worker and not process.has_exited()]
+
+    def _is_alone(self) -> bool:
+        """Each run asks several times, and this is much quicker than a walk of the tree."""
+        with suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return False
+        return len(read(f"/proc/{self._keeper.pid}/task/{self._keeper.pid}/children").split()) == 1
+
+    def helpers(self) -> set[Process]:
+        """The processes that serve all the worker's runs: shared ones, and those that it feeds by a pipe."""
+        processes = self.processes()
+        pipes = self._pipes(self._worker) if processes else set()
+        helpers: set[Process] = set()
+        for process in processes:
+            if process.descriptor(0) in pipes:
+                helpers.add(process)
+                # It may be a wrapper that feeds the real helper. What else it starts is the work of a run.
+                helpers.update(
+                    child for child in process.children() if child.descriptor(0).startswith("socket:")
+                )
+                pipes |= self._pipes(process)
+            elif process.pid in self.loop.shared_pids:
+                helpers.update([process], process.descendants())
+        return helpers
+
+    def processes_besides_helpers(self, sparing: Collection[Process] = ()) -> list[Process]:
+        processes = self.processes(sparing)
+        helpers = self.helpers() if processes else ()
+        return [process for process in processes if process not in helpers]
+
+    def has_unshared_helpers(self) -> bool:
+        """Whether a run could have set a helper to work, outside any tool call."""
+        shared = [process for process in self.processes() if process.pid in self.loop.shared_pids]
+        return not self.helpers().isdisjoint(self.processes(sparing=shared))
+
+    @staticmethod
+    def _pipes(process: Process) -> set[str]:
+        """Its standard output and error are left out, since every process here inherits the server's."""
+        descriptors = process.descriptors().items()
+        return {target for number, target in descriptors if number > 2 and target.startswith("pipe:")}
+
+
+class Activity:
+    """It is made as the run begins."""
+
+    def __init__(self, scope: RunScope, surroundings: Surroundings, alone: bool) -> None:
+        self._scope = scope
+        self._surroundings = surroundings
+        self._loop = surroundings.loop
+        self._alone = alone
+        self._earlier_jobs = threads.jobs()
+        self._earlier_helpers = surroundings.helpers()
+        self._earlier_processes = set(surroundings.processes()) - self._earlier_helpers
+        self._earlier_tasks = asyncio.all_tasks(self._loop) if alone else set()
+
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        if self._alone:
+            for task in asyncio.all_tasks(self._loop) - self._earlier_tasks:
+                if task not in self._loop.known_tasks:
+                    self._loop.known_tasks.add(task)
+                    self._scope.tasks.add(task)
+        return {task for task in self._scope.tasks if not task.done()}
+
+    def jobs(self) -> set[Job]:
+        return threads.jobs() - self._earlier_jobs - self._surroundings.shared_jobs
+
+    def owns_thread(self, thread: int) -> bool:
+        others = self._earlier_jobs | self._surroundings.shared_jobs
+        return all(job.thread != thread for job in others) or any(job.thread == thread for job in self.jobs())
+
+    def processes(self, sparing: Collection[Process] = ()) -> list[Process]:
+        """Helpers are left out, and so is what earlier runs have left, with all that it has started since."""
+        return self._surroundings.processes_besides_helpers({*self._earlier_processes, *sparing})
+
+    def has_started_a_helper(self) -> bool:
+        return bool(self._surroundings.helpers() - self._earlier_helpers)
+
+    def has_work_on_loop(self) -> bool:
+        # A timer that is due may still be waiting for its turn.
+        just_now = self._loop.time() - 0.1
+        return (
+            any(not task.done() for task in self._scope.tasks)
+            or any(not timer.cancelled() and timer.when() > just_now for timer in self._scope.timers)
+            or any(server.is_serving() for server in self._scope.servers)
+        )

@@ -1,0 +1,1 @@
+"""The process that workers are forked from, and the watchdog above it."""
