@@ -5,7 +5,9 @@ import httpx
 import pytest
 
 from runcontrol import Client, errors
+from tests.conformance.player import Player
 from tests.harness import ROOT, Api, eventually, free_port
+from tests.providers import MODELS
 from tests.telemetry.support import AGENT, PRIVATE, Collector, attributes, records
 
 PARENT = "00f067aa0ba902b7"
@@ -133,15 +135,21 @@ def test_a_dead_collector_holds_up_neither_runs_nor_the_exit(serve_agents, sessi
 
 
 def test_adks_own_spans_nest_under_the_run_and_hold_no_prompt(serve_agents, collector, trace_id):
-    server = serve_agents(f"{ROOT}/tests/conformance/kits/adk.py:agent", "--otlp-endpoint", collector.url)
     replies = [[["call", "remember", {"key": "pin", "value": PRIVATE}]], [["say", PRIVATE]]]
-    with Client(server.address) as client:
-        assert client.run(json.dumps(replies), metadata=traced(trace_id)).text == PRIVATE
-        with pytest.raises(errors.RunFailed):
-            client.run(json.dumps([[["say", PRIVATE], ["fail"]]]))
+    with Player() as player:
+        kit = f"{ROOT}/tests/conformance/kits/adk.py:agent"
+        server = serve_agents(kit, "--otlp-endpoint", collector.url, env=player.env())
+        with Client(server.address) as client:
+            assert client.run(json.dumps(replies), metadata=traced(trace_id)).text == PRIVATE
+            with pytest.raises(errors.RunFailed):
+                client.run(json.dumps([[["say", PRIVATE], ["fail"]]]))
     server.stop()
     collector.wait_for(
-        trace_id, "run agent", "invoke_agent agent", "generate_content scripted", "execute_tool remember"
+        trace_id,
+        "run agent",
+        "invoke_agent agent",
+        f"generate_content {MODELS['gemini']}",
+        "execute_tool remember",
     )
     by_id = {span.span_id: span for span in collector.all_spans(trace_id)}
     for span in by_id.values():
