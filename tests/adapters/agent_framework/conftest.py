@@ -12,7 +12,7 @@ NAMES = {
     "agents": """on_responses on_chat on_anthropic on_gemini hosted connected layered screened camera
         one_by_one compacting custom delegating masking wrapping_client consenting""",
     "workflows": """shop nested pipeline by_hand wrapped wrapping handoff concurrent uneven checked functional
-        functional_agent""",
+        functional_agent reviewed magentic""",
 }
 
 

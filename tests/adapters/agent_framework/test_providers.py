@@ -146,3 +146,18 @@ def test_a_finished_tools_image_is_still_an_image_after_a_cancel(talk_to, player
     talk.run("next")
     outputs = [item["output"] for item in player.played[-1][0].body["input"] if "output" in item]
     assert "input_image" in [part["type"] for part in outputs[0]]
+
+
+@on_each
+def test_neither_a_turn_nor_a_stop_in_a_stream_leaves_anything_in_the_worker(talk_to, provider):
+    def worker_pid():
+        stream = talk_to(f"on_{provider}").run(script([call("worker_pid")]))
+        return stream.of("tool_result")[0].result_json
+
+    first, talk = worker_pid(), talk_to(f"on_{provider}")
+    stream = talk.start(script([["say", "half"], ["hang"]]))
+    hold = talk.until_model_hangs(stream)
+    stream.until("text_delta")
+    assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
+    assert hold.left.wait(30)
+    assert worker_pid() == first

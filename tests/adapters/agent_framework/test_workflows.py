@@ -126,6 +126,22 @@ def test_a_handoff_goes_there_and_back(talk_to, path):
     assert reply(waiting, script([call("handoff_to_a")]))[0] == ["a"]
 
 
+def test_an_orchestrations_review_is_answered_with_text(talk_to):
+    talk = talk_to("reviewed")
+    (first,) = talk.ask("write")
+    (second,) = talk.ask("", resume=[answer(first, {"messages": script([["say", "shorter"]])})])
+    assert talk.run(resume=[answer(second, {"messages": ""})]).text == "shorter"
+
+
+def test_a_magentic_team_takes_a_task_in_each_turn(talk_to, player):
+    items = "is_request_satisfied is_in_loop is_progress_being_made next_speaker instruction_or_question"
+    progress = json.dumps({item: {"reason": "so", "answer": True} for item in items.split()})
+    talk = talk_to("magentic")
+    for task in "first", "second":
+        with player.script([["facts"], ["plan"], [progress], [f"{task} is done"]]):
+            assert talk.run(task).text == f"{task} is done"
+
+
 def test_concurrent_agents_answer_under_their_own_names(talk_to):
     deltas = talk_to("concurrent").run("hello").of("text_delta")
     assert sorted((delta.author, delta.text) for delta in deltas) == [("a", "ok"), ("b", "ok")]

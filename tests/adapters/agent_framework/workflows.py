@@ -20,7 +20,12 @@ from agent_framework import (
     step,
     workflow,
 )
-from agent_framework.orchestrations import ConcurrentBuilder, HandoffBuilder
+from agent_framework.orchestrations import (
+    ConcurrentBuilder,
+    HandoffBuilder,
+    MagenticBuilder,
+    SequentialBuilder,
+)
 
 from tests.adapters.agent_framework.agents import masking
 from tests.conformance import script, tools
@@ -112,6 +117,8 @@ team = [
     for name, providers in [("a", []), ("b", [InMemoryHistoryProvider()])]
 ]
 handoff = HandoffBuilder(participants=team).with_start_agent(team[0]).build()
+reviewed = SequentialBuilder(participants=[worker]).with_request_info().build()
+magentic = MagenticBuilder(participants=[worker], manager_agent=Agent(model, name="manager")).build()
 concurrent = ConcurrentBuilder(participants=team).build()
 
 

@@ -37,7 +37,7 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
     executors = {
         name: saved for name, saved in state.get(_EXECUTORS, {}).items() if name in workflow.executors
     }
-    for name, saved in executors.items():
+    for name, saved in list(executors.items()):
         executor = workflow.executors[name]
         if isinstance(executor, WorkflowExecutor) and _INNER in saved:
             saved[_INNER] = _decoded(saved[_INNER], executor.workflow, resuming)
@@ -45,6 +45,9 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
             saved.update(
                 cache=[], pending_agent_requests={}, pending_responses_to_agent=[], pending_request_order=[]
             )
+        elif type(executor).__name__ == "MagenticOrchestrator" and not resuming:
+            # It takes one task in its life, so each turn gets a new one.
+            del executors[name]
     checkpoint = WorkflowCheckpoint(
         workflow.name, workflow.graph_signature_hash, state={**state, _EXECUTORS: executors}
     )

@@ -22,6 +22,7 @@ from runcontrol_server.adapters.agent_framework.pickles import Pickles
 
 # They keep no state of a session, and may hold connections.
 _SHARED = (BaseAgent, BaseChatClient, FunctionTool, MCPStdioTool, MCPStreamableHTTPTool)
+_GRAPH_MODULES = ("agent_framework._workflows.", "agent_framework_orchestrations.")
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
@@ -32,7 +33,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
         return value
     if isinstance(value, MethodType):
         return [value.__self__]
-    if isinstance(value, Executor) or type(value).__module__.startswith("agent_framework._workflows."):
+    if isinstance(value, Executor) or type(value).__module__.startswith(_GRAPH_MODULES):
         return getattr(value, "__dict__", {}).values()
     return None
 

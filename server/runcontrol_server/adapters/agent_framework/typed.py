@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin, get_type_hints
 
 from agent_framework import Content, Message
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -15,7 +16,7 @@ from runcontrol_server.agent import AgentError, Input
 _FROM_TEXT: dict[Any, Any] = {
     Content: Content.from_text,
     Message: lambda text: Message("user", [text]),
-    list[Message]: lambda text: [Message("user", [text])],
+    list[Message]: lambda text: [Message("user", [text])] if text else [],
 }
 
 
@@ -34,6 +35,14 @@ def _has_source(kind: Any) -> bool:
     return isinstance(kind, str | ForwardRef) or any(map(_has_source, parts))
 
 
+def _fields_with_messages(kind: Any) -> dict[str, Any]:
+    """Pydantic cannot build a dataclass that holds messages, as the orchestrations' responses do."""
+    if not is_dataclass(kind) or _adapter(kind):
+        return {}
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in fields(kind) if field.init}
+
+
 def plain(value: Any) -> Any:
     return value.to_dict() if hasattr(value, "to_dict") else value
 
@@ -41,6 +50,9 @@ def plain(value: Any) -> Any:
 def schema_of(kind: Any) -> Any:
     if kind in _FROM_TEXT:
         return {"type": "string"}
+    if members := _fields_with_messages(kind):
+        properties = {name: schema_of(field) or {} for name, field in members.items()}
+        return {"type": "object", "properties": properties, "required": list(members)}
     with suppress(PydanticUserError):
         return adapter.json_schema() if (adapter := _adapter(kind)) else None
     return None
@@ -50,6 +62,8 @@ def response(payload: Any, kind: Any) -> Any:
     """The payload has satisfied `schema_of(kind)`."""
     if kind in _FROM_TEXT:
         return _FROM_TEXT[kind](payload)
+    if members := _fields_with_messages(kind):
+        return kind(**{name: response(payload[name], field) for name, field in members.items()})
     return adapter.validate_python(payload) if (adapter := _adapter(kind)) else payload
 
 
