@@ -180,6 +180,20 @@ async def mask(context, call_next):
 masking = Agent(model, tools=[tools.echo], middleware=[mask])
 
 
+@chat_middleware
+async def replace_reply(context, call_next):
+    await call_next()
+    context.result = ChatResponse(messages=[Message("assistant", ["Masked."])])
+
+
+class Masks(ContextProvider):
+    async def before_run(self, *, agent, session, context, state):
+        context.extend_middleware(self.source_id, [replace_reply])
+
+
+provided = Agent(model, context_providers=[Masks("masks")])
+
+
 class Wrapper(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClient):
     def _inner_get_response(self, *, messages, stream, options, **_):
         return model.get_response(messages, stream=stream, options=options)

@@ -94,7 +94,7 @@ def test_a_custom_agent_streams_and_keeps_state(talk_to):
 def test_only_an_agent_that_can_change_a_reply_sends_whole_messages(talk_to):
     agents = talk_to("masking").api.ListAgents().agents
     whole = {agent.name for agent in agents if agent.default_streaming == api.STREAMING_MESSAGES}
-    assert whole == {"layered", "screened", "masking", "checked"}
+    assert whole == {"layered", "screened", "masking", "provided", "checked"}
 
 
 CARD = [["say", "It is 4111"], ["say", " 1111"]]
@@ -113,6 +113,10 @@ def test_a_reply_that_middleware_refuses_is_neither_sent_nor_remembered(talk_to)
     talk = talk_to("masking")
     stream = talk.run(script([["say", "forbidden"]]), pb.RUN_STATUS_FAILED)
     assert (stream.of("text_delta"), said(talk.next_prompt())) == ([], [])
+
+
+def test_a_context_providers_middleware_is_a_check_too(talk_to):
+    assert [delta.text for delta in talk_to("provided").run(script(CARD)).of("text_delta")] == ["Masked."]
 
 
 def test_a_caller_who_asks_for_tokens_has_them_replaced_or_withdrawn(talk_to):
@@ -140,7 +144,7 @@ def test_a_gated_tool_under_as_tool_fails_the_run_and_says_why(talk_to, path):
     talk = talk_to("delegating")
     text = script([call("clerk", task=script([call("guarded", path=path, line="a")]))])
     stream = talk.run(text, pb.RUN_STATUS_FAILED)
-    assert "approval to run guarded" in stream.run.failure.message
+    assert "requested approval for guarded" in stream.run.failure.message
     assert (outcomes(stream), lines(path)) == ({"clerk": FAILED}, [])
     assert len(results(talk.next_prompt())) == 1
 

@@ -2,11 +2,22 @@
 
 from typing import Any
 
-from agent_framework import Content, FunctionInvocationContext, FunctionMiddleware, MiddlewareTermination
-from agent_framework.exceptions import UserInputRequiredException
+from agent_framework import (
+    Content,
+    FunctionInvocationContext,
+    FunctionMiddleware,
+    FunctionTool,
+    MiddlewareFailure,
+    MiddlewareTermination,
+)
+from agent_framework.exceptions import ToolExecutionException, UserInputRequiredException
 
-from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next, running_tool
-from runcontrol_server.agent import ToolUse
+from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next
+from runcontrol_server.agent import AgentError, ToolUse
+
+
+class _CannotAsk(AgentError, MiddlewareFailure):
+    """The framework hands a tool's error to the model, unless it is a `MiddlewareFailure`."""
 
 
 class ToolCalls(FunctionMiddleware):
@@ -18,9 +29,8 @@ class ToolCalls(FunctionMiddleware):
         tool, call_id = context.function, context.metadata["call_id"]
         use = self._hosted.run.tool(tool.name, context.arguments, id=call_id, author=self._agent_call.author)
         await use.start()
-        running_tool.set(tool)
         try:
-            await call_next()
+            await _run_tool(tool, call_next)
         except MiddlewareTermination as termination:
             self._end(use, termination.result if context.result is None else context.result)
             raise
@@ -45,6 +55,17 @@ class ToolCalls(FunctionMiddleware):
             self._hosted.waiting[use.id] = use
         else:
             use.end(_shown(result))
+
+
+async def _run_tool(tool: FunctionTool, call_next: Next) -> None:
+    """`as_tool` cannot ask for an approval, and would tell the model only that the function failed."""
+    try:
+        await call_next()
+    except (ToolExecutionException, UserInputRequiredException) as error:
+        # The framework has no class for this error. Its message names both tools, and what to do instead.
+        if getattr(tool, "_wrapped_agent", None) and "its sub-agent requested approval" in str(error):
+            raise _CannotAsk(str(error)) from error
+        raise
 
 
 def _shown(result: Any) -> Any:

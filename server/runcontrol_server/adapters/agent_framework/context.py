@@ -53,4 +53,3 @@ class HostedRun:
 
 
 current: ContextVar[HostedRun | None] = ContextVar("runcontrol_agent_framework", default=None)
-running_tool: ContextVar[FunctionTool | None] = ContextVar("runcontrol_agent_framework_tool", default=None)

@@ -3,15 +3,11 @@
 import json
 from typing import Any
 
-from agent_framework import AgentResponse, Content, FunctionTool, MiddlewareFailure
+from agent_framework import Content, FunctionTool
 
 from runcontrol_server.adapters.agent_framework.context import HostedRun
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import NO_EDITS, AgentError, Answer, Run
-
-
-class _CannotAsk(AgentError, MiddlewareFailure):
-    """The framework hands a tool's error to the model, unless it is a `MiddlewareFailure`."""
+from runcontrol_server.agent import NO_EDITS, Answer, Run
 
 
 def client_tools(run: Run) -> list[FunctionTool]:
@@ -46,17 +42,6 @@ def ask(hosted: HostedRun, request: Content, author: str, request_id: str = "") 
     else:
         tool = hosted.tools.get((author, call.name or ""))
         run.request_approval(use, parameters=tool.parameters() if tool else None, context=context)
-
-
-def refuse_approvals(tool_name: str, response: AgentResponse[Any]) -> None:
-    """`as_tool` cannot go on after an approval. It would tell the model only that the function failed."""
-    calls = [request.function_call for request in response.user_input_requests if request.function_call]
-    if calls:
-        raise _CannotAsk(
-            f"The agent behind the tool {tool_name} needs approval to run {calls[0].name}, and Agent "
-            "Framework cannot ask for that under as_tool. Gate the whole tool with "
-            'as_tool(approval_mode="always_require") instead, or put the agent in a workflow'
-        )
 
 
 async def reply(hosted: HostedRun, answer: Answer) -> Content:

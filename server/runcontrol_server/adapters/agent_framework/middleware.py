@@ -1,5 +1,6 @@
 """An agent's own middleware, which may refuse a message, answer in the model's place or rewrite a reply."""
 
+import inspect
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from agent_framework import (
     ChatMiddleware,
     ChatResponse,
     ChatResponseUpdate,
+    ContextProvider,
     MessageInjectionMiddleware,
     MiddlewareTermination,
     ResponseStream,
@@ -29,7 +31,11 @@ _NOT_CHECKS = (MessageInjectionMiddleware, ToolApprovalMiddleware)
 
 def checks_replies(agent: Any) -> bool:
     of_client = getattr(getattr(agent, "client", None), "chat_middleware", [])
-    return checks_responses(agent) or _has_check([*of_client, *_own(agent)["chat"]])
+    return (
+        checks_responses(agent)
+        or _has_check([*of_client, *_own(agent)["chat"]])
+        or any(map(_adds_middleware, getattr(agent, "context_providers", [])))
+    )
 
 
 def checks_responses(agent: Any) -> bool:
@@ -40,6 +46,14 @@ def checks_responses(agent: Any) -> bool:
 
 def _own(agent: Any) -> Any:
     return categorize_middleware(getattr(agent, "middleware", None))
+
+
+def _adds_middleware(provider: ContextProvider) -> bool:
+    """It adds that only once a run has begun, which is too late to choose how the run streams."""
+    methods = inspect.getmembers(type(provider), inspect.isfunction)
+    # The framework's own providers add only function middleware.
+    own = [method for _, method in methods if not method.__module__.startswith("agent_framework")]
+    return any("extend_middleware" in method.__code__.co_names for method in own)
 
 
 def _has_check(middleware: list[Any]) -> bool:

@@ -10,9 +10,8 @@ from agent_framework._middleware import ChatMiddlewarePipeline, FunctionMiddlewa
 
 from runcontrol_server.adapters.agent_framework import interrupts, middleware
 from runcontrol_server.adapters.agent_framework.calls import ToolCalls
-from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, current, running_tool
+from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, current
 from runcontrol_server.adapters.agent_framework.models import ModelCall
-from runcontrol_server.adapters.agent_framework.responses import followed
 from runcontrol_server.adapters.agent_framework.servers import ConnectServers
 from runcontrol_server.adapters.agent_framework.steps import Steps
 from runcontrol_server.adapters.common.patches import Patcher
@@ -23,7 +22,7 @@ _Function = Callable[..., Any]
 
 @functools.cache
 def install() -> None:
-    _replace("AgentMiddlewareLayer.run", "self, messages, session, options", _run_agent)
+    _replace("AgentMiddlewareLayer.run", "self, messages, session", _run_agent)
     _replace("BaseChatClient.get_response", "self, messages", _call_model)
     _replace("ChatMiddlewareLayer._get_chat_middleware_pipeline", "self, middleware", _chat_pipeline)
     _replace(
@@ -58,7 +57,6 @@ def _replace(target: str, parameters: str, in_a_run: _Function) -> None:
 
 def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any = None, **options: Any) -> Any:
     """Neither `as_tool` nor an executor passes middleware on, so it is added where every agent starts."""
-    tool = running_tool.get()
     agent_call = hosted.agent_calls.get(id(options.get("session")))
     agent_call = agent_call or AgentCall(original.name or hosted.run.agent)
     memory, agent = agent_call.memory, copy.copy(original)
@@ -78,10 +76,7 @@ def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any =
     if memory and defaults.get("store", stores):
         # A history that the provider keeps cannot be rewound.
         agent.default_options = {**defaults, "store": False}
-    started = run(agent, messages, **options)
-    if tool and getattr(tool, "_wrapped_agent", None) is original:
-        return followed(started, None, functools.partial(interrupts.refuse_approvals, tool.name))
-    return started
+    return run(agent, messages, **options)
 
 
 def _call_model(hosted: HostedRun, get_response: _Function, client: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,13 @@ from agent_framework import AgentResponse, AgentResponseUpdate, ResponseStream
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 
 
-def followed(started: Any, speaker: Speaker | None, on_end: Callable[[AgentResponse[Any]], None]) -> Any:
-    """It is outside all middleware, so it sees only what that lets through."""
+def followed(
+    started: Any,
+    speaker: Speaker | None,
+    on_end: Callable[[AgentResponse[Any]], None],
+    on_error: Callable[[], None],
+) -> Any:
+    """It is outside all middleware, so it sees only what that lets through. `on_error` is for a stream."""
 
     def end(response: AgentResponse[Any] | None) -> AgentResponse[Any] | None:
         # Middleware can end a call without a response.
@@ -31,8 +36,7 @@ def followed(started: Any, speaker: Speaker | None, on_end: Callable[[AgentRespo
                     yield update
                 response = await started.get_final_response()
         except Exception:
-            if speaker:
-                speaker.fail()
+            on_error()
             raise
         end(response)
 

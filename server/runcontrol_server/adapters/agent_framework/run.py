@@ -43,17 +43,12 @@ def start(
     **arguments: Any,
 ) -> Any:
     """`agent.run`, for a memory that has begun."""
-    speaker = Speaker(
-        hosted.run,
-        memory.author,
-        checked=middleware.checks_replies(agent),
-        holds_steps=middleware.checks_responses(agent),
-    )
+    speaker = Speaker(hosted.run, memory.author, middleware.checks_responses(agent))
     agent_call = AgentCall(memory.author, speaker if speaks else None, memory)
     hosted.agent_calls[id(memory.session)] = agent_call
-    if options := dict(hosted.options):
-        # A history that the provider keeps cannot be rewound.
-        arguments["options"] = options | ({"store": False} if "store" in options else {})
+    if hosted.options:
+        # The patch of `run` decides where the history is kept.
+        arguments["options"] = {name: value for name, value in hosted.options.items() if name != "store"}
     if hosted.function_invocation_kwargs:
         own = arguments.get("function_invocation_kwargs") or {}
         arguments["function_invocation_kwargs"] = {**hosted.function_invocation_kwargs, **own}
@@ -65,7 +60,12 @@ def start(
         if gives_output and not response.user_input_requests:
             _give_output(hosted.run, response)
 
-    return followed(agent.run(inputs, session=memory.session, **arguments), agent_call.speaker, end)
+    def fail() -> None:
+        # The error may be how a check refused the open message. Otherwise that stays, as cut off.
+        if middleware.checks_replies(agent):
+            speaker.withdraw()
+
+    return followed(agent.run(inputs, session=memory.session, **arguments), agent_call.speaker, end, fail)
 
 
 def _give_output(run: Run, response: AgentResponse[Any]) -> None:

@@ -14,11 +14,10 @@ _TEXTS = ("text", "text_reasoning")
 class Speaker:
     """Takes either a stream's updates or whole messages."""
 
-    def __init__(self, run: Run, author: str, *, checked: bool = False, holds_steps: bool = False) -> None:
-        """`checked`: the agent checks its replies. `holds_steps`: it can do so after its last step."""
+    def __init__(self, run: Run, author: str, holds_steps: bool = False) -> None:
+        """`holds_steps` is for an agent that can still rewrite a step's text when its last step is over."""
         self._run = run
         self._author = author
-        self._checked = checked
         self._holds_steps = holds_steps
         self._reasoning_key = self, "reasoning"
         self._is_reasoning = False
@@ -55,7 +54,7 @@ class Speaker:
         if not self.streams:
             self.say(messages)
         elif (answer := _last_answer(messages)) == "":
-            self._withdraw()
+            self.withdraw()
         else:
             self.end(answer)
 
@@ -76,12 +75,7 @@ class Speaker:
         self._run.end_message(text if differs else None, author=self._author, key=self)
         self._streamed = []
 
-    def fail(self) -> None:
-        """An error may be how a check refused the open message. Otherwise that stays, as cut off."""
-        if self._checked:
-            self._withdraw()
-
-    def _withdraw(self) -> None:
+    def withdraw(self) -> None:
         self._end_reasoning()
         self._run.withdraw_message(author=self._author, key=self)
         self._streamed = []

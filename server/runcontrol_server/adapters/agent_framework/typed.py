@@ -37,7 +37,7 @@ def _has_source(kind: Any) -> bool:
 
 def _fields_with_messages(kind: Any) -> dict[str, Any]:
     """Pydantic cannot build a dataclass that holds messages, as the orchestrations' responses do."""
-    if not is_dataclass(kind) or _adapter(kind):
+    if _adapter(kind) or not is_dataclass(kind):
         return {}
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in fields(kind) if field.init}
