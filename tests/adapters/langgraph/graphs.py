@@ -235,3 +235,40 @@ async def tell(state):
 
 
 joker = single(tell, Joke)
+
+
+class Ticket(TypedDict):
+    request: str
+
+
+def open_ticket(state: Ticket):
+    return {"messages": [("user", state["request"])]}
+
+
+async def respond(state):
+    return {"messages": [await chat.ainvoke(state["messages"])]}
+
+
+ticket = (
+    StateGraph(MessagesState, input_schema=Ticket)
+    .add_node(open_ticket)
+    .add_node(respond)
+    .add_node("tools", ToolNode(ALL))
+    .add_edge(START, "open_ticket")
+    .add_edge("open_ticket", "respond")
+    .add_conditional_edges("respond", tools_condition)
+    .compile()
+)
+
+
+def greet(state):
+    return {"messages": [("ai", "Hello.")]}
+
+
+def ask_name(state):
+    return {"messages": [("ai", f"Hello, {interrupt('Name?')}.")]}
+
+
+greeting = single(
+    StateGraph(MessagesState).add_sequence([greet, ask_name]).add_edge(START, "greet").compile()
+)

@@ -16,7 +16,7 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
-from tests.adapters.langgraph.graphs import single
+from tests.adapters.langgraph.graphs import respond, single
 from tests.conformance import script, tools
 from tests.conformance.kits.langgraph import chat, claude
 
@@ -36,7 +36,16 @@ async def censor_step(state, runtime):
         await script.hang()
     if reply.text == "raise in step":
         raise ValueError
-    masked = AIMessage("[step]", id=reply.id, tool_calls=reply.tool_calls)
+    
+
+@after_model(can_jump_to=["model"])
+def insist(state, runtime):
+    if state["messages"][-1].text == "wrong":
+        return {"messages": [("user", "Try again.")], "jump_to": "model"}
+
+
+second_try = create_agent(chat, middleware=[insist])
+masked = AIMessage("[step]", id=reply.id, tool_calls=reply.tool_calls)
     updates = {"step": masked, "remove": RemoveMessage(reply.id)}
     return {"messages": [updates[reply.text]]} if reply.text in updates else None
 
@@ -53,6 +62,15 @@ censored_inside = single(censored)
 careful = create_agent(
     chat, [tools.guarded], middleware=[censor_step, HumanInTheLoopMiddleware({"guarded": True})]
 )
+
+
+@after_model(can_jump_to=["model"])
+def insist(state, runtime):
+    if state["messages"][-1].text == "wrong":
+        return {"messages": [("user", "Try again.")], "jump_to": "model"}
+
+
+second_try = create_agent(chat, middleware=[insist])
 masked = create_agent(chat, middleware=[PIIMiddleware("email", apply_to_output=True)])
 plain = create_agent(
     chat,
@@ -88,13 +106,9 @@ async def wrap(state):
 wrapped = single(wrap)
 
 
-async def write(state):
-    return {"messages": [await chat.ainvoke(state["messages"])]}
-
-
 def shout(state):
     reply = state["messages"][-1]
     return {"messages": [AIMessage(reply.text.upper(), id=reply.id)]}
 
 
-guard_node = StateGraph(MessagesState).add_sequence([write, shout]).add_edge(START, "write").compile()
+guard_node = StateGraph(MessagesState).add_sequence([respond, shout]).add_edge(START, "respond").compile()

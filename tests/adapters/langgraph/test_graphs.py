@@ -106,6 +106,16 @@ def test_a_cancel_keeps_the_steps_inside_any_kind_of_graph(talk_to, path, graph)
     assert ["echoed a" in result for result in results(prompt)] == [True, True, False]
 
 
+def test_a_cancel_closes_the_calls_of_a_graph_whose_input_has_no_messages(talk_to, path):
+    talk = talk_to("ticket")
+    until_all(
+        talk.start(data_json=json.dumps({"request": script([call("hang", path=path)])})), has("hanging")
+    )
+    talk.cancel()
+    (result,) = results(last_prompt(talk.run(data_json='{"request": "next"}')))
+    assert "may or may not" in result
+
+
 def test_a_cancel_keeps_the_writes_of_a_parallel_node_that_finished(talk_to):
     talk = talk_to("branches")
     until_all(talk.start("hang"), has("hanging"), lambda seen: seen.text == "fast")

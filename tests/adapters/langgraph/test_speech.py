@@ -27,7 +27,7 @@ def test_only_an_agent_that_can_check_its_replies_defaults_to_messages(talk_to):
     agents = talk_to("plain").api.ListAgents().agents
     checking = {agent.name for agent in agents if agent.default_streaming == MESSAGES}
     factories = {"factory", "managed", "with_runtime"}
-    assert checking == {"censored", "censored_inside", "careful", "masked"} | factories
+    assert checking == {"censored", "censored_inside", "careful", "masked", "second_try"} | factories
 
 
 @pytest.mark.parametrize("agent", ["censored", "censored_inside"])
@@ -57,6 +57,16 @@ def test_a_cancel_during_a_check_withdraws_the_reply(talk_to, streaming):
     talk.cancel()
     stream.finish()
     assert (stream.text, shown(talk)) == ("hang" * (streaming == TOKENS), [])
+
+
+def test_an_answer_that_middleware_sends_back_to_the_model_is_withdrawn(talk_to):
+    assert talk_to("second_try").run(script([["say", "wrong"]])).text == "ok"
+
+
+def test_a_subgraph_repeats_nothing_after_a_pause(talk_to):
+    talk = talk_to("greeting")
+    talk.run(resume=[answer(*talk.ask("hi"), "Ada")])
+    assert shown(talk) == ["Hello.", "Hello, Ada."]
 
 
 def test_a_reply_waits_through_an_approval_for_its_check(talk_to, path):

@@ -20,6 +20,7 @@ _HARMLESS = (
             "human_in_the_loop",
             "model_call_limit",
             "model_fallback",
+            "model_refusal",
             "model_retry",
             "model_router",
             "provider_tool_search",
@@ -32,6 +33,8 @@ _HARMLESS = (
     *(
         f"deepagents.middleware.{name}"
         for name in (
+            "_parent_notifier",
+            "_prompt_caching",
             "_tool_exclusion",
             "async_subagents",
             "filesystem",
@@ -39,6 +42,7 @@ _HARMLESS = (
             "skills",
             "subagents",
             "summarization",
+            "unsupported_content",
         )
     ),
     "langchain_anthropic.middleware.",

@@ -41,7 +41,7 @@ class History:
         finished = {task for (task, _), (_, channel, _) in writes.items() if channel not in CONTROL_WRITES}
         if finished and self._shape.inputs:
             await self._shape.graph.aupdate_state(self._config, None, as_node=END)
-        results = await self._close_subgraphs(repair)
+        results = await self._close_inner_histories(repair)
         if not self._shape.chat:
             return None
         old = await self.messages()
@@ -82,14 +82,16 @@ class History:
             if message.author not in thread.asides and message.text not in stored
         ]
 
-    async def _close_subgraphs(self, repair: Repair) -> dict[str, ToolMessage]:
-        """One compiled with `checkpointer=True` has a history of its own, in a namespace without task ids.
+    async def _close_inner_histories(self, repair: Repair) -> dict[str, ToolMessage]:
+        """Closes the calls in each history that no input can reach, in its checkpoint.
 
-        It merges its parent's messages into that by id, so the parent must get the results that this gives.
+        A graph whose input has no messages may keep some. A subgraph compiled with `checkpointer=True` has
+        its own too, in a namespace without task ids. It merges its parent's messages into those by id, so
+        the parent must get the results that this gives.
         """
         results: dict[str, ToolMessage] = {}
         for thread, ns in list(self._thread.latest):
-            if thread or not ns or ":" in ns:
+            if thread or ":" in ns or (not ns and self._shape.chat):
                 continue
             place = {"thread_id": self._run.session_id, "checkpoint_ns": ns}
             saved = self._saver.get_tuple({"configurable": place})

@@ -65,8 +65,6 @@ class _Node:
     given: list[Any]
     # The drafts that had been written when it started.
     earlier: list[Draft]
-    # What its subgraph has written, which it returns again.
-    texts: set[str] = field(default_factory=set)
 
 
 class Speech:
@@ -81,6 +79,7 @@ class Speech:
         self._nodes: dict[str, _Node] = {}
         self._drafts = [Draft(**recorder.codec.decode(draft), written=True) for draft in withheld]
         said = recorder.thread.said if run.answers else []
+        # A tool that hands over to another agent returns its own agent's messages again.
         self._written_ids = {recorder.codec.decode(entry.message).id for entry in said}
         self._unsure = False
         # The root graph's messages at its last step.
@@ -152,7 +151,9 @@ class Speech:
             returned = list(messages.written(output))
             self._review(ns, node, returned, output)
             replies = [draft for draft in inside if not draft.written]
-            new = self._new_drafts(ns, node, returned, replies)
+            # A subgraph returns what its own nodes have written.
+            is_subgraph = path_of(ns) in self._shape.speakers
+            new = [] if is_subgraph else self._new_drafts(ns, node, returned, replies)
             if "messages" not in self._shape.graph.channels:
                 texts = messages.texts_in(output)
                 new += [draft for draft in replies if draft.message and draft.message.text in texts]
@@ -205,6 +206,7 @@ class Speech:
         answers = [message for message in returned if messages.is_answer(message)]
         if any(message.id not in by_id for message in answers):
             old = {getattr(message, "id", None) for message in (*self.conversation, *node.given)}
+            old |= self._written_ids
             answers = [
                 message
                 for message in answers
@@ -219,10 +221,6 @@ class Speech:
         for message in answers:
             draft = by_id.pop(message.id or "", None) or by_text.pop(message.text, None)
             if isinstance(message, AIMessage):
-                if not draft and (
-                    (message.id and message.id in self._written_ids) or message.text in node.texts
-                ):
-                    continue
                 draft = draft or Draft(ns, node.author)
                 draft.message = message
             if draft:
@@ -241,9 +239,6 @@ class Speech:
             is_last = not draft.message.tool_calls
             draft.checks = {name for name in checks.nodes if is_last or not name.endswith(".after_agent")}
         self._written_ids.add(draft.message.id)
-        for outer, node in self._nodes.items():
-            if _is_within(ns, outer):
-                node.texts.add(draft.message.text)
         if not draft.checks:
             self._record(ns, draft.message)
             if self._run.streams_tokens:
