@@ -15,12 +15,13 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.mcp import MCPAdapter
 from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.tools import tool
+from langgraph.cache.memory import InMemoryCache
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.runtime import Runtime
-from langgraph.types import interrupt
+from langgraph.types import CachePolicy, interrupt
 from pydantic import BaseModel
 
 from runcontrol_server.adapters.langgraph import host
@@ -271,4 +272,11 @@ def ask_name(state):
 
 greeting = single(
     StateGraph(MessagesState).add_sequence([greet, ask_name]).add_edge(START, "greet").compile()
+)
+
+memoised = (
+    StateGraph(MessagesState)
+    .add_node(respond, cache_policy=CachePolicy(key_func=lambda state: state["messages"][-1].text))
+    .add_edge(START, "respond")
+    .compile(cache=InMemoryCache())
 )

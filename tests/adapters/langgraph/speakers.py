@@ -36,16 +36,7 @@ async def censor_step(state, runtime):
         await script.hang()
     if reply.text == "raise in step":
         raise ValueError
-    
-
-@after_model(can_jump_to=["model"])
-def insist(state, runtime):
-    if state["messages"][-1].text == "wrong":
-        return {"messages": [("user", "Try again.")], "jump_to": "model"}
-
-
-second_try = create_agent(chat, middleware=[insist])
-masked = AIMessage("[step]", id=reply.id, tool_calls=reply.tool_calls)
+    masked = AIMessage("[step]", id=reply.id, tool_calls=reply.tool_calls)
     updates = {"step": masked, "remove": RemoveMessage(reply.id)}
     return {"messages": [updates[reply.text]]} if reply.text in updates else None
 
@@ -66,8 +57,8 @@ careful = create_agent(
 
 @after_model(can_jump_to=["model"])
 def insist(state, runtime):
-    if state["messages"][-1].text == "wrong":
-        return {"messages": [("user", "Try again.")], "jump_to": "model"}
+    again = {"messages": [("user", "Try again.")], "jump_to": "model"}
+    return again if state["messages"][-1].text == "wrong" else None
 
 
 second_try = create_agent(chat, middleware=[insist])

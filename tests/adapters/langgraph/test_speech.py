@@ -69,6 +69,11 @@ def test_a_subgraph_repeats_nothing_after_a_pause(talk_to):
     assert shown(talk) == ["Hello.", "Hello, Ada."]
 
 
+def test_a_node_that_comes_from_the_cache_is_heard(talk_to, player):
+    assert [talk_to("memoised").run("hi").text for _ in range(2)] == ["ok", "ok"]
+    assert len(player.played) == 1
+
+
 def test_a_reply_waits_through_an_approval_for_its_check(talk_to, path):
     talk = talk_to("careful")
     asked = talk.run(script([["say", "step"], call("guarded", path=path, line="a")]), expect=None)

@@ -5,8 +5,10 @@ from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.tracers.langchain import get_client
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, INTERRUPT
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langsmith.utils import tracing_is_enabled
 from pydantic_core import to_jsonable_python
 
 from runcontrol_server.adapters.langgraph import interrupts, messages, state
@@ -19,7 +21,7 @@ from runcontrol_server.adapters.langgraph.settings import run_config
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.speech import Speech
 from runcontrol_server.adapters.langgraph.thread import Ended, Recorder
-from runcontrol_server.agent import ProviderError, Run, encodable
+from runcontrol_server.agent import ProviderError, Run, encodable, shared
 
 
 class GraphRun:
@@ -43,6 +45,10 @@ class GraphRun:
         run, calls, speech = self._run, self._calls, self._speech
         inputs = Inputs(run, self._shape, self._recorder, self._history)
         input = await (inputs.resumed(calls) if run.answers else inputs.fresh())
+        if tracing_is_enabled():
+            # LangSmith's client has a thread that exports the traces of all the worker's runs.
+            with shared():
+                get_client()
         current_calls.set(calls)
         listener = (TokenListener if run.streams_tokens else Listener)(run, speech, calls)
         try:
@@ -101,9 +107,12 @@ class GraphRun:
             async for ns, mode, data in parts:
                 if mode == "custom":
                     run.emit("langgraph:custom", data)
-                elif ns:
                     continue
-                elif isinstance(data, dict) and INTERRUPT in data:
+                if mode == "updates" and data.get("__metadata__", {}).get("cached"):
+                    self._take_cached(ns, data)
+                if ns:
+                    continue
+                if isinstance(data, dict) and INTERRUPT in data:
                     paused = True
                 elif mode == "values":
                     values = data
@@ -112,6 +121,13 @@ class GraphRun:
                 elif self._shape.chat:
                     self._take_output(data)
         return paused, values
+
+    def _take_cached(self, graph_ns: tuple[str, ...], updates: dict[str, Any]) -> None:
+        """A node whose writes come from the graph's cache does not run, so the listener hears nothing."""
+        for name in updates.keys() - {"__metadata__"}:
+            ns = "|".join((*graph_ns, name))
+            self._speech.begin_node(ns, self._calls.author({"langgraph_checkpoint_ns": ns}), None)
+            self._speech.end_node(ns, updates[name])
 
     def _take_output(self, updates: dict[str, Any]) -> None:
         """The channel keeps its value from turn to turn, so only a write to it counts."""
