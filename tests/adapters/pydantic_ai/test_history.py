@@ -13,7 +13,7 @@ from tests.conformance.talk import (
     until_all,
 )
 from tests.harness import answer
-from tests.providers import PNG
+from tests.providers import PNG, HttpError
 
 pytestmark = pytest.mark.xdist_group("pydantic-ai")
 
@@ -108,3 +108,13 @@ def test_a_file_that_is_refused_is_left_out_of_later_prompts(talk_to, player, pr
     for prompt in talk.next_prompt(), talk.next_prompt():
         assert said(prompt, "file") == ["image/png"]
         assert "was left out" in str(prompt) or "was not sent" in str(prompt)
+
+
+def test_a_text_file_that_is_too_large_is_left_out_of_later_prompts(talk_to, player):
+    talk = talk_to("on_chat")
+    with player.script([HttpError(413)]):
+        talk.run(
+            "look", pb.RUN_STATUS_FAILED, files=[pb.File(name="a.csv", media_type="text/csv", data=b"1,2")]
+        )
+    _, note, _ = said(talk.next_prompt(), "user")
+    assert "'a.csv' (text/csv) was left out" in note

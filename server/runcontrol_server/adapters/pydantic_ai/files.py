@@ -16,25 +16,28 @@ def content_of(file: File) -> UserContent:
 
 def leave_out(refused: list[File], messages: Sequence[ModelMessage]) -> None:
     """Puts a note in the place of each of these files, where the model has not yet answered to it."""
-    notes = {file.data: left_out_note(file) for file in refused}
-    for contents, index, file in _unanswered_files(messages):
-        contents[index] = notes.get(file.data, file)
+    notes = {file.as_text() or file.data: left_out_note(file) for file in refused}
+    for contents in _unanswered_prompts(messages):
+        for index, content in enumerate(contents):
+            if isinstance(content, str | BinaryContent):
+                contents[index] = notes.get(content if isinstance(content, str) else content.data, content)
 
 
 def is_refusal_by_client(error: Exception, messages: Sequence[ModelMessage]) -> bool:
     """A model raises before it sends anything when it knows that its provider takes no such file."""
     return not isinstance(error, ModelHTTPError) and any(
-        isinstance(error, ModelFeatureUnsupportedError) or file.media_type in str(error)
-        for _, _, file in _unanswered_files(messages)
+        isinstance(error, ModelFeatureUnsupportedError) or content.media_type in str(error)
+        for contents in _unanswered_prompts(messages)
+        for content in contents
+        if isinstance(content, BinaryContent)
     )
 
 
-def _unanswered_files(messages: Sequence[ModelMessage]) -> Iterator[tuple[list[Any], int, BinaryContent]]:
+def _unanswered_prompts(messages: Sequence[ModelMessage]) -> Iterator[list[Any]]:
+    """The contents of each, for those that can hold files."""
     for message in reversed(messages):
         if message.kind == "response":
             return
         for part in message.parts:
             if isinstance(part, UserPromptPart) and isinstance(part.content, list):
-                for index, content in enumerate(part.content):
-                    if isinstance(content, BinaryContent):
-                        yield part.content, index, content
+                yield part.content
