@@ -1,6 +1,7 @@
 """A stdio server behind LangChain's `MCPAdapter`."""
 
 import re
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -21,8 +22,10 @@ def test_a_server_serves_later_sessions_and_is_started_again_if_it_dies(talk_to)
     talk = talk_to("with_mcp")
     first = server_pid(talk)
     assert server_pid(talk_to("with_mcp")) == first
-    psutil.Process(first).kill()
-    eventually(lambda: not psutil.pid_exists(first))
+    process = psutil.Process(first)
+    process.kill()
+    with suppress(psutil.NoSuchProcess):
+        eventually(lambda: process.status() == psutil.STATUS_ZOMBIE)
     assert server_pid(talk) != first
 
 
