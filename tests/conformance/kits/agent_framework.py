@@ -29,8 +29,8 @@ CLIENTS = {
 }
 
 
-def client(provider, **options):
-    return CLIENTS[provider](model=MODELS[provider], api_key=API_KEY, **options)
+def client(provider):
+    return CLIENTS[provider](model=MODELS[provider], api_key=API_KEY)
 
 
 async def remember(key: str, value: str, context: FunctionInvocationContext) -> str:
