@@ -42,15 +42,12 @@ def test_a_folder_with_a_yaml_agent_is_served(talk_to):
     assert result_of(talk_to("declared"), "echo", text="a", seconds=0) == {"result": "echoed a"}
 
 
-def test_an_unknown_memory_service_stops_start_up(env):
-    with pytest.raises(RuntimeError, match="--adk-memory: Unsupported memory service URI"):
-        Server(ROOT / "examples/adk/assistant", "--adk-memory", "nonesuch://", env=env)
-
-
-def test_two_folders_with_one_name_are_refused_and_not_confused(env, tmp_path):
+def test_an_unknown_memory_service_and_two_folders_with_one_name_stop_start_up(env, tmp_path):
     other = shutil.copytree(ROOT / "examples/adk/refunds", tmp_path / "assistant")
-    with pytest.raises(RuntimeError, match="another module is already named 'assistant'"):
-        Server(ROOT / "examples/adk/assistant", f"other={other}", env=env)
+    with pytest.raises(RuntimeError) as refusal:
+        Server(ROOT / "examples/adk/assistant", f"other={other}", "--adk-memory", "nonesuch://", env=env)
+    assert "--adk-memory: Unsupported memory service URI" in str(refusal.value)
+    assert "another module is already named 'assistant'" in str(refusal.value)
 
 
 def test_the_example_assistant_forgets_a_rewound_turn(talk_to):

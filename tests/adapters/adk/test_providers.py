@@ -268,3 +268,26 @@ def test_cancel_closes_geminis_stream_and_counts_its_tokens(talk_to, stand_in):
         until_text(talk.start("hello", **TOKENS), "half")
         assert talk.cancel().run.usage.input_tokens == 1000
         assert hold.left.wait(30)
+
+
+# Workers
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("streaming", [api.STREAMING_TOKENS, api.STREAMING_MESSAGES])
+def test_neither_a_turn_nor_a_cancelled_reply_leaves_anything_in_the_worker(
+    talk_to, stand_in, name, streaming
+):
+    def worker_of_a_new_session():
+        stream = talk_to(name).run("where?", streaming=streaming)
+        return json.loads(stream.of("tool_result")[0].result_json)["pid"]
+
+    talk, hold, turn = talk_to(name), Hold(), [Call("surroundings"), "ok"]
+    with stand_in.script([*turn, ["half", hold], *turn]):
+        first = worker_of_a_new_session()
+        stream = talk.start("hello", streaming=streaming)
+        assert hold.reached.wait(30)
+        until_text(stream, "half" if streaming == api.STREAMING_TOKENS else "")
+        assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
+        assert hold.left.wait(30)
+        assert worker_of_a_new_session() == first

@@ -2,8 +2,9 @@
 
 import json
 import os
+import signal
 
-import pytest
+import psutil
 
 import runcontrol
 from runcontrol.v1 import ledger_pb2 as pb
@@ -81,21 +82,30 @@ def test_tenants_with_the_same_user_id_share_no_memory(env, tmp_path):
             assert run(tenant, call("search", query="otter"), user_id=user_id) == {"found": []}
 
 
-# The outside world
+# MCP
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_mcp_server_survives_another_runs_cancel(talk_to, path, nested):
-    cancelled, other = talk_to("mcp"), talk_to("mcp")
-    text = script([call("hold", path=f"{path}.cancelled")])
-    cancelled.start(script([call("helper", request=text)]) if nested else text)
-    pid = eventually(lambda: lines(f"{path}.cancelled"), 90)
-    stream = other.start(script([call("hold", path=path)]))
-    assert eventually(lambda: lines(path)) == pid
-    assert cancelled.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
-    os.remove(path)
-    assert stream.finish().status == pb.RUN_STATUS_COMPLETED
-    assert "released" in stream.of("tool_result")[0].result_json
+def server_pid(talk, nested=False):
+    text = script([call("pid")])
+    stream = talk.run(script([call("helper", request=text)]) if nested else text)
+    return json.loads(stream.of("tool_result")[0].result_json)["structuredContent"]["result"]
+
+
+def test_an_mcp_server_serves_later_sessions_and_is_started_again_if_it_dies(talk_to):
+    first = server_pid(talk_to("mcp"), nested=True)
+    talk = talk_to("mcp")
+    assert server_pid(talk) == first
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(first))
+    assert server_pid(talk) != first
+
+
+def test_an_mcp_server_is_told_when_its_call_is_cancelled(talk_to, path):
+    talk = talk_to("mcp")
+    talk.start(script([call("hold", path=path)]))
+    eventually(lambda: lines(path))
+    talk.cancel()
+    assert os.path.exists(f"{path}.cancelled")
 
 
 def test_an_mcp_tools_error_is_a_failed_call(talk_to, path):

@@ -70,6 +70,13 @@ def test_a_sub_agent_that_is_called_as_a_tool_pauses_for_approval(talk_to, path,
     assert lines(path) == (["a"] if approved else [])
 
 
+def test_a_sub_agent_that_is_called_as_a_tool_asks_for_input(talk_to):
+    talk, inner = talk_to("team"), script([call("adk_request_input", message="How many?")])
+    (interrupt,) = talk.ask(scripts(boss=[[call("oneshot", request=inner)]]))
+    talk.run(resume=[answer(interrupt, 7)])
+    assert speeches(talk) == [("oneshot", "ok"), ("boss", "ok")]
+
+
 def test_cancel_in_a_sequence_starts_no_later_step(talk_to, path):
     talk = talk_to("pipeline")
     second = [[call("note", path=f"{path}.second", line="a")]]

@@ -212,7 +212,10 @@ discreet = Discreet(name="discreet", sub_agents=[llm("inner")])
 
 # Several agents
 
-team = llm("boss", sub_agents=[llm("expert"), llm("errand", mode="task"), llm("oneshot", mode="single_turn")])
+team = llm(
+    "boss",
+    sub_agents=[llm("expert"), llm("errand", mode="task"), llm("oneshot", request_input, mode="single_turn")],
+)
 pipeline = SequentialAgent(name="pipeline", sub_agents=[llm("first"), llm("second")])
 parallel = ParallelAgent(name="parallel", sub_agents=[llm("left"), llm("right")])
 loop = LoopAgent(name="loop", sub_agents=[llm("step", exit_loop)], max_iterations=3)

@@ -13,9 +13,19 @@ server = MCPServer("test", log_level="ERROR")
 async def hold(path: str) -> str:
     """Writes the server's process id to a file, and returns when the file is gone."""
     Path(path).write_text(f"{os.getpid()}\n")
-    while Path(path).exists():
-        await asyncio.sleep(0.01)
+    try:
+        while Path(path).exists():
+            await asyncio.sleep(0.01)
+    except asyncio.CancelledError:
+        Path(f"{path}.cancelled").touch()
+        raise
     return "released"
+
+
+@server.tool()
+async def pid() -> int:
+    """Gives the server's process id."""
+    return os.getpid()
 
 
 server.run()

@@ -52,15 +52,15 @@ class Calls:
         """`execute` is all that ADK does with a call. Callbacks or a gate may keep it from the tool."""
         id = context.function_call_id or ""
         outer = current_tool.get()
-        if tool.name == INPUT:
+        # An agent under an AgentTool has a session of its own, and cannot pause.
+        ours = context.session is self._sessions.session
+        if tool.name == INPUT and not ours:
             self._check_can_pause(tool, outer)
         if isinstance(tool, CallersTool) or tool.name == INPUT:
             event = await execute(run_tool)
             # A callback may have answered in the caller's place.
             self.closed.update([id] if event else [])
             return event
-        # An agent under an AgentTool has a session of its own, and cannot pause.
-        ours = context.session is self._sessions.session
         ledger_id = id if ours and id not in self._running else ""
         answer = self._apply_answer(ledger_id, args)
         refused = bool(answer and answer.refused)
@@ -118,9 +118,7 @@ class Calls:
         self.closed.add(id)
         if not refused and (use or event):
             (use or await self._start(prepare())).end(self._shown(result), outcome)
-        if held or (tool.is_long_running and not event):
-            if use:
-                use.end(None, outcome)
+        if not ours and (held or (tool.is_long_running and not event)):
             self._check_can_pause(tool, outer)
         return event
 

@@ -34,13 +34,19 @@ def only_observes(callback: Callable[..., Any]) -> bool:
 
 
 def checks_replies(node: BaseNode | None) -> bool:
-    """A custom agent counts, since the events of the agents that it runs pass through its code."""
     if isinstance(node, LlmAgent):
         # The built-in planner only turns on the model's own reasoning.
         rewrites = node.planner and type(node.planner) is not BuiltInPlanner
         if node.after_model_callback or node.output_schema or rewrites:
             return True
-    return isinstance(node, BaseAgent) and not all(map(_is_adks, (node.run_async, node._run_async_impl)))
+    return isinstance(node, BaseAgent) and _is_in_custom_agent(node)
+
+
+def _is_in_custom_agent(agent: BaseAgent) -> bool:
+    """The events of a custom agent's sub-agents pass through its code."""
+    if not all(map(_is_adks, (agent.run_async, agent._run_async_impl))):
+        return True
+    return agent.parent_agent is not None and _is_in_custom_agent(agent.parent_agent)
 
 
 def unwatched(agent: BaseNode) -> Iterator[BaseAgent]:

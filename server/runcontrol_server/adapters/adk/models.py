@@ -2,15 +2,18 @@
 
 import functools
 import importlib
-from collections.abc import AsyncGenerator
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from uuid import uuid4
 
+from google.adk.agents import LlmAgent
 from google.adk.events import Event
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
+from google.adk.workflow import BaseNode
 
 from runcontrol_server.adapters.adk import prompts
 from runcontrol_server.adapters.adk.usage import Meter
@@ -84,6 +87,23 @@ def _tell_calls_apart(response: LlmResponse) -> None:
 @functools.cache
 def _start_litellm_logging() -> None:
     """LiteLLM would start this task for the run that calls it first, and never end it."""
-    with shared():
-        importlib.import_module("google.adk.models.lite_llm")._ensure_litellm_imported()
-        importlib.import_module("litellm.litellm_core_utils.logging_worker").GLOBAL_LOGGING_WORKER.start()
+    _import_litellm()
+    logging = importlib.import_module("litellm.litellm_core_utils.logging_worker")
+    Context().run(shared()(logging.GLOBAL_LOGGING_WORKER.start))
+
+
+def _import_litellm() -> None:
+    importlib.import_module("google.adk.models.lite_llm")._ensure_litellm_imported()
+
+
+def import_clients(nodes: Iterable[BaseNode]) -> None:
+    """ADK imports LiteLLM for the first call, which would take seconds in each new worker."""
+    for node in nodes:
+        # An unknown model or a missing package is for a run to report.
+        with suppress(ValueError, ImportError):
+            if isinstance(node, LlmAgent) and _is_litellm(node.canonical_model):
+                _import_litellm()
+
+
+def _is_litellm(model: BaseLlm) -> bool:
+    return any(kind.__name__ == "LiteLlm" for kind in type(model).__mro__)

@@ -153,10 +153,8 @@ def _share_mcp_server(start: Callable[..., Any]) -> Callable[..., Any]:
     """The connection's task and process serve the worker's later runs too."""
 
     async def on_start(connection: Any) -> Any:
-        with shared():
-            context = contextvars.copy_context()
-            context.run(current_adk_run.set, None)
-            starting = asyncio.create_task(start(connection), context=context)
+        # A task keeps its context alive, and a run's has the whole conversation.
+        starting = contextvars.Context().run(shared()(asyncio.create_task), start(connection))
         try:
             return await starting
         except asyncio.CancelledError:

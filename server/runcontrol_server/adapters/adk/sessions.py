@@ -79,8 +79,7 @@ class SessionService(BaseSessionService):
         if event.partial:
             return event
         # Half of a surrogate pair can be neither stored nor sent, and ADK goes on to use this very event.
-        event.content, event.output = encodable((event.content, event.output))
-        event.actions.state_delta = encodable(event.actions.state_delta)
+        vars(event).update(vars(encodable(event)))
         if session is not self.session:
             await super().append_event(session, event.model_copy(deep=True))
         event = await super().append_event(self.session, event)
