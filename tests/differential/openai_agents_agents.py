@@ -26,6 +26,7 @@ from agents import (
 )
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.run import ModelInputData
+from agents.tool_context import ToolContext
 from openai import APIError
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -235,6 +236,17 @@ manager = Agent(
         handoff(shop.clone(name="briefed"), nest_handoff_history=True),
     ],
 )
+
+
+@function_tool
+async def second_opinion(context: ToolContext) -> str:
+    """Asks a clone of the calling agent."""
+    return (
+        await Runner.run(context.agent.clone(instructions="Doubt."), "Well?", context=context)
+    ).final_output
+
+
+doubter = shop.clone(tools=[add_to_cart, second_opinion])
 
 
 def _last_two(data):

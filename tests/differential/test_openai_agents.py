@@ -17,6 +17,7 @@ NAMES = [
     "falling_back",
     "manager",
     "trimmed",
+    "doubter",
 ]
 
 FIG = Call("add_to_cart", {"fruit": "fig", "count": 2})
@@ -98,6 +99,11 @@ def test_a_handoff_with_the_whole_history_a_filtered_one_or_a_summary(compare, t
     replies = [FIG, [Think("hm"), Call(f"transfer_to_{target}")], PAY, "Paid.", "Goodbye."]
     record = compare("manager", ["Figs.", YES, "Thanks."], replies)
     assert record.requests[-1]["body"]["instructions"] == "The cart has {'fig': 2}."
+
+
+def test_a_tool_that_runs_a_clone_of_its_own_agent(compare):
+    record = compare("doubter", ["Sure?"], [Call("second_opinion"), FIG, "No.", "Not sure."])
+    assert (record.requests[1]["body"]["instructions"], record.outcomes[0].text) == ("Doubt.", "Not sure.")
 
 
 def test_an_input_filter_and_the_runs_hooks(compare):

@@ -39,8 +39,8 @@ class Calls:
         self._running: dict[str, ToolUse] = {}
         # The running calls whose result will be the description of an error.
         self.failed: set[str] = set()
-        # The calls that are agents, from `Agent.as_tool`.
-        self.agents: set[str] = set()
+        # The agent of each call that is one, from `Agent.as_tool`.
+        self.agents: dict[str, object] = {}
         # The ids of all calls in the history, and of all that this run's models have made.
         self.ids: set[str] = set()
         # Those of this run whose arguments are not a JSON object, as when a reply is cut short.
@@ -86,8 +86,8 @@ class Calls:
             self._running[call_id] = await use.start()
             if task := asyncio.current_task():
                 task.add_done_callback(partial(self._end_if_raised, call_id))
-            if tool._is_agent_tool:
-                self.agents.add(call_id)
+            if tool._agent_instance:
+                self.agents[call_id] = tool._agent_instance
             return ToolGuardrailFunctionOutput.allow()
 
         tool = copy.copy(original)

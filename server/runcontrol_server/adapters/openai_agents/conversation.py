@@ -20,7 +20,7 @@ from agents.run import CallModelData, CallModelInputFilter, ModelInputData
 
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.adapters.openai_agents.calls import Calls, client_tool
-from runcontrol_server.adapters.openai_agents.copies import Copies, named
+from runcontrol_server.adapters.openai_agents.copies import Copies, Originals, named
 from runcontrol_server.adapters.openai_agents.declared import checks_replies
 from runcontrol_server.adapters.openai_agents.hooks import conversation_of, other_run_hooks
 from runcontrol_server.adapters.openai_agents.items import Item, call_id
@@ -42,6 +42,7 @@ class Conversations:
     save_context: Callable[[], None]
     # The agents' own tools, by the agent's name and the tool's.
     tools: dict[tuple[str, str], FunctionTool] = field(default_factory=dict)
+    originals: Originals = field(default_factory=Originals)
     # The conversations of agents that run as tools, by the call's id.
     inner: dict[str, "Conversation"] = field(default_factory=dict)
     # Those that the previous run left waiting, as `Conversation.resume` takes them.

@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agents import Agent, FunctionTool, Handoff, Tool, handoff
 
 from runcontrol_server.adapters.openai_agents import servers
-from runcontrol_server.adapters.openai_agents.hooks import Hooks, original_of
+from runcontrol_server.adapters.openai_agents.hooks import Hooks, own_hooks
 
 if TYPE_CHECKING:
     from runcontrol_server.adapters.openai_agents.conversation import Conversation
+
+T = TypeVar("T")
 
 
 def named(root: Agent[Any], name: str) -> Agent[Any] | None:
@@ -36,16 +38,33 @@ def _targets(agent: Agent[Any]) -> Iterator[Agent[Any]]:
             yield target
 
 
+class Originals:
+    """What each of a run's copies was made from. The agent's code can pass back a copy or its clone."""
+
+    def __init__(self) -> None:
+        # By `id`: the copy, which this keeps alive, and its original.
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    def note(self, made: T, original: object) -> T:
+        self._known[id(made)] = made, original
+        return made
+
+    def of(self, value: T) -> T:
+        return self._known[id(value)][1] if id(value) in self._known else value
+
+
 class Copies:
     def __init__(self, conversation: "Conversation", extra_tools: Sequence[Tool]) -> None:
         self._conversation = conversation
-        self._extra_tools = extra_tools
+        self._originals = conversation.group.originals
+        # They have no original, so a clone that runs in another conversation loses them.
+        self._extra_tools = [self._originals.note(tool, None) for tool in extra_tools]
         self._made: dict[int, Agent[Any]] = {}
 
     def of(self, agent: Agent[Any]) -> Agent[Any]:
-        original = original_of(agent)
+        original = self._originals.of(agent)
         if id(original) not in self._made:
-            self._made[id(original)] = self._copy(original)
+            self._made[id(original)] = self._originals.note(self._copy(original), original)
         return self._made[id(original)]
 
     def _copy(self, original: Agent[Any]) -> Agent[Any]:
@@ -57,11 +76,12 @@ class Copies:
                 await servers.connect(unconnected.pop(0))
             return self._watched(await type(agent).get_mcp_tools(agent, context), agent.name)
 
-        agent.hooks = Hooks(self._conversation, original)
-        own = {tool.name for tool in original.tools}
+        agent.hooks = Hooks(self._conversation, own_hooks(original))
+        tools = list(filter(None, map(self._originals.of, original.tools)))
+        own = {tool.name for tool in tools}
         extra = [tool for tool in self._extra_tools if tool.name not in own]
-        agent.tools = [*self._watched(original.tools, agent.name), *extra]
-        agent.handoffs = [self._handoff(entry) for entry in original.handoffs]
+        agent.tools = [*self._watched(tools, agent.name), *extra]
+        agent.handoffs = [self._handoff(self._originals.of(entry)) for entry in original.handoffs]
         agent.get_mcp_tools = get_mcp_tools
         return agent  # type: ignore[no-any-return]
 
@@ -69,7 +89,10 @@ class Copies:
         group = self._conversation.group
         group.tools.update({(author, tool.name): tool for tool in tools if isinstance(tool, FunctionTool)})
         return [
-            group.calls.watched(tool, author) if isinstance(tool, FunctionTool) else tool for tool in tools
+            self._originals.note(group.calls.watched(tool, author), tool)
+            if isinstance(tool, FunctionTool)
+            else tool
+            for tool in tools
         ]
 
     def _handoff(self, entry: Agent[Any] | Handoff[Any, Any]) -> Handoff[Any, Any]:
@@ -83,4 +106,4 @@ class Copies:
 
         watched = copy.copy(original)
         watched.on_invoke_handoff = invoke
-        return watched
+        return self._originals.note(watched, entry)

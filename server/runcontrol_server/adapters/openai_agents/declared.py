@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 from agents import Agent, FunctionTool, Handoff, RunConfig, RunContextWrapper, RunHooks
 
 from runcontrol_server.adapters.openai_agents.copies import reachable
-from runcontrol_server.adapters.openai_agents.hooks import original_of
+from runcontrol_server.adapters.openai_agents.hooks import own_hooks
 
 # These hooks are given a reply, which they can change or raise at.
 _REPLY_HOOKS = ("on_llm_end", "on_end", "on_agent_end")
@@ -22,9 +22,7 @@ def any_checks_replies(root: Agent[Any], config: RunConfig, run_hooks: RunHooks[
 def checks_replies(agent: Agent[Any], config: RunConfig, run_hooks: RunHooks[Any] | None) -> bool:
     if agent.output_guardrails or config.output_guardrails or agent.output_type not in (None, str):
         return True
-    methods = (
-        getattr(hooks, name, None) for hooks in (original_of(agent).hooks, run_hooks) for name in _REPLY_HOOKS
-    )
+    methods = (getattr(hooks, name, None) for hooks in (own_hooks(agent), run_hooks) for name in _REPLY_HOOKS)
     return any(method and getattr(method, "__module__", "") != "agents.lifecycle" for method in methods)
 
 

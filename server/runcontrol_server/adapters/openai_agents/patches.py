@@ -39,7 +39,7 @@ def _patch_once() -> None:
     for method in "run", "run_streamed":
         _sdk.require(f"agents.run:AgentRunner.{method}", "self, starting_agent, input")
     # The adapter reads these private fields.
-    for field in "FunctionTool._agent_instance", "FunctionTool._is_agent_tool", "Handoff._agent_ref":
+    for field in "FunctionTool._agent_instance", "Handoff._agent_ref":
         _sdk.require(f"agents:{field}")
     _sdk.require("agents:ModelBehaviorError._terminal_usage")
     _sdk.replace(f"{_LOOP}:get_model", "agent, run_config", _watch_models)
@@ -104,7 +104,7 @@ class _Inner:
     def __init__(self, group: Conversations, root: Agent[Any], input: Any, options: dict[str, Any]) -> None:
         context = options.get("context")
         call_id = context.tool_call_id if isinstance(context, ToolContext) else ""
-        self._group, self._is_tool = group, call_id in group.calls.agents
+        self._group, self._is_tool = group, group.calls.agents.get(call_id) is root
         goes_on = isinstance(input, RunState)
         self.conversation = group.inner[call_id] if self._is_tool and goes_on else self._converse(options)
         self.agent, self.input = self.conversation.start(root), input
