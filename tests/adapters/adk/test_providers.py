@@ -88,6 +88,15 @@ def test_calls_that_share_an_id_are_each_asked_about_and_a_denial_gives_its_reas
     assert (approved, lines(path)) == (['{"result": "guarded b"}', '{"result": "guarded c"}'], ["b", "c"])
 
 
+@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("streaming", [api.STREAMING_TOKENS, api.STREAMING_MESSAGES])
+def test_a_call_that_the_token_limit_cut_off_is_not_offered_for_approval(talk_to, stand_in, name, streaming):
+    talk = talk_to(name)
+    with stand_in.script([[Call("guarded", '{"path": "a", "line": "b'), Incomplete()], "fine"]):
+        assert talk.run("go", pb.RUN_STATUS_FAILED, streaming=streaming).of("tool_call") == []
+        assert talk.run("again").text == "fine"
+
+
 def test_a_gated_tool_under_an_agent_tool_fails_the_run_and_says_why(talk_to, stand_in, path):
     talk = talk_to("delegating")
     with stand_in.script(

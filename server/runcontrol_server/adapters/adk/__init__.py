@@ -33,7 +33,7 @@ def load(path: Path, options: dict[str, str]) -> dict[str, Agent]:
 def _agent(served: Served) -> Agent:
     for toolset in served.toolsets():
         patches.keep_open(toolset)
-    patches.share_connections()
+    patches.share_mcp_servers()
     models.import_clients(served.nodes())
     warm.clients(served.nodes())
 

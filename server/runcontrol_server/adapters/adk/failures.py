@@ -31,15 +31,16 @@ def explained(error: BaseException) -> AgentError | None:
 
 def check_ending(last: Event, vault: Vault) -> None:
     """Raises if the run's last event reports a failure. A reply that was only cut short stands."""
-    if last.error_code in _NO_FAILURES:
+    error = last.error_code or (last.finish_reason if last.finish_reason == "MAX_TOKENS" else None)
+    if error in _NO_FAILURES:
         return
-    code, message = str(getattr(last.error_code, "value", last.error_code)), last.error_message or ""
+    code, message = str(getattr(error, "value", error)), last.error_message or ""
     # ADK passes on an error event of the Responses API as JSON, and one of the Interactions API by its code.
     of_provider = (code == "OTHER" and message.startswith("{")) or (
         last.interaction_id and not last.finish_reason
     )
     parts = (last.content and last.content.parts) or ()
-    if of_provider or all(part.thought for part in parts):
+    if of_provider or all(part.thought or part.text == "" for part in parts):
         log.error("%s: %s", code, vault.redact(message))
         if of_provider:
             raise ProviderError(int(code) if code.isdecimal() else 0, f"{code} {message}")

@@ -14,12 +14,16 @@ from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.workflow import BaseNode
+from google.genai import types
 
 from runcontrol_server.adapters.adk import prompts
 from runcontrol_server.adapters.adk.usage import Meter
 from runcontrol_server.agent import Run, shared
 
 Responses = AsyncGenerator[LlmResponse, None]
+
+# These clients can make a call, with the arguments missing, of one that the token limit cut off.
+_COMPLETE_CUT_CALLS = ("LiteLlm", "OpenAILlm", "OpenAIResponsesLlm")
 
 
 @dataclass(slots=True)
@@ -56,6 +60,8 @@ class Models:
                 if not call.delegated:
                     meter.read(response)
                 if not response.partial:
+                    if client in _COMPLETE_CUT_CALLS:
+                        _fail_cut_call(response)
                     _tell_calls_apart(response)
                     if digest:
                         self._claude.bind(response, digest)
@@ -73,6 +79,14 @@ class Models:
         if client == "AnthropicLlm" or (client == "LiteLlm" and "claude" in name.lower()):
             return self._claude.fit(request)
         return None
+
+
+def _fail_cut_call(response: LlmResponse) -> None:
+    """The reply becomes the error that ADK's Anthropic client gives in this case."""
+    parts = response.content and response.content.parts
+    if response.finish_reason == types.FinishReason.MAX_TOKENS and parts and parts[-1].function_call:
+        response.content, response.error_code = None, types.FinishReason.MAX_TOKENS
+        response.error_message = "The token limit cut off a tool call."
 
 
 def _tell_calls_apart(response: LlmResponse) -> None:

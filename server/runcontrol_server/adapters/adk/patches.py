@@ -58,8 +58,8 @@ def install() -> None:
     BaseLlm.__pydantic_init_subclass__ = classmethod(_watch_model)  # type: ignore[assignment]
 
 
-def share_connections() -> None:
-    """These modules are optional and slow to import, so they are patched once an agent has imported them."""
+def share_mcp_servers() -> None:
+    """MCP is optional and slow to import, so it is patched only once an agent has imported it."""
     if _MCP in sys.modules:
         _patch_mcp()
 
