@@ -12,7 +12,8 @@ AGENTS = {
     "graphs": "by_hand appended front_end stepped nested remembering per_call form tally branches functional "
     "with_context configured in_place unreduced with_mcp threaded needy supplied direct "
     "timed joker ticket greeting memoised",
-    "speakers": "censored censored_inside careful routed wrapped guard_node masked plain second_try",
+    "speakers": "censored censored_inside careful routed wrapped guard_node masked plain "
+    "second_try built_late",
     "clients": "on_anthropic on_chat on_responses on_gemini cached",
 }
 

@@ -103,3 +103,10 @@ def shout(state):
 
 
 guard_node = StateGraph(MessagesState).add_sequence([respond, shout]).add_edge(START, "respond").compile()
+
+
+async def build_and_ask(state):
+    return await create_agent(chat, middleware=[censor_step]).ainvoke(state)
+
+
+built_late = single(build_and_ask)

@@ -74,6 +74,11 @@ def test_a_node_that_comes_from_the_cache_is_heard(talk_to, player):
     assert len(player.played) == 1
 
 
+def test_an_agent_that_a_node_builds_sends_nothing_unchecked(talk_to):
+    talk = talk_to("built_late")
+    assert [talk.run(script([["say", word]])).text for word in ("step", "fine")] == ["[step]", "fine"]
+
+
 def test_a_reply_waits_through_an_approval_for_its_check(talk_to, path):
     talk = talk_to("careful")
     asked = talk.run(script([["say", "step"], call("guarded", path=path, line="a")]), expect=None)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,9 @@ from langgraph.pregel import Pregel
 
 # The nodes that follow the model's in `create_agent` and `create_react_agent`.
 REVIEWERS = (".after_model", ".after_agent", "post_model_hook")
+
+# True in a run that streams tokens, and whose graph had no checks that could be found when it was loaded.
+expects_no_checks: ContextVar[bool] = ContextVar("runcontrol_langgraph_no_checks", default=False)
 
 # Middleware from these modules leaves the text of a reply alone.
 _HARMLESS = (

@@ -26,6 +26,7 @@ class _ModelCall:
     model: usage.Model
     author: str = ""
     prompt: list[BaseMessage] = field(default_factory=list)
+    structured: bool = False
     # None for a call that is known to be private. Its node can still return the reply.
     draft: Draft | None = None
     call_chunks: list[ToolCallChunk] = field(default_factory=list)
@@ -45,8 +46,8 @@ class Listener(BaseCallbackHandler):
         self._nodes: dict[UUID, Pause] = {}
         self._namespaces: set[str] = set()
         self._model_calls: dict[UUID, _ModelCall] = {}
-        # What the latest model call to fail raised.
-        self.model_error: BaseException | None = None
+        # What a model's client raised at a kind of file that its provider does not take.
+        self.file_refusal: BaseException | None = None
 
     # Models
 
@@ -62,8 +63,8 @@ class Listener(BaseCallbackHandler):
     ) -> None:
         metadata = metadata or {}
         call = _ModelCall(usage.Model.of(serialized, metadata), self._calls.author(metadata), messages[0])
-        structured = "ls_structured_output_format" in (details.get("options") or {})
-        if not (structured or running_tool.get() or _SILENT_TAGS.intersection(tags or ())):
+        call.structured = "ls_structured_output_format" in (details.get("options") or {})
+        if not (call.structured or running_tool.get() or _SILENT_TAGS.intersection(tags or ())):
             ns = metadata.get("langgraph_checkpoint_ns", "")
             call.draft = self._speech.begin_reply(ns, call.author, call.prompt)
         self._model_calls[run_id] = call
@@ -100,14 +101,16 @@ class Listener(BaseCallbackHandler):
             return
         if message := _first_message(response):
             replies.mend(message, call.call_chunks, call.prompt)
-            self._calls.malformed += [(each, call.author) for each in message.invalid_tool_calls]
+            if not call.structured:
+                self._calls.malformed += [(each, call.author) for each in message.invalid_tool_calls]
             if call.draft:
                 self._speech.end_reply(call.draft, message)
         usage.count(self._run, call.model, message, response.llm_output)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        self.model_error = error
         if call := self._model_calls.pop(run_id, None):
+            if type(error) is ValueError and any(map(messages.has_file, call.prompt)):
+                self.file_refusal = error
             if call.draft:
                 call.draft.failed = True
             if (message := _first_message(details.get("response"))) and message.usage_metadata:

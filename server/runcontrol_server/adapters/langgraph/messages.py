@@ -31,6 +31,10 @@ def _file_block(file: File) -> dict[str, Any]:
     return {"type": "file", **block, "extras": {"filename": file.name}}
 
 
+def has_file(message: BaseMessage) -> bool:
+    return any("base64" in block for block in message.content_blocks)
+
+
 def without_files(message: Any, files: Sequence[File]) -> Any:
     """The message with a note in the place of each of these files, or itself if it has none of them."""
     if not isinstance(message, HumanMessage) or isinstance(message.content, str):

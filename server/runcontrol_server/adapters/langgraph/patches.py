@@ -8,12 +8,15 @@ from importlib.util import find_spec
 from typing import Any
 
 from langchain_core.tools import BaseTool
+from langgraph.constants import TAG_NOSTREAM
 
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.langgraph.calls import current_calls
+from runcontrol_server.adapters.langgraph.checks import checks_of, expects_no_checks
 from runcontrol_server.agent import shared
 
 _langchain = Patcher("langchain-core", "1.9.8")
+_langgraph = Patcher("langgraph", "1.3.6")
 _openai = Patcher("langchain-openai", "1.8.11")
 _fastmcp = Patcher("fastmcp-slim", "4.2.12")
 
@@ -35,6 +38,8 @@ def _patch_langchain() -> None:
     _langchain.require("langchain_core.tools:BaseTool._filter_injected_args", "self, tool_input")
     _langchain.replace("langchain_core.tools:BaseTool.run", "self, tool_input", _admit)
     _langchain.replace("langchain_core.tools:BaseTool.arun", "self, tool_input", _admit_async)
+    for method in "stream", "astream":
+        _langgraph.replace(f"langgraph.pregel:Pregel.{method}", "self, input, config", _hide_unchecked)
     # A node may import this only when it first calls `init_chat_model`.
     if find_spec("langchain_openai"):
         target = "langchain_openai.chat_models.base:BaseChatOpenAI._should_stream_usage"
@@ -67,6 +72,18 @@ def _admit_async(arun: Callable[..., Any]) -> Callable[..., Any]:
             return attempt.end(await arun(self, tool_input, *arguments, **options))
 
     return admitted
+
+
+def _hide_unchecked(stream: Callable[..., Any]) -> Callable[..., Any]:
+    """A node may build an agent with checks as it runs, which is too late to give the run whole messages."""
+
+    def hidden(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
+        if expects_no_checks.get() and checks_of(self):
+            config = config or {}
+            config = {**config, "tags": [*(config.get("tags") or ()), TAG_NOSTREAM]}
+        return stream(self, input, config, **options)
+
+    return hidden
 
 
 def _ask_for_usage(should_ask: Callable[..., bool]) -> Callable[..., bool]:

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from runcontrol_server.adapters.langgraph import interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Call, Calls, current_calls
+from runcontrol_server.adapters.langgraph.checks import expects_no_checks
 from runcontrol_server.adapters.langgraph.history import History
 from runcontrol_server.adapters.langgraph.inputs import Inputs
 from runcontrol_server.adapters.langgraph.listener import Listener, TokenListener
@@ -50,13 +51,14 @@ class GraphRun:
             with shared():
                 get_client()
         current_calls.set(calls)
+        expects_no_checks.set(run.streams_tokens and not self._shape.checks_replies)
         listener = (TokenListener if run.streams_tokens else Listener)(run, speech, calls)
         try:
             paused, values = await self._stream(input, context, listener)
             await calls.settle()
         except BaseException as error:
             speech.cut_off()
-            if error is listener.model_error and _is_clients_refusal(error) and run.input.files:
+            if error is listener.file_refusal:
                 raise ProviderError(code="REQUEST_REFUSED") from error
             raise
         withheld = speech.finish(paused)
@@ -135,8 +137,3 @@ class GraphRun:
             for update in writes if isinstance(writes, list) else [writes]:
                 if isinstance(update, dict) and update.get("structured_response") is not None:
                     self._run.set_output(to_jsonable_python(encodable(update["structured_response"])))
-
-
-def _is_clients_refusal(error: BaseException) -> bool:
-    """A model's client raises this, before any request, at a kind of file that its provider does not take."""
-    return type(error) is ValueError
