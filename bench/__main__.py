@@ -3,9 +3,9 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import compare, floor, interfaces, scale
+from bench import compare, floor, interfaces, scale, workers
 
-CASES = {case.__name__: case for case in (*scale.CASES, floor.grpc_floor, *interfaces.CASES)}
+CASES = {case.__name__: case for case in (*workers.CASES, *scale.CASES, floor.grpc_floor, *interfaces.CASES)}
 
 
 @click.command()

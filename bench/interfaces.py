@@ -149,7 +149,7 @@ async def front_ends():
 
         turns = {
             "Generated stub": lambda text: api.run(new_id(), text).text,
-            "Client": lambda text: client.run(text).text,
+            "Client": lambda text: client.run(text, streaming="tokens").text,
             "Connect, JSON": connect,
             "AG-UI": ag_ui,
             "runcontrol run": lambda text: command("run", text),
@@ -160,7 +160,14 @@ async def front_ends():
             for name, turn in turns.items()
         ]
         rows.insert(
-            2, ["AsyncClient", *[await median_ms(lambda size=size: aio.run(str(size)), 15) for size in sizes]]
+            2,
+            [
+                "AsyncClient",
+                *[
+                    await median_ms(lambda size=size: aio.run(str(size), streaming="tokens"), 15)
+                    for size in sizes
+                ],
+            ],
         )
         print_table("One turn through each interface", ["Median ms", "37 tokens", "7,000 tokens"], rows)
         session, _ = _session_of(api, 70)

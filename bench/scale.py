@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from bench.clients import RunControl
-from bench.measure import family, median_ms, memory_mib, milliseconds, percentile, print_table
+from bench.measure import median_ms, memory_mib, milliseconds, percentile, print_table
 from bench.servers import BENCH, PLAIN, default_server
 from bench.workloads import hanging, load, whole_turn
 from tests.harness import Postgres
@@ -73,8 +73,8 @@ async def growth():
     print(f"\nThe server starts on that ledger in {started:.2f} s.")
 
 
-async def _streaming(count):
-    with default_server(PLAIN) as server:
+async def _streaming(count, isolation):
+    with default_server(PLAIN, "--isolation", isolation) as server:
         client, delays, cancels, streams = RunControl(server.address), [], [], []
         sessions = [await client.session() for _ in range(count)]
 
@@ -99,6 +99,7 @@ async def _streaming(count):
         await client.close()
         await asyncio.gather(*streams, return_exceptions=True)
     return [
+        isolation,
         count,
         rate,
         *(percentile(values, share) for values in (delays, cancels) for share in (0.5, 0.99)),
@@ -107,6 +108,7 @@ async def _streaming(count):
 
 async def streaming():
     header = [
+        "Isolation",
         "Runs",
         "Tokens/s",
         "Token delay, median",
@@ -117,12 +119,21 @@ async def streaming():
     print_table(
         "Runs that each stream 30 tokens a second, ms",
         header,
-        [await _streaming(it) for it in (250, 500, 1000)],
+        [
+            await _streaming(*case)
+            for case in (
+                (100, "process"),
+                (250, "process"),
+                (250, "shared"),
+                (500, "shared"),
+                (1000, "shared"),
+            )
+        ],
     )
 
 
 async def quiet():
-    with default_server(PLAIN) as server:
+    with default_server(PLAIN, "--isolation", "shared") as server:
         client, streams = RunControl(server.address), []
 
         async def open_one():
@@ -132,7 +143,7 @@ async def quiet():
         memory = memory_mib(server.process.pid)
         for stream in streams:
             stream.cancel()
-    print(f"\n10,000 open, quiet runs: {memory:.0f} MiB in all processes (target: 1,024).")
+    print(f"\n10,000 open, quiet runs in shared workers: {memory:.0f} MiB in all processes (target: 1,024).")
 
 
 async def slow_disk():
@@ -165,26 +176,6 @@ async def storage():
     )
 
 
-async def forced_stops():
-    """Each stop ends in a killed worker."""
-    with default_server(PLAIN) as server:
-        client, rows, stops, starts = RunControl(server.address), [], [], []
-        for count in range(1, 201):
-            session, began = await client.session(), time.perf_counter()
-            stream = await hanging(client, session, "block")
-            starts.append((time.perf_counter() - began) * 1000)
-            stops.append(await milliseconds(asyncio.gather(client.cancel_and_rewind(session), stream)))
-            if count in (10, 100, 200):
-                await asyncio.sleep(1)
-                pid = server.process.pid
-                rows.append([count, len(family(pid)), memory_mib(pid), max(stops), max(starts)])
-    print_table(
-        "Forced stops in a row",
-        ["Stops", "Processes", "MiB", "Slowest Cancel, ms", "Slowest next start, ms"],
-        rows,
-    )
-
-
 async def replicas():
     with closing(Postgres()) as postgres:
         db = postgres.new_database()
@@ -212,4 +203,4 @@ async def replicas():
     print_table("Across two replicas (target: a median of 20)", ["ms", "Median", "99th percentile"], rows)
 
 
-CASES = [growth, streaming, quiet, slow_disk, storage, forced_stops, replicas]
+CASES = [growth, streaming, quiet, slow_disk, storage, replicas]

@@ -29,7 +29,7 @@ def test_every_variable_is_an_option():
 
 def test_the_pod_and_its_sidecar_outlast_the_drain():
     sleep = float(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
-    needed = sleep + float(ENV["RUNCONTROL_DRAIN"]) + wire.SHIELD + wire.KILL
+    needed = sleep + float(ENV["RUNCONTROL_DRAIN"]) + wire.SHIELD + wire.CLEAN_UP
     sidecar = re.search(r"terminationDrainDuration: (\d+)s", (EXAMPLES / "istio/sidecar.yaml").read_text())
     assert needed < int(sidecar[1]) <= POD["terminationGracePeriodSeconds"]
 
