@@ -110,8 +110,8 @@ async def small_container():
                 await asyncio.wait([burst], timeout=0.2)
             await burst
             print(
-                f"\n500 ADK runs under a limit of 1 GiB: {workers} workers in {memory:.0f} MiB, all complete after"
-                f" {time.perf_counter() - began:.0f} s, {server.log.count('Runs are queued')} log line,"
+                f"\n500 ADK runs under a limit of 1 GiB: {workers} workers in {memory:.0f} MiB,"
+                f" all complete after {time.perf_counter() - began:.0f} s, {server.log.count('Runs are queued')} log line,"
                 f" {cgroup.kills_by_the_kernel} processes killed by the kernel."
             )
 

@@ -40,6 +40,9 @@ class Loop(asyncio.SelectorEventLoop):
                 os.close(os.pidfd_open(os.getpid()))
                 asyncio.set_child_watcher(watcher := asyncio.PidfdChildWatcher())
                 watcher.attach_loop(self)
+                # Attaching forgets every child, and `set_event_loop`, which LangGraph calls at each step,
+                # attaches again. A wait for a child that was running would then never end.
+                watcher.attach_loop = lambda loop: None  # type: ignore[method-assign]
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)

@@ -1,7 +1,6 @@
 """A stdio server behind LangChain's `MCPAdapter`."""
 
 import re
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -22,10 +21,8 @@ def test_a_server_serves_later_sessions_and_is_started_again_if_it_dies(talk_to)
     talk = talk_to("with_mcp")
     first = server_pid(talk)
     assert server_pid(talk_to("with_mcp")) == first
-    process = psutil.Process(first)
-    process.kill()
-    with suppress(psutil.NoSuchProcess):
-        eventually(lambda: process.status() == psutil.STATUS_ZOMBIE)
+    psutil.Process(first).kill()
+    eventually(lambda: not psutil.pid_exists(first))
     assert server_pid(talk) != first
 
 
