@@ -109,11 +109,10 @@ async def small_container():
                 await asyncio.to_thread(urllib.request.urlopen, f"{url}/release", b"")
                 await asyncio.wait([burst], timeout=0.2)
             await burst
-            print(
-                f"\n500 ADK runs under a limit of 1 GiB: {workers} workers in {memory:.0f} MiB,"
-                f" all complete after {time.perf_counter() - began:.0f} s, {server.log.count('Runs are queued')} log line,"
-                f" {cgroup.kills_by_the_kernel} processes killed by the kernel."
-            )
+            seconds, lines = time.perf_counter() - began, server.log.count("Runs are queued")
+            row = [workers, memory, seconds, lines, cgroup.kills_by_the_kernel]
+    header = ["Workers", "MiB", "Seconds until all complete", "Log lines", "Kills by the kernel"]
+    print_table("500 ADK runs under a limit of 1 GiB", header, [row])
 
 
 async def steady_load():

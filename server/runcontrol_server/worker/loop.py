@@ -1,11 +1,8 @@
 """A worker's event loop. It is asyncio's own, and notes which run asked it for what."""
 
 import asyncio
-import os
-import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -34,15 +31,6 @@ class Loop(asyncio.SelectorEventLoop):
         """In a worker. It stays the loop that the agents were loaded with, since they may have kept it."""
         self.__init__()  # type: ignore[misc]
         asyncio.set_event_loop(self)
-        if sys.version_info < (3, 12):
-            # As later versions do. Otherwise each child has a thread that waits for it, and seems the run's.
-            with suppress(OSError):
-                os.close(os.pidfd_open(os.getpid()))
-                asyncio.set_child_watcher(watcher := asyncio.PidfdChildWatcher())
-                watcher.attach_loop(self)
-                # Attaching forgets every child, and `set_event_loop`, which LangGraph calls at each step,
-                # attaches again. A wait for a child that was running would then never end.
-                watcher.attach_loop = lambda loop: None  # type: ignore[method-assign]
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)

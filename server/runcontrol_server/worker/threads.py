@@ -56,6 +56,9 @@ def jobs() -> set[Job]:
 
 def _job_of(thread: threading.Thread, innermost: FrameType) -> Job | None:
     assert thread.ident
+    # Before Python 3.12, asyncio has a thread wait for each child. The child is what counts.
+    if thread.name.startswith("asyncio-waitpid-"):
+        return None
     stack = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
     for depth, frame in enumerate(stack):
         if frame.f_code in _POOL_LOOPS:
