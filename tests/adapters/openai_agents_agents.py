@@ -246,16 +246,12 @@ chosen = host(
     run_config=lambda run: RunConfig(model=run.input.settings["model"], output_guardrails=[discreet]),
 )
 
-servers = [
-    MCPServerStdio(
-        {"command": sys.executable, "args": [str(Path(__file__).with_name(name))]},
-        client_session_timeout_seconds=60,
-        cache_tools_list=True,
-    )
-    for name in ("pid_server.py", "openai_agents_mcp_server.py")
-]
-connected = Agent("connected", model=MODEL, mcp_servers=servers[:1])
-troubled = Agent("troubled", model=MODEL, mcp_servers=servers[1:])
+server = MCPServerStdio(
+    {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py"))]},
+    client_session_timeout_seconds=60,
+    cache_tools_list=True,
+)
+connected = Agent("connected", model=MODEL, mcp_servers=[server])
 
 
 class Verbatim(Model):

@@ -10,7 +10,9 @@ from runcontrol_server.agent.document import _diff, _patch
 # Few values, so that neighbours have much in common, and some that `==` cannot tell apart.
 VALUES = st.recursive(
     st.sampled_from([None, 0, 1, 1.0, True, False, "", "a"]),
-    lambda it: st.lists(it, max_size=4) | st.dictionaries(st.sampled_from(["a", "members", "keep"]), it),
+    lambda inner: (
+        st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["a", "members", "keep"]), inner)
+    ),
     max_leaves=8,
 )
 

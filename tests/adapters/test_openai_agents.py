@@ -1,9 +1,6 @@
 """What the conformance suite and the differential test do not cover of the OpenAI Agents SDK."""
 
 import json
-import os
-import re
-import signal
 from dataclasses import make_dataclass
 from pathlib import Path
 
@@ -17,13 +14,12 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.adapters.openai_agents.state import ContextType
 from runcontrol_server.agent import AgentError
 from runcontrol_server.testing import Server
-from tests.conformance.player import Player
+from tests.adapters.mcp_tests import McpTests
 from tests.conformance.script import script
 from tests.conformance.talk import (
     FAILED,
     NOT_RUN,
     SUCCEEDED,
-    Talk,
     call,
     custom,
     last_prompt,
@@ -32,7 +28,7 @@ from tests.conformance.talk import (
     results,
     said,
 )
-from tests.harness import NO, ROOT, YES, Api, answer, eventually, refused
+from tests.harness import NO, ROOT, YES, answer, refused
 from tests.providers import MODELS, PNG, Call, Fail, Hold, HttpError, Incomplete, Result, Think, Usage
 
 AGENTS = Path(__file__).with_name("openai_agents_agents.py")
@@ -43,7 +39,6 @@ NAMES = [
         "direct",
         "direct_and_guarded",
         "connected",
-        "troubled",
         "equipped",
         "forced",
         "travel",
@@ -63,25 +58,12 @@ in_each_mode = pytest.mark.parametrize("streaming", [TOKENS, MESSAGES], ids=["to
 
 
 @pytest.fixture(scope="module")
-def player():
-    with Player() as stand_in:
-        stand_in._kept.update(resp_known=[], conv_known=[])
-        yield stand_in
-
-
-@pytest.fixture(scope="module")
 def server(player):
+    player._kept.update(resp_known=[], conv_known=[])
     targets = [f"{AGENTS}:{name}" for name in NAMES]
     # The example comes first, since it turns off the tracing that the other agents have.
     with Server(f"example={ROOT}/examples/openai_support.py:agent", *targets, env=player.env()) as server:
         yield server
-
-
-@pytest.fixture
-def talk_to(server, player):
-    player.forget()
-    yield lambda agent: Talk(Api(server.address, agent), player=player)
-    assert player.refusals == []
 
 
 @pytest.fixture
@@ -522,35 +504,12 @@ def test_an_agent_in_a_guardrail_is_counted_and_not_shown(desk):
     assert (stream.text, stream.run.usage.input_tokens) == ("judge me", 17)
 
 
-# MCP
+class TestMcp(McpTests):
+    agent = "connected"
 
-
-def mcp_pid(talk):
-    (result,) = talk.run(script([call("pid", seconds=0)])).of("tool_result")
-    return int(re.search(r"pid (\d+)", result.result_json)[1])
-
-
-def test_an_mcp_server_serves_later_sessions_and_is_started_again_if_it_has_died(talk_to):
-    talk = talk_to("connected")
-    first = mcp_pid(talk_to("connected"))
-    assert mcp_pid(talk) == first
-    os.kill(first, signal.SIGKILL)
-    eventually(lambda: not psutil.pid_exists(first))
-    assert mcp_pid(talk) != first
-
-
-def test_an_mcp_result_that_is_an_error_is_failed(talk_to):
-    stream = talk_to("troubled").run(script([call("refuse")]))
-    assert outcomes(stream) == {"refuse": FAILED}
-    assert "no such order" in results(last_prompt(stream))[0]
-
-
-def test_an_mcp_server_is_told_that_its_call_is_cancelled(talk_to, path):
-    talk = talk_to("troubled")
-    talk.start(script([call("wait", path=path)]))
-    eventually(lambda: lines(path))
-    talk.cancel()
-    eventually(lambda: lines(path) == ["waiting", "cancelled"])
+    def test_the_model_reads_an_error(self, talk_to):
+        stream = talk_to(self.agent).run(script([call("refuse")]))
+        assert "no such order" in results(last_prompt(stream))[0]
 
 
 def test_the_example_hands_off_and_asks(talk_to):

@@ -43,11 +43,6 @@ class TokenEndpoint(BaseHTTPRequestHandler):
         pass
 
 
-def pytest_itemcollected(item):
-    """All these tests stay in one process, where they share one server."""
-    item.add_marker(pytest.mark.xdist_group("adapters-adk"))
-
-
 @pytest.fixture(scope="package")
 def stand_in():
     with StandIn() as stand_in:

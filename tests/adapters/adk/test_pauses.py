@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests.conformance.script import script
 from tests.conformance.talk import (
     SUCCEEDED,
     call,
+    custom,
     last_prompt,
     lines,
     outcomes,
@@ -94,6 +96,20 @@ def test_an_api_key_reaches_the_tool_and_is_never_stored(server, solo, path):
     check_never_stored(server, key)
     solo.rewind(before_run_id=solo.messages()[0].run_id)
     solo.ask(text)
+
+
+def test_a_credential_outlasts_its_worker_and_is_never_stored(server, solo, path):
+    key = "key-" + new_id()
+    text = "quiet" + script([call("use_key", path=path)])
+    (interrupt,) = solo.ask(text)
+    solo.run(resume=[answer(interrupt, {"exchangedAuthCredential": {"authType": "apiKey", "apiKey": key}})])
+    os.remove(path)
+    stream = solo.start("quiet" + script([call("wait_for_file", path=path)]))
+    os.kill(int(stream.until(custom("waiting")).custom.value_json), signal.SIGKILL)
+    assert stream.finish().run.status == pb.RUN_STATUS_FAILED
+    assert outcomes(solo.run(text)) == {"use_key": SUCCEEDED}
+    assert lines(path) == [key]
+    check_never_stored(server, key)
 
 
 def test_a_credential_and_an_approval_are_answered_together(solo, path):

@@ -1,24 +1,18 @@
 """Memory and MCP servers."""
 
 import json
-import os
-import signal
-
-import psutil
 
 import runcontrol
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
 from tests.adapters.adk.conftest import result_of
+from tests.adapters.mcp_tests import McpTests, pid_in
 from tests.conformance.script import script
 from tests.conformance.talk import (
-    FAILED,
     call,
     custom,
-    lines,
-    outcomes,
 )
-from tests.harness import AGENTS, eventually, new_id
+from tests.harness import AGENTS, new_id
 
 # Memory
 
@@ -82,32 +76,9 @@ def test_tenants_with_the_same_user_id_share_no_memory(env, tmp_path):
             assert run(tenant, call("search", query="otter"), user_id=user_id) == {"found": []}
 
 
-# MCP
+class TestMcp(McpTests):
+    agent = "mcp"
 
-
-def server_pid(talk, nested=False):
-    text = script([call("pid")])
-    stream = talk.run(script([call("helper", request=text)]) if nested else text)
-    return json.loads(stream.of("tool_result")[0].result_json)["structuredContent"]["result"]
-
-
-def test_an_mcp_server_serves_later_sessions_and_is_started_again_if_it_dies(talk_to):
-    first = server_pid(talk_to("mcp"), nested=True)
-    talk = talk_to("mcp")
-    assert server_pid(talk) == first
-    os.kill(first, signal.SIGKILL)
-    eventually(lambda: not psutil.pid_exists(first))
-    assert server_pid(talk) != first
-
-
-def test_an_mcp_server_is_told_when_its_call_is_cancelled(talk_to, path):
-    talk = talk_to("mcp")
-    talk.start(script([call("hold", path=path)]))
-    eventually(lambda: lines(path))
-    talk.cancel()
-    assert os.path.exists(f"{path}.cancelled")
-
-
-def test_an_mcp_tools_error_is_a_failed_call(talk_to, path):
-    stream = talk_to("mcp").run(script([call("hold", path=f"{path}/in/no/folder")]))
-    assert outcomes(stream) == {"hold": FAILED}
+    def test_a_server_outlasts_the_agent_tool_that_used_it(self, talk_to):
+        stream = talk_to(self.agent).run(script([call("helper", request=script([call("pid")]))]))
+        assert pid_in(stream) == self.server_pid(talk_to(self.agent))

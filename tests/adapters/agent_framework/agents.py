@@ -38,7 +38,7 @@ from tests.providers import PNG
 
 model = client("responses")
 
-server = MCPStdioTool("own", sys.executable, args=[str(Path(__file__).with_name("mcp_server.py"))])
+server = MCPStdioTool("own", sys.executable, args=[str(Path(__file__).parents[1] / "mcp_server.py")])
 connected = Agent(model, tools=[server])
 
 

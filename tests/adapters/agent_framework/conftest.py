@@ -3,9 +3,7 @@ from pathlib import Path
 import pytest
 
 from runcontrol_server.testing import Server
-from tests.conformance.player import Player
-from tests.conformance.talk import Talk
-from tests.harness import ROOT, Api
+from tests.harness import ROOT
 
 HERE = Path(__file__).parent
 NAMES = {
@@ -17,12 +15,6 @@ NAMES = {
 
 
 @pytest.fixture(scope="package")
-def player():
-    with Player() as stand_in:
-        yield stand_in
-
-
-@pytest.fixture(scope="package")
 def server(player):
     targets = [f"{HERE}/{file}.py:{name}" for file, names in NAMES.items() for name in names.split()]
     targets += [
@@ -30,10 +22,3 @@ def server(player):
     ]
     with Server(*targets, env=player.env()) as started:
         yield started
-
-
-@pytest.fixture
-def talk_to(server, player):
-    player.forget()
-    yield lambda agent: Talk(Api(server.address, agent), player=player)
-    assert player.refusals == []

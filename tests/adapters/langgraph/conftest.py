@@ -3,9 +3,7 @@ from pathlib import Path
 import pytest
 
 from runcontrol_server.testing import Server
-from tests.conformance.player import Player
-from tests.conformance.talk import Talk
-from tests.harness import ROOT, Api
+from tests.harness import ROOT
 
 HERE = Path(__file__).parent
 AGENTS = {
@@ -19,20 +17,8 @@ AGENTS = {
 
 
 @pytest.fixture(scope="package")
-def player():
-    with Player() as stand_in:
-        yield stand_in
-
-
-@pytest.fixture(scope="package")
 def server(player):
     targets = [f"{HERE}/{module}.py:{name}" for module, names in AGENTS.items() for name in names.split()]
     example = f"example={ROOT}/examples/langgraph_agent.py:graph"
     with Server(*targets, example, HERE / "project", "--http", "127.0.0.1:0", env=player.env()) as server:
         yield server
-
-
-@pytest.fixture
-def talk_to(server, player):
-    player.forget()
-    return lambda agent: Talk(Api(server.address, agent), player=player)

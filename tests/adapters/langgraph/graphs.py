@@ -195,7 +195,7 @@ unreduced = single(
     lambda state: {"messages": [*state["messages"], AIMessage(str(len(state["messages"])))]}, Replaced
 )
 
-_mcp = MCPAdapter(Client(StdioTransport(sys.executable, [str(Path(__file__).with_name("mcp_server.py"))])))
+_mcp = MCPAdapter(Client(StdioTransport(sys.executable, [str(Path(__file__).parents[1] / "mcp_server.py")])))
 
 
 async def connected(state):

@@ -13,7 +13,6 @@ from tests.conformance.talk import FAILED, call, last_prompt, lines, outcomes, r
 from tests.harness import NO, YES, answer
 from tests.providers import MODELS, PNG, Call, Fail, HttpError, Incomplete, Usage
 
-pytestmark = pytest.mark.xdist_group("langgraph")
 each_provider = pytest.mark.parametrize("provider", ["anthropic", "chat", "responses", "gemini"])
 each_mode = pytest.mark.parametrize(
     "streaming", [api.STREAMING_TOKENS, api.STREAMING_MESSAGES], ids=["tokens", "messages"]

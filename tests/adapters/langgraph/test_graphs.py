@@ -26,8 +26,6 @@ from tests.conformance.talk import (
 from tests.harness import NO, YES, answer, decline, refused
 from tests.providers import Pause
 
-pytestmark = pytest.mark.xdist_group("langgraph")
-
 
 def by_line(interrupts):
     return sorted(interrupts, key=lambda interrupt: json.loads(interrupt.tool_call.args_json).get("line", ""))

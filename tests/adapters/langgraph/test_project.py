@@ -5,8 +5,6 @@ import pytest
 from runcontrol_server.adapters.langgraph import load
 from runcontrol_server.agent import AgentError
 
-pytestmark = pytest.mark.xdist_group("langgraph")
-
 
 @pytest.mark.parametrize("graph", ["compiled", "builder", "factory", "managed", "with_runtime"])
 def test_a_project_gives_its_graphs_and_factories_its_env(talk_to, graph):

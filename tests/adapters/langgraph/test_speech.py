@@ -13,7 +13,6 @@ from tests.conformance.talk import call, custom, has, last_prompt, results, said
 from tests.harness import YES, answer, eventually
 from tests.providers import Fail, Hold
 
-pytestmark = pytest.mark.xdist_group("langgraph")
 TOKENS, MESSAGES = api.STREAMING_TOKENS, api.STREAMING_MESSAGES
 each_mode = pytest.mark.parametrize("streaming", [TOKENS, MESSAGES], ids=["tokens", "messages"])
 

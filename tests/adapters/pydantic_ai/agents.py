@@ -247,8 +247,5 @@ supplied = host(
     metadata=lambda ctx: {"for": ctx.deps},
 )
 
-# `tee` keeps what the server is sent.
-_command = 'exec "$0" "$1" < <(trap "" TERM; exec tee -a "$2")'
-_arguments = [sys.executable, str(Path(__file__).with_name("mcp_server.py")), os.environ["MCP_LOG"]]
-_transport = StdioTransport("bash", ["-c", _command, *_arguments])
+_transport = StdioTransport(sys.executable, [str(Path(__file__).parents[1] / "mcp_server.py")])
 with_mcp = Agent(CHAT, toolsets=[MCPToolset(_transport, init_timeout=120)])

@@ -21,8 +21,6 @@ from tests.conformance.talk import (
 from tests.harness import NO, YES, answer
 from tests.providers import Call, Incomplete
 
-pytestmark = pytest.mark.xdist_group("pydantic-ai")
-
 
 def test_a_wrapped_agent_with_an_output_validator_can_pause(talk_to, path):
     talk = talk_to("validated")

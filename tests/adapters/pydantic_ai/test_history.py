@@ -15,8 +15,6 @@ from tests.conformance.talk import (
 from tests.harness import answer
 from tests.providers import PNG, HttpError
 
-pytestmark = pytest.mark.xdist_group("pydantic-ai")
-
 PICK = [pb.ClientTool(name="pick")]
 
 

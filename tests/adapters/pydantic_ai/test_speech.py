@@ -26,8 +26,6 @@ from tests.conformance.talk import (
 from tests.harness import YES, answer
 from tests.providers import Cut, Fail, HttpError, Think
 
-pytestmark = pytest.mark.xdist_group("pydantic-ai")
-
 MODES = pytest.mark.parametrize(
     "streaming", [api.STREAMING_TOKENS, api.STREAMING_MESSAGES], ids=["tokens", "messages"]
 )

@@ -13,8 +13,6 @@ from tests.conformance.talk import (
     call,
 )
 
-pytestmark = pytest.mark.xdist_group("pydantic-ai")
-
 
 def test_typed_state_is_checked_and_other_keys_stay(talk_to):
     talk = talk_to("shop")

@@ -8,8 +8,6 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from tests.providers import MODELS, Call, Usage
 
-pytestmark = pytest.mark.xdist_group("pydantic-ai")
-
 
 def listed_price(provider, model, **counts):
     return pytest.approx(float(calc_price(Counts(**counts), model, provider_id=provider).total_price))

@@ -268,7 +268,7 @@ compacting = App(
 
 def toolset():
     server = StdioServerParameters(
-        command=sys.executable, args=[str(Path(__file__).parent / "mcp_server.py")]
+        command=sys.executable, args=[str(Path(__file__).parents[2] / "adapters/mcp_server.py")]
     )
     return McpToolset(connection_params=StdioConnectionParams(server_params=server, timeout=60))
 

@@ -7,7 +7,7 @@ from google.adk.apps import App
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.workflow import BaseNode
 
-from runcontrol_server.adapters.adk import models, patches, warm
+from runcontrol_server.adapters.adk import patches, warm
 from runcontrol_server.adapters.adk.run import AdkRun
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.agent import Agent, AgentError, Run
@@ -34,7 +34,7 @@ def _agent(served: Served) -> Agent:
     for toolset in served.toolsets():
         patches.keep_open(toolset)
     patches.share_mcp_servers()
-    models.import_clients(served.nodes())
+    warm.import_clients(served.nodes())
     warm.clients(served.nodes())
 
     async def run_agent(run: Run) -> None:

@@ -1,7 +1,7 @@
 """Keeps credentials out of the ledger. They live in the server's memory, and are asked for again if lost."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from google.adk.agents import Context
@@ -96,7 +96,9 @@ class Vault:
         if state_delta or event.actions.state_delta:
             actions = event.actions.model_copy(update={"state_delta": state_delta})
             event = event.model_copy(update={"actions": actions})
-        if event.author == "user" and any(it.name == CREDENTIAL for it in event.get_function_responses()):
+        if event.author == "user" and any(
+            response.name == CREDENTIAL for response in event.get_function_responses()
+        ):
             event = event.model_copy(deep=True)
             for response in event.get_function_responses():
                 if response.name == CREDENTIAL:
@@ -115,7 +117,7 @@ class Vault:
 class Credentials(BaseCredentialService):
     """A credential is the user's, or the session's if it has none."""
 
-    def __init__(self, vault: Vault, agent: str, owner: Callable[[], str]) -> None:
+    def __init__(self, vault: Vault) -> None:
         self._vault = vault
         self._secrets = vault.run.secrets
 

@@ -1,24 +1,20 @@
 """Every call that a run makes to a model, whether an agent, a callback, a tool or a summarizer makes it."""
 
-import functools
-import importlib
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
-from contextvars import Context, ContextVar
+from collections.abc import AsyncGenerator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from uuid import uuid4
 
-from google.adk.agents import LlmAgent
 from google.adk.events import Event
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
-from google.adk.workflow import BaseNode
 from google.genai import types
 
-from runcontrol_server.adapters.adk import prompts
+from runcontrol_server.adapters.adk import prompts, warm
 from runcontrol_server.adapters.adk.usage import Meter
-from runcontrol_server.agent import Run, shared
+from runcontrol_server.adapters.common.calls import unique_call_id
+from runcontrol_server.adapters.common.clients import start_litellm_logging
+from runcontrol_server.agent import Run
 
 Responses = AsyncGenerator[LlmResponse, None]
 
@@ -45,7 +41,8 @@ class Models:
         if outer := _current_call.get():
             outer.delegated = True
         if client == "LiteLlm":
-            _start_litellm_logging()
+            warm.import_litellm()
+            start_litellm_logging()
         digest = self._fit(model, client, request)
         call, meter = _Call(), Meter(self._run, model, request)
         try:
@@ -91,33 +88,7 @@ def _fail_cut_call(response: LlmResponse) -> None:
 
 def _tell_calls_apart(response: LlmResponse) -> None:
     """Some providers give all the calls of a reply one id, and ADK would then ask about only one of them."""
-    seen = set()
+    seen: set[str] = set()
     for call in response.get_function_calls():
-        if call.id and call.id in seen:
-            call.id = f"call_{uuid4().hex[:24]}"
-        seen.add(call.id)
-
-
-@functools.cache
-def _start_litellm_logging() -> None:
-    """LiteLLM would start this task for the run that calls it first, and never end it."""
-    _import_litellm()
-    logging = importlib.import_module("litellm.litellm_core_utils.logging_worker")
-    Context().run(shared()(logging.GLOBAL_LOGGING_WORKER.start))
-
-
-def _import_litellm() -> None:
-    importlib.import_module("google.adk.models.lite_llm")._ensure_litellm_imported()
-
-
-def import_clients(nodes: Iterable[BaseNode]) -> None:
-    """ADK imports LiteLLM for the first call, which would take seconds in each new worker."""
-    for node in nodes:
-        # An unknown model or a missing package is for a run to report.
-        with suppress(ValueError, ImportError):
-            if isinstance(node, LlmAgent) and _is_litellm(node.canonical_model):
-                _import_litellm()
-
-
-def _is_litellm(model: BaseLlm) -> bool:
-    return any(kind.__name__ == "LiteLlm" for kind in type(model).__mro__)
+        if call.id:
+            call.id = unique_call_id(call.id, seen)

@@ -5,7 +5,6 @@ cut it out, and it sees a tool's result before the agent's own callbacks have re
 """
 
 import asyncio
-import contextvars
 import functools
 import sys
 from collections.abc import Awaitable, Callable
@@ -20,8 +19,8 @@ from google.adk.tools.base_toolset import BaseToolset
 from runcontrol_server.adapters.adk.calls import Runner
 from runcontrol_server.adapters.adk.models import Responses
 from runcontrol_server.adapters.adk.run import current_adk_run
+from runcontrol_server.adapters.common.lasting import lasting_task
 from runcontrol_server.adapters.common.patches import Patcher
-from runcontrol_server.agent import shared
 
 _adk = Patcher("google-adk", "2.17.1")
 _MCP = "google.adk.tools.mcp_tool.session_context"
@@ -153,10 +152,8 @@ def _share_mcp_server(start: Callable[..., Any]) -> Callable[..., Any]:
     """The connection's task and process serve the worker's later runs too."""
 
     async def on_start(connection: Any) -> Any:
-        # A task keeps its context alive, and a run's has the whole conversation.
-        starting = contextvars.Context().run(shared()(asyncio.create_task), start(connection))
         try:
-            return await starting
+            return await lasting_task(start(connection))
         except asyncio.CancelledError:
             # ADK has not pooled the connection yet, so nothing else would ever close it.
             await connection.close()

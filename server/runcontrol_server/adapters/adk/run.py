@@ -69,7 +69,7 @@ class AdkRun:
         runner.session_service = sessions
         runner.artifact_service = Artifacts(run)
         runner.memory_service = Memory(run, sessions, served.memory)
-        runner.credential_service = Credentials(sessions.vault, run.agent, sessions.owner)
+        runner.credential_service = Credentials(sessions.vault)
         if run.input.tools:
             runner.plugin_manager = PluginManager()
             runner.plugin_manager.plugins = [OfferClientTools(run), *served.app.plugins]

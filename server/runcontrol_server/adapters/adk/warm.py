@@ -1,12 +1,14 @@
 """Does once, as the agents are loaded, what ADK would otherwise do in each worker's first run."""
 
 import asyncio
+import functools
 import importlib
 from collections.abc import Iterable
 from contextlib import suppress
 
 from google.adk.agents import LlmAgent
 from google.adk.events import Event
+from google.adk.models import BaseLlm
 from google.adk.models.google_llm import Gemini
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
@@ -38,6 +40,24 @@ def up() -> None:
         importlib.import_module(f"google.adk.{name}")
     for model in _LAZY_TYPES:
         model.model_rebuild()
+
+
+def import_clients(nodes: Iterable[BaseNode]) -> None:
+    """ADK imports LiteLLM for the first call, which would take seconds in each new worker."""
+    for node in nodes:
+        # An unknown model or a missing package is for a run to report.
+        with suppress(ValueError, ImportError):
+            if isinstance(node, LlmAgent) and _is_litellm(node.canonical_model):
+                import_litellm()
+
+
+@functools.cache
+def import_litellm() -> None:
+    importlib.import_module("google.adk.models.lite_llm")._ensure_litellm_imported()
+
+
+def _is_litellm(model: BaseLlm) -> bool:
+    return any(kind.__name__ == "LiteLlm" for kind in type(model).__mro__)
 
 
 def clients(nodes: Iterable[BaseNode]) -> None:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, ChatResponseUpdate, Content
 
 from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next
 from runcontrol_server.adapters.agent_framework.history import is_local_call
+from runcontrol_server.adapters.common.calls import unique_call_id
 from runcontrol_server.agent import AgentError
 
 
@@ -79,8 +79,7 @@ class _CallIds:
         if occurrence is None and given:
             occurrence = next(reversed(given))
         if occurrence not in given:
-            given[occurrence] = f"call_{uuid4().hex[:24]}" if call.call_id in self._taken else call.call_id
-            self._taken.add(given[occurrence])
+            given[occurrence] = unique_call_id(call.call_id, self._taken)
         call.call_id = given[occurrence]
 
 

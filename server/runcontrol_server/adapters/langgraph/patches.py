@@ -3,34 +3,27 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 from langchain_core.tools import BaseTool
 from langgraph.constants import TAG_NOSTREAM
 
+from runcontrol_server.adapters.common.clients import share_fastmcp_servers
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.langgraph.calls import current_calls
 from runcontrol_server.adapters.langgraph.checks import checks_of, expects_no_checks
-from runcontrol_server.agent import shared
 
 _langchain = Patcher("langchain-core", "1.9.8")
 _langgraph = Patcher("langgraph", "1.3.6")
 _openai = Patcher("langchain-openai", "1.8.11")
-_fastmcp = Patcher("fastmcp-slim", "4.2.12")
 
 
 def install() -> None:
     _patch_langchain()
     # It is slow to import, and a graph that has an MCP client imports it as it is loaded.
     if "fastmcp" in sys.modules:
-        _patch_fastmcp()
-
-
-@functools.cache
-def _patch_fastmcp() -> None:
-    _fastmcp.replace("fastmcp.client.transports.stdio:StdioTransport.connect", "self", _connect_for_worker)
+        share_fastmcp_servers()
 
 
 @functools.cache
@@ -96,13 +89,3 @@ def _ask_for_usage(should_ask: Callable[..., bool]) -> Callable[..., bool]:
         return should_ask(self, stream_usage, **options)
 
     return asks
-
-
-def _connect_for_worker(connect: Callable[..., Any]) -> Callable[..., Any]:
-    """The transport keeps its server between calls, and starts it again if it has died."""
-
-    async def connect_for_worker(self: Any, **options: Any) -> Any:
-        with shared() if self.keep_alive else nullcontext():
-            return await connect(self, **options)
-
-    return connect_for_worker

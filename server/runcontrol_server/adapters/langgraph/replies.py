@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCallChunk
 from langchain_core.messages.tool import invalid_tool_call
 
+from runcontrol_server.adapters.common.calls import new_call_id
 from runcontrol_server.adapters.common.text import is_blank
 from runcontrol_server.agent import encodable
 
@@ -72,5 +72,5 @@ def _rename_repeated_ids(reply: AIMessage, prompt: Sequence[BaseMessage]) -> Non
     taken = {call["id"] for message in turn if isinstance(message, AIMessage) for call in message.tool_calls}
     for call in reply.tool_calls:
         if call["id"] in taken:
-            call["id"] = f"call_{uuid4().hex[:24]}"
+            call["id"] = new_call_id()
         taken.add(call["id"])

@@ -11,6 +11,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langsmith.utils import tracing_is_enabled
 from pydantic_core import to_jsonable_python
 
+from runcontrol_server.adapters.common.lasting import lasting
 from runcontrol_server.adapters.langgraph import interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Call, Calls, current_calls
 from runcontrol_server.adapters.langgraph.checks import expects_no_checks
@@ -22,7 +23,7 @@ from runcontrol_server.adapters.langgraph.settings import run_config
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.speech import Speech
 from runcontrol_server.adapters.langgraph.thread import Ended, Recorder
-from runcontrol_server.agent import ProviderError, Run, encodable, shared
+from runcontrol_server.agent import ProviderError, Run, encodable
 
 
 class GraphRun:
@@ -48,8 +49,7 @@ class GraphRun:
         input = await (inputs.resumed(calls) if run.answers else inputs.fresh())
         if tracing_is_enabled():
             # LangSmith's client has a thread that exports the traces of all the worker's runs.
-            with shared():
-                get_client()
+            lasting(get_client)
         current_calls.set(calls)
         expects_no_checks.set(run.streams_tokens and not self._shape.checks_replies)
         listener = (TokenListener if run.streams_tokens else Listener)(run, speech, calls)

@@ -5,7 +5,6 @@ import copy
 import inspect
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from agents import (
     FunctionTool,
@@ -16,6 +15,7 @@ from agents import (
 )
 from agents.tool import default_tool_timeout_error_message
 
+from runcontrol_server.adapters.common.calls import new_call_id, unique_call_id
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.agent import AgentError, ClientTool, Run, ToolUse
 
@@ -58,9 +58,8 @@ class Calls:
                     # The SDK, too, takes an exact repeat within a reply for one call.
                     continue
                 seen.add(call)
-                if not item.call_id or item.call_id in self.ids:
-                    item = item.model_copy(update={"call_id": f"call_{uuid4().hex[:24]}"})
-                self.ids.add(item.call_id)
+                if (unique_id := unique_call_id(item.call_id or new_call_id(), self.ids)) != item.call_id:
+                    item = item.model_copy(update={"call_id": unique_id})
                 if not isinstance(items.parsed(item.arguments), dict):
                     self.malformed.add(item.call_id)
             unique.append(item)

@@ -1,14 +1,13 @@
 """Readies the providers' clients, so that no run pays for them or is taken for the owner of their tasks."""
 
-import functools
 import importlib
 from typing import Any
 
 from agents import Agent, Model, RunConfig
 from agents.models.openai_provider import shared_http_client
 
+from runcontrol_server.adapters.common.clients import start_litellm_logging
 from runcontrol_server.adapters.openai_agents.copies import reachable
-from runcontrol_server.adapters.openai_agents.lasting import lasting
 
 _LITELLM = "agents.extensions.models.litellm_model"
 
@@ -29,11 +28,4 @@ def load(root: Agent[Any], config: RunConfig) -> None:
 
 def prepare(model: Model) -> None:
     if any(kind.__module__ == _LITELLM for kind in type(model).__mro__):
-        _start_litellm_logging()
-
-
-@functools.cache
-def _start_litellm_logging() -> None:
-    """LiteLLM starts this task after its first call, and never ends it."""
-    logging = importlib.import_module("litellm.litellm_core_utils.logging_worker")
-    lasting(logging.GLOBAL_LOGGING_WORKER.start)
+        start_litellm_logging()

@@ -11,11 +11,11 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from agents.run_config import DEFAULT_MAX_TURNS
 from agents.tool_context import ToolContext
 
+from runcontrol_server.adapters.common.lasting import lasting
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.openai_agents import errors
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Conversations
 from runcontrol_server.adapters.openai_agents.hooks import conversation_of
-from runcontrol_server.adapters.openai_agents.lasting import lasting
 from runcontrol_server.adapters.openai_agents.models import WatchedModel
 
 _sdk = Patcher("openai-agents", "0.30.0")

@@ -4,7 +4,7 @@ import asyncio
 
 from agents.mcp import MCPServer
 
-from runcontrol_server.adapters.openai_agents.lasting import lasting
+from runcontrol_server.adapters.common.lasting import lasting_task
 
 # JSON-RPC's code for a method that a server does not have, as newer ones do not have "ping".
 _METHOD_NOT_FOUND = -32601
@@ -16,7 +16,7 @@ class _Connection:
     def __init__(self, server: MCPServer, previous: "_Connection | None") -> None:
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._replaced = asyncio.Event()
-        self._task = lasting(lambda: asyncio.create_task(self._hold(server, previous)))
+        self._task = lasting_task(self._hold(server, previous))
 
     async def _hold(self, server: MCPServer, previous: "_Connection | None") -> None:
         if previous:

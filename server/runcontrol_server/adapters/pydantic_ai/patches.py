@@ -9,15 +9,15 @@ from typing import Any
 from pydantic_ai import Agent, CustomEvent
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
 
+from runcontrol_server.adapters.common.clients import share_fastmcp_servers
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.pydantic_ai import usage
 from runcontrol_server.adapters.pydantic_ai.calls import Calls, running_tool
 from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
 from runcontrol_server.adapters.pydantic_ai.values import jsonable
-from runcontrol_server.agent import current_run, shared
+from runcontrol_server.agent import current_run
 
 _pydantic_ai = Patcher("pydantic-ai-slim", "2.85.0")
-_fastmcp = Patcher("fastmcp-slim", "4.2.12")
 
 Function = Callable[..., Any]
 
@@ -40,16 +40,11 @@ def install() -> None:
 def install_for_mcp() -> None:
     """The MCP client is optional and slow to import, so it is patched only once an agent has imported it."""
     if "pydantic_ai.mcp" in sys.modules:
-        _patch_mcp()
-
-
-@functools.cache
-def _patch_mcp() -> None:
-    _fastmcp.replace("fastmcp.client.transports:StdioTransport.connect", "self", _share_server)
+        share_fastmcp_servers()
 
 
 def _in_run() -> bool:
-    """A task that is meant to last, such as an MCP connection, inherits `running_tool` but has no run."""
+    """A task that a tool starts in `shared()` inherits `running_tool` but has no run."""
     try:
         current_run()
     except LookupError:
@@ -108,18 +103,6 @@ def _count_direct_calls(prepare: Function) -> Function:
     def patched(model: Any, instrument: Any) -> Any:
         prepared = prepare(model, instrument)
         return usage.CountedModel(prepared) if _in_run() else prepared
-
-    return patched
-
-
-def _share_server(connect: Function) -> Function:
-    """The transport keeps its server between runs, and starts it again if it has died."""
-
-    async def patched(self: Any, **options: Any) -> Any:
-        if not self.keep_alive:
-            return await connect(self, **options)
-        with shared():
-            return await connect(self, **options)
 
     return patched
 

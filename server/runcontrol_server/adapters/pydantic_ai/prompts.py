@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from typing import Any
-from uuid import uuid4
 
 from pydantic_ai import ModelMessage, ModelResponse, RunContext, TextPart, ThinkingPart, ToolCallPart
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import ModelRequestContext
 
+from runcontrol_server.adapters.common.calls import unique_call_id
 from runcontrol_server.adapters.common.text import is_blank
 from runcontrol_server.agent import encodable
 
@@ -58,7 +58,7 @@ def _with_unique_ids(response: ModelResponse, taken: set[str]) -> ModelResponse:
     parts = list(response.parts)
     for index, part in enumerate(parts):
         if isinstance(part, ToolCallPart):
-            if part.tool_call_id in taken:
-                parts[index] = replace(part, tool_call_id=f"call_{uuid4().hex[:24]}")
-            taken.add(part.tool_call_id)
+            call_id = unique_call_id(part.tool_call_id, taken)
+            if call_id != part.tool_call_id:
+                parts[index] = replace(part, tool_call_id=call_id)
     return response if parts == response.parts else replace(response, parts=parts)
