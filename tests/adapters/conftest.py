@@ -25,5 +25,5 @@ def player():
 def talk_to(server, player):
     """Gives a new session with an agent. The test fails if the stand-in refuses a request."""
     player.forget()
-    yield lambda agent: Talk(Api(server.address, agent), player=player)
+    yield lambda agent: Talk(Api(server.address, agent), player)
     assert player.refusals == []

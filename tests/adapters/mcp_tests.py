@@ -19,14 +19,20 @@ class McpTests:
     def server_pid(self, talk):
         return pid_in(talk.run(script([call("pid")])))
 
+    def shared_pid(self, talk_to):
+        """Each worker has its own server, and the next session may be given another worker."""
+
+        def pid_of_both():
+            first, second = (self.server_pid(talk_to(self.agent)) for _ in range(2))
+            return first == second and first
+
+        return eventually(pid_of_both)
+
     def test_a_server_serves_later_sessions_and_is_started_again_if_it_dies(self, talk_to):
-        first = self.server_pid(talk_to(self.agent))
-        talk = talk_to(self.agent)
-        assert self.server_pid(talk) == first
+        first = self.shared_pid(talk_to)
         psutil.Process(first).kill()
         eventually(lambda: not psutil.pid_exists(first))
-        second = self.server_pid(talk)
-        assert first != second == self.server_pid(talk)
+        assert self.shared_pid(talk_to) != first
 
     def test_a_result_that_is_an_error_is_a_failed_call(self, talk_to):
         assert outcomes(talk_to(self.agent).run(script([call("refuse")]))) == {"refuse": FAILED}

@@ -18,14 +18,11 @@ def declared(kind, name):
     for node in ast.parse(KITS[kind].read_text()).body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
             return ast.literal_eval(node.value)
-    return {}
+    raise LookupError(f"The kit {kind} does not declare {name}")
 
 
 def capabilities(kind):
-    return {
-        *declared(kind, "CAPABILITIES"),
-        "real_client" if declared(kind, "PROVIDERS") else "model_in_process",
-    }
+    return declared(kind, "CAPABILITIES")
 
 
 def agent_names(kind):
@@ -74,8 +71,7 @@ def server(kind, servers, player):
     if kind not in servers:
         names = {"agent", *agent_names(kind).values()}
         names |= {"typed"} if "structured_output" in capabilities(kind) else set()
-        env = {**player.env(), **declared(kind, "ENV")}
-        servers[kind] = Server(*(f"{KITS[kind]}:{name}" for name in sorted(names)), env=env)
+        servers[kind] = Server(*(f"{KITS[kind]}:{name}" for name in sorted(names)), env=player.env())
     return servers[kind]
 
 
@@ -85,11 +81,11 @@ def agent_name():
 
 
 @pytest.fixture
-def new_talk(kind, server, player, agent_name):
+def new_talk(server, player, agent_name):
     """Gives a `Talk` with a fresh session. The test fails if the stand-in refuses a request."""
     api = Api(server.address, agent_name)
     player.forget()
-    yield lambda: Talk(api, player=player if "real_client" in capabilities(kind) else None)
+    yield lambda: Talk(api, player)
     api.channel.close()
     assert player.refusals == []
 

@@ -3,22 +3,18 @@
 A script is a list of replies, and a reply is a list of actions:
 
     ["think", text]   ["say", text]   ["call", tool, args]   ["usage", input, output]   ["output", value]
-    ["pause", seconds]   ["hang"]   ["fail"]   ["listen", port]
+    ["pause", seconds]   ["hang"]   ["fail"]
 
 The model gives the first reply whose calls have no results yet. Past the last reply, and to any other
 message, it says "ok".
 
-`player.py` plays scripts to real clients. `play` and its pieces are for a model inside the agent's process,
-which alone knows "listen", and reports each prompt as a Custom event unless "quiet" precedes the script.
+`player.py` plays scripts to real clients.
 """
 
 import asyncio
 import json
 import os
-from contextlib import closing
 from itertools import chain
-from typing import Any, NamedTuple
-from uuid import uuid4
 
 from runcontrol_server.agent import current_run
 
@@ -46,35 +42,7 @@ def result(id, value):
     return ["result", id, value]
 
 
-# The pieces of a reply
-
-
-class Think(NamedTuple):
-    text: str
-
-
-class Say(NamedTuple):
-    text: str
-
-
-class Call(NamedTuple):
-    id: str
-    name: str
-    args: dict
-
-
-class Usage(NamedTuple):
-    input_tokens: int
-    output_tokens: int
-
-
-class Output(NamedTuple):
-    """The structured output, to be given in the way that the framework asks its model to."""
-
-    value: Any
-
-
-_PIECES = {"think": Think, "say": Say, "usage": Usage, "output": Output}
+# Scripts
 
 
 def script(*replies):
@@ -96,29 +64,6 @@ async def hang():
     await asyncio.Event().wait()
 
 
-async def play(prompt, tool_names=()):
-    """Yields the pieces of the next reply of a model inside the agent's process."""
-    if not prompt[_turn_start(prompt)][1].startswith("quiet"):
-        current_run().emit("prompt", report(prompt, tool_names))
-    for name, *arguments in next_actions(prompt):
-        if name in _PIECES:
-            yield _PIECES[name](*arguments)
-        elif name == "call":
-            yield Call(f"call_{uuid4().hex[:16]}", *arguments)
-        elif name == "pause":
-            await asyncio.sleep(*arguments)
-        elif name == "hang":
-            await hang()
-        elif name == "fail":
-            raise RuntimeError("the model broke")
-        else:
-            assert name == "listen", name
-            reader, writer = await asyncio.open_connection("127.0.0.1", *arguments)
-            with closing(writer):
-                async for line in reader:
-                    yield Say(line.decode())
-
-
 def report(prompt, tool_names):
     return {"entries": _renumbered(prompt), "tools": sorted(tool_names)}
 
@@ -130,7 +75,7 @@ def _turn_start(prompt):
 def next_actions(prompt):
     """The reply that the script in the prompt has come to."""
     turn = prompt[_turn_start(prompt) :]
-    text = turn[0][1].removeprefix("quiet")
+    text = turn[0][1]
     results = sum(entry[0] == "result" for entry in turn)
     for reply in json.loads(text) if text.startswith("[") else []:
         calls = sum(action[0] == "call" for action in reply)

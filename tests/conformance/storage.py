@@ -23,7 +23,7 @@ def stored_bytes(server, session):
 def check_linear_growth(talk, server):
     sizes = {}
     for turn in range(1, TURNS + 1):
-        talk.run("quiet " + " ".join(new_id() for _ in range(40)))
+        talk.run("words " + " ".join(new_id() for _ in range(40)))
         if turn in (TURNS // 10, TURNS):
             sizes[turn] = stored_bytes(server, talk.session)
     print(sizes)

@@ -28,9 +28,7 @@ def lines(path):
 
 def reports(stream):
     """The entries and the tools of each prompt that the run gave its model."""
-    if hasattr(stream, "model_calls"):
-        return stream.model_calls.reports()
-    return [json.loads(it.value_json) for it in stream.of("custom") if it.name == "prompt"]
+    return stream.model_calls.reports()
 
 
 def last_prompt(stream):
@@ -87,9 +85,9 @@ def has(name, times=1):
 
 
 class Talk:
-    """`player` is the `Player` that the agent's client calls, unless its model is inside the process."""
+    """`player` is the `Player` that the agent's client calls."""
 
-    def __init__(self, api, session="", player=None):
+    def __init__(self, api, player, session=""):
         self.api = api
         self.session = session or new_id()
         self.player = player
@@ -101,16 +99,14 @@ class Talk:
 
     def follow(self, start, text=""):
         """Gives the stream of the run that `start()` begins, ready for `reports`."""
-        if not self.player:
-            return start()
         model_calls = self.player.watch(text)
         stream = start()
         stream.model_calls = model_calls
         return stream
 
     def until_model_hangs(self, stream):
-        """Waits for a script's "hang". From a `Player` it gives the `Hold`."""
-        return stream.model_calls.until_held() if self.player else until_all(stream, has("hanging"))
+        """Waits for a script's "hang", and gives its `Hold`."""
+        return stream.model_calls.until_held()
 
     def kill_in_a_reply(self, actions, text):
         """Starts a run, and kills its worker once the model has done the actions and said the text."""
@@ -124,8 +120,7 @@ class Talk:
 
     def run(self, text="", expect=pb.RUN_STATUS_COMPLETED, **fields):
         stream = self.follow(lambda: self.api.run(self.session, text, **fields), text)
-        if self.player:
-            stream.model_calls.end()
+        stream.model_calls.end()
         assert expect in (None, stream.run.status), stream.run
         return stream
 
@@ -141,7 +136,7 @@ class Talk:
 
     def fork(self, **fields):
         forked = self.api.ForkSession(session_id=self.session, **fields).session
-        return Talk(self.api, forked.session_id, self.player)
+        return type(self)(self.api, self.player, forked.session_id)
 
     def state(self):
         return self.api.state(self.session)

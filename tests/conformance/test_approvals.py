@@ -162,7 +162,7 @@ def test_a_restart_keeps_an_open_approval_and_closes_a_running_call(talk, new_ta
     server.stop(signal.SIGKILL)
     server.start()
     again = Api(server.address, "agent")
-    talk, busy = Talk(again, talk.session, talk.player), Talk(again, busy.session, talk.player)
+    talk, busy = Talk(again, talk.player, talk.session), Talk(again, talk.player, busy.session)
 
     assert list(again.session(talk.session).open_interrupts) == [interrupt]
     assert talk.run(resume=[answer(interrupt, YES)]).text == "done"

@@ -12,8 +12,6 @@ from tests.conformance.script import script, with_action
 from tests.conformance.talk import call, has, lines, results, said, until_all, until_text
 from tests.harness import NO, YES, answer, decline
 
-pytestmark = pytest.mark.needs("real_client")
-
 # Each reply has reasoning, which providers sign, and Claude's may begin with blank text.
 OPENING = [["think", "let me "], ["think", "see"], ["say", "\n\n"], ["say", "one"]]
 ECHOES = [call("echo", text="a", seconds=0), call("echo", text="b", seconds=0)]

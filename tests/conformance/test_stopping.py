@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 from pathlib import Path
 
 import psutil
@@ -222,23 +221,9 @@ def test_a_late_cancel_leaves_the_next_run_alone(talk, path):
     assert second.finish().status == pb.RUN_STATUS_COMPLETED
 
 
-@pytest.mark.needs("real_client")
 def test_cancel_closes_the_connection_to_the_provider(talk):
     stream = talk.start(script([["say", "token"], ["hang"]]))
     hold = talk.until_model_hangs(stream)
     until_text(stream, "token")
     talk.cancel()
     assert hold.left.wait(30)
-
-
-@pytest.mark.needs("model_in_process")
-def test_cancel_closes_the_models_connection(talk):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        stream = talk.start(script([["listen", listener.getsockname()[1]]]))
-        connection, _ = listener.accept()
-    with connection:
-        connection.sendall(b"token\n")
-        stream.until(lambda _: stream.text == "token\n")
-        talk.cancel()
-        connection.settimeout(30)
-        assert connection.recv(1) == b""

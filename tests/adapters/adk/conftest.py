@@ -43,6 +43,26 @@ class TokenEndpoint(BaseHTTPRequestHandler):
         pass
 
 
+class ReportedCalls:
+    """A run's calls to an `Actor`, which reports each prompt in the run's own stream."""
+
+    def __init__(self, stream):
+        self._stream = stream
+
+    def end(self):
+        """The stream holds no other run's calls."""
+
+    def reports(self):
+        return [json.loads(event.value_json) for event in self._stream.of("custom") if event.name == "prompt"]
+
+
+class ActorTalk(Talk):
+    def follow(self, start, text=""):
+        stream = start()
+        stream.model_calls = ReportedCalls(stream)
+        return stream
+
+
 @pytest.fixture(scope="package")
 def stand_in():
     with StandIn() as stand_in:
@@ -74,7 +94,7 @@ def server(env, tmp_path_factory):
 
 @pytest.fixture
 def talk_to(server):
-    return lambda agent: Talk(Api(server.address, agent))
+    return lambda agent: ActorTalk(Api(server.address, agent), player=None)
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def test_a_credential_outlasts_its_worker_and_is_never_stored(server, solo, path
     os.remove(path)
     stream = solo.start("quiet" + script([call("wait_for_file", path=path)]))
     os.kill(int(stream.until(custom("waiting")).custom.value_json), signal.SIGKILL)
-    assert stream.finish().run.status == pb.RUN_STATUS_FAILED
+    assert stream.finish().failure.code == "WORKER_LOST"
     assert outcomes(solo.run(text)) == {"use_key": SUCCEEDED}
     assert lines(path) == [key]
     check_never_stored(server, key)

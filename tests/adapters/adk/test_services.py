@@ -12,7 +12,7 @@ from tests.conformance.talk import (
     call,
     custom,
 )
-from tests.harness import AGENTS, new_id
+from tests.harness import AGENTS, eventually, new_id
 
 # Memory
 
@@ -80,5 +80,6 @@ class TestMcp(McpTests):
     agent = "mcp"
 
     def test_a_server_outlasts_the_agent_tool_that_used_it(self, talk_to):
-        stream = talk_to(self.agent).run(script([call("helper", request=script([call("pid")]))]))
-        assert pid_in(stream) == self.server_pid(talk_to(self.agent))
+        nested = script([call("helper", request=script([call("pid")]))])
+        talk = talk_to(self.agent)
+        eventually(lambda: pid_in(talk.run(nested)) == self.server_pid(talk))

@@ -1,12 +1,17 @@
-"""A model inside the agent's process, for the tests in which no provider's client can matter."""
+"""A model inside the agent's process, for the tests in which no provider's client can matter.
 
+It reports each prompt as a Custom event, unless "quiet" precedes the script.
+"""
+
+import asyncio
 import json
 import re
-from contextlib import aclosing
+from uuid import uuid4
 
 from google.adk.models import BaseLlm, LlmResponse
 from google.genai import types
 
+from runcontrol_server.agent import current_run
 from tests.conformance import script
 from tests.conformance.tools import echo as echo
 
@@ -49,19 +54,30 @@ class Actor(BaseLlm):
         return prompt
 
     async def generate_content_async(self, llm_request, stream=False):
+        prompt = self.prompt(llm_request)
+        asked = next(entry for entry in reversed(prompt) if entry[0] == "user")
+        if not asked[1].startswith("quiet"):
+            current_run().emit("prompt", script.report(prompt, llm_request.tools_dict))
+        asked[1] = asked[1].removeprefix("quiet")
         thought, text, calls = "", "", []
-        async with aclosing(script.play(self.prompt(llm_request), llm_request.tools_dict)) as pieces:
-            async for piece in pieces:
-                match piece:
-                    case script.Think():
-                        thought += piece.text
-                    case script.Say():
-                        text += piece.text
-                    case script.Call():
-                        calls.append(types.Part(function_call=piece._asdict()))
-                if stream and isinstance(piece, script.Think | script.Say):
-                    yield reply(
-                        types.Part(text=piece.text, thought=isinstance(piece, script.Think)), partial=True
-                    )
+        for action in script.next_actions(prompt):
+            match action:
+                case ["think", piece]:
+                    thought += piece
+                case ["say", piece]:
+                    text += piece
+                case ["call", name, args]:
+                    made = {"id": f"call_{uuid4().hex[:16]}", "name": name, "args": args}
+                    calls.append(types.Part(function_call=made))
+                case ["pause", seconds]:
+                    await asyncio.sleep(seconds)
+                case ["hang"]:
+                    await script.hang()
+                case ["fail"]:
+                    raise RuntimeError("the model broke")
+                case _:
+                    raise ValueError(f"This model cannot play {action}")
+            if stream and action[0] in ("think", "say"):
+                yield reply(types.Part(text=piece, thought=action[0] == "think"), partial=True)
         parts = [types.Part(text=thought, thought=True), types.Part(text=text)]
         yield reply(*(part for part in parts if part.text), *calls)

@@ -24,10 +24,6 @@ To add a kind, write `<kind>.py` here, as an ordinary user of the framework woul
    | artifacts         | Tools `save(name, text)` and `load(name)`                                       |
 
    `recall` and `load` return `tools.found(value)`, with None for what is absent.
-4. Optionally `ENV`, a literal dict of variables for the server.
-
-A kit without `PROVIDERS` has a model inside its process, which gives `script.play` its prompt and streams the
-pieces that it yields (see `plain.py`).
 
 Run one kind with `pytest tests/conformance -k kit_<kind>`.
 """
