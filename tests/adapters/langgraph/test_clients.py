@@ -102,7 +102,7 @@ def test_a_text_file_is_given_as_text(talk_to, provider):
 
 @pytest.mark.parametrize("provider", ["anthropic", "chat"])
 @pytest.mark.parametrize("media_type", ["image/png", "video/mp4"], ids=["by_the_provider", "by_its_client"])
-def test_a_refused_file_is_left_out_of_later_turns(talk_to, provider, media_type):
+def test_a_refused_file_is_left_out_of_later_turns(talk_to, player, provider, media_type):
     talk = talk_to(f"on_{provider}")
     talk.run("keep", files=[pb.File(name="good.png", media_type="image/png", data=PNG)])
     bad = pb.File(name="bad", media_type=media_type, data=b"broken")
@@ -110,6 +110,7 @@ def test_a_refused_file_is_left_out_of_later_turns(talk_to, provider, media_type
     for prompt in talk.next_prompt(), talk.next_prompt():
         assert [entry[0] for entry in prompt].count("file") == 1
         assert sum("'bad'" in text and "left out" in text for text in said(prompt, "user")) == 1
+    player.refusals.clear()
 
 
 @each_provider
