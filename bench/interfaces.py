@@ -74,7 +74,7 @@ async def rpcs():
     print_table(
         "Other RPCs",
         ["Median ms", "7 turns", "700 turns"],
-        [[name, *(it[name] for it in columns)] for name in columns[0]],
+        [[name, *(column[name] for column in columns)] for name in columns[0]],
     )
 
 
@@ -97,11 +97,13 @@ async def large():
                 "ReadBlob": lambda _, blob=blob: api.blob(*blob),
                 "A run with a tool result": lambda _, size=size: api.run(new_id(), f"tool {size * MIB}"),
                 "Streaming a run": lambda _, size=size: api.run(new_id(), str(size * 10_000 // 3)),
-                "Replaying it": lambda _, it=streamed: _replay(api, it),
+                "Replaying it": lambda _, streamed=streamed: _replay(api, streamed),
             }
             columns.append({name: _median_ms(call, 5) for name, call in calls.items()})
     header = ["Median ms", "3 MiB, or 10,000 events", "30 MiB, or 100,000 events"]
-    print_table("Large inputs", header, [[name, *(it[name] for it in columns)] for name in columns[0]])
+    print_table(
+        "Large inputs", header, [[name, *(column[name] for column in columns)] for name in columns[0]]
+    )
 
 
 async def front_ends():
@@ -142,7 +144,7 @@ async def front_ends():
                 for line in http.post("/agui/streamer", json=body).iter_lines()
                 if line.startswith("data:")
             ]
-            return "".join(it["delta"] for it in events if it["type"] == "TEXT_MESSAGE_CONTENT")
+            return "".join(event["delta"] for event in events if event["type"] == "TEXT_MESSAGE_CONTENT")
 
         def checked(turn, tokens):
             assert turn(str(tokens)).split() == ["tok"] * tokens
@@ -196,7 +198,9 @@ async def adapters():
     for key, name in names.items():
 
         async def bare(key=key):
-            assert "".join([it async for it in getattr(frameworks, f"bare_{key}")("137")]) == "tok " * 137
+            assert (
+                "".join([token async for token in getattr(frameworks, f"bare_{key}")("137")]) == "tok " * 137
+            )
 
         with default_server(f"bench.agents.frameworks:{key}") as server:
             client = RunControl(server.address)

@@ -14,7 +14,7 @@ REFUSALS = re.compile(r"\b([A-Z_]+): ([A-Z_]+(?:,\s+[A-Z_]+)*)")
 
 def comments_of(file):
     """By the path of field numbers that leads to each element of the file's descriptor."""
-    found = {tuple(it.path): it.leading_comments for it in file.source_code_info.location}
+    found = {tuple(location.path): location.leading_comments for location in file.source_code_info.location}
     return lambda *path: re.sub(r"^ ", "", found.get(path, ""), flags=re.M).strip().replace("*", r"\*")
 
 
@@ -24,7 +24,9 @@ def link(type_name):
 
 
 def type_of(field, message):
-    entry = next((it for it in message.nested_type if field.type_name.endswith(f".{it.name}")), None)
+    entry = next(
+        (nested for nested in message.nested_type if field.type_name.endswith(f".{nested.name}")), None
+    )
     if entry:
         return f"map of {type_of(entry.field[0], entry)} to {type_of(entry.field[1], entry)}"
     name = link(field.type_name) or Field.Type.Name(field.type).removeprefix("TYPE_").lower()
@@ -64,24 +66,27 @@ def calls(file, comment):
         "same ids."
     )
     general = {"INVALID_FIELD": []}
-    rows = [[it, code, ", ".join(general.get(it, raised_by[it])) or "Any call"] for it, code in CODES.items()]
+    rows = [
+        [reason, code, ", ".join(general.get(reason, raised_by[reason])) or "Any call"]
+        for reason, code in CODES.items()
+    ]
     yield table(["Reason", "Status", "From"], rows)
 
 
 def types(file, comment):
     for index, message in enumerate(file.message_type):
         rows = [
-            [f"`{it.name}`", type_of(it, message), comment(4, index, 2, n)]
-            for n, it in enumerate(message.field)
+            [f"`{field.name}`", type_of(field, message), comment(4, index, 2, n)]
+            for n, field in enumerate(message.field)
         ]
         yield from (f"### {message.name}", comment(4, index))
         yield table(["Field", "Type", "Meaning"], rows) if rows else "It has no fields."
     for index, enum in enumerate(file.enum_type):
-        rows = [[f"`{it.name}`", comment(5, index, 2, n)] for n, it in enumerate(enum.value)]
+        rows = [[f"`{value.name}`", comment(5, index, 2, n)] for n, value in enumerate(enum.value)]
         yield from (f"### {enum.name}", comment(5, index), table(["Value", "Meaning"], rows))
 
 
-files = {it.name: it for it in FileDescriptorSet.FromString(sys.stdin.buffer.read()).file}
+files = {file.name: file for file in FileDescriptorSet.FromString(sys.stdin.buffer.read()).file}
 control, ledger = (files[f"runcontrol/v1/{name}.proto"] for name in ("run_control", "ledger"))
 parts = [
     "# API reference",

@@ -24,6 +24,10 @@ async def tokens(count):
         await asyncio.sleep(0)
 
 
+async def whole(count):
+    return "".join([token async for token in tokens(count)])
+
+
 adk_runner = InMemoryRunner(adk)
 
 
@@ -43,8 +47,12 @@ async def bare_langgraph(text):
         yield chunk.text
 
 
+async def pydantic_reply(messages, _):
+    return pydantic_ai.ModelResponse([pydantic_ai.TextPart(await whole(messages[-1].parts[-1].content))])
+
+
 pydantic = pydantic_ai.Agent(
-    FunctionModel(stream_function=lambda messages, _: tokens(messages[-1].parts[-1].content))
+    FunctionModel(pydantic_reply, stream_function=lambda messages, _: tokens(messages[-1].parts[-1].content))
 )
 
 
@@ -57,10 +65,14 @@ async def bare_pydantic(text):
                 yield event.delta.content_delta
 
 
+def count_in(input):
+    asked = input[-1]["content"]
+    return int(asked if isinstance(asked, str) else asked[0]["text"])
+
+
 class OpenAiModel(agents.Model):
     async def stream_response(self, instructions, input, *_, **__):
-        asked = input[-1]["content"]
-        count = int(asked if isinstance(asked, str) else asked[0]["text"])
+        count = count_in(input)
         async for token in tokens(count):
             yield responses.ResponseTextDeltaEvent.model_construct(
                 type="response.output_text.delta", delta=token
@@ -73,8 +85,8 @@ class OpenAiModel(agents.Model):
             type="response.completed", response=response, sequence_number=0
         )
 
-    async def get_response(self, *_, **__):
-        raise NotImplementedError("it only streams")
+    async def get_response(self, system_instructions, input, *_, **__):
+        return agents.ModelResponse([assistant_message(await whole(count_in(input)))], agents.Usage(), None)
 
 
 openai = agents.Agent("streamer", model=OpenAiModel())
@@ -91,14 +103,18 @@ class MicrosoftClient(
     agent_framework.ChatMiddlewareLayer,
     agent_framework.BaseChatClient,
 ):
-    def _inner_get_response(self, *, messages, **_):
+    def _inner_get_response(self, *, messages, stream, **_):
         async def updates():
             async for token in tokens(messages[-1].text):
                 yield agent_framework.ChatResponseUpdate(
                     role="assistant", contents=[agent_framework.Content.from_text(token)]
                 )
 
-        return self._build_response_stream(updates())
+        async def response():
+            reply = agent_framework.Message("assistant", [await whole(messages[-1].text)])
+            return agent_framework.ChatResponse(messages=[reply])
+
+        return self._build_response_stream(updates()) if stream else response()
 
 
 microsoft = agent_framework.Agent(client=MicrosoftClient(), name="streamer")

@@ -114,7 +114,7 @@ async def in_threads(function):
 
 async def saves_in_threads(run, folder):
     await in_threads(lambda name: [run.artifacts.save("report", bytes(200_000)) for _ in range(5)])
-    run.set_output([it.version for it in await run.artifacts.versions("report")])
+    run.set_output([saved.version for saved in await run.artifacts.versions("report")])
 
 
 async def counts_in_threads(run, folder):
@@ -127,7 +127,7 @@ async def counts_in_threads(run, folder):
 
 
 async def trims_history(run, folder):
-    results = [it.tool_result.value for it in run.history if it.tool_result]
+    results = [message.tool_result.value for message in run.history if message.tool_result]
     run.set_output(results)
     for result in results:
         result.clear()

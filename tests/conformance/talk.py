@@ -60,13 +60,13 @@ def said(prompt, role="assistant"):
 
 def results(prompt):
     """The text of each result that the model sees, in the order of the calls."""
-    return [json.dumps(entry[2]) for entry in sorted(it for it in prompt if it[0] == "result")]
+    return [json.dumps(entry[2]) for entry in sorted(entry for entry in prompt if entry[0] == "result")]
 
 
 def outcomes(stream):
     """By the tool's name, for a run that calls no tool twice."""
-    names = {it.tool_call_id: it.name for it in stream.of("tool_call")}
-    return {names[it.tool_call_id]: it.outcome for it in stream.of("tool_result")}
+    names = {made.tool_call_id: made.name for made in stream.of("tool_call")}
+    return {names[result.tool_call_id]: result.outcome for result in stream.of("tool_result")}
 
 
 def until_all(stream, *conditions):
@@ -81,7 +81,7 @@ def until_text(stream, text):
 
 
 def has(name, times=1):
-    return lambda stream: sum(it.name == name for it in stream.of("custom")) >= times
+    return lambda stream: sum(event.name == name for event in stream.of("custom")) >= times
 
 
 class Talk:
@@ -149,8 +149,10 @@ class Talk:
         stream = self.run("next")
         assert stream.text == "ok"
         messages = self.messages()
-        calls = Counter(it.tool_call_id for message in messages for it in message.tool_calls)
-        answers = Counter(it.tool_result.tool_call_id for it in messages if it.role == pb.ROLE_TOOL)
+        calls = Counter(made.tool_call_id for message in messages for made in message.tool_calls)
+        answers = Counter(
+            message.tool_result.tool_call_id for message in messages if message.role == pb.ROLE_TOOL
+        )
         assert calls == answers
         assert set(calls.values()) <= {1}
         return last_prompt(stream)

@@ -30,7 +30,7 @@ def gate(path, line="a"):
 
 
 def by_line(interrupts):
-    return sorted(interrupts, key=lambda it: json.loads(it.tool_call.args_json)["line"])
+    return sorted(interrupts, key=lambda interrupt: json.loads(interrupt.tool_call.args_json)["line"])
 
 
 def test_the_smallest_payload_that_the_schema_allows_approves(talk, path):
@@ -43,15 +43,21 @@ def test_the_smallest_payload_that_the_schema_allows_approves(talk, path):
     assert (stream.text, lines(path), outcomes(stream)) == ("done", ["a"], {"guarded": SUCCEEDED})
     assert stream.of("tool_call")[0].tool_call_id == interrupt.tool_call.tool_call_id
     prompt = talk.next_prompt()
-    assert [it[0] for it in prompt] == ["user", "assistant", "call", "result", "assistant", "user"]
+    assert [entry[0] for entry in prompt] == ["user", "assistant", "call", "result", "assistant", "user"]
     assert "guarded a" in results(prompt)[0]
-    assert [it.text for it in talk.messages() if it.text] == [text, "may I?", "done", "next", "ok"]
+    assert [message.text for message in talk.messages() if message.text] == [
+        text,
+        "may I?",
+        "done",
+        "next",
+        "ok",
+    ]
 
 
 def test_a_denied_tool_does_not_run_and_the_model_goes_on(talk, path):
     (interrupt,) = talk.ask(script([gate(path)], [["say", "fine"]]))
     stream = talk.run(resume=[answer(interrupt, NO)])
-    assert (stream.text, [it.outcome for it in stream.of("tool_result")]) == ("fine", [NOT_RUN])
+    assert (stream.text, [result.outcome for result in stream.of("tool_result")]) == ("fine", [NOT_RUN])
     assert len(results(last_prompt(stream))) == len(results(talk.next_prompt())) == 1
     assert lines(path) == []
 
@@ -67,16 +73,18 @@ def test_edited_arguments_are_checked_and_then_used(talk, path):
     assert lines(path) == ["edited"]
 
 
-@pytest.mark.parametrize("refusal", [lambda it: answer(it, NO), decline], ids=["denied", "cancelled"])
+@pytest.mark.parametrize(
+    "refusal", [lambda interrupt: answer(interrupt, NO), decline], ids=["denied", "cancelled"]
+)
 def test_of_two_approvals_only_the_approved_one_runs(talk, path, refusal):
     first, second = by_line(talk.ask(script([gate(path, "a"), gate(path, "b")])))
     stream = talk.run(resume=[answer(first, YES), refusal(second)])
-    assert {it.tool_call_id: it.outcome for it in stream.of("tool_result")} == {
+    assert {result.tool_call_id: result.outcome for result in stream.of("tool_result")} == {
         first.tool_call.tool_call_id: SUCCEEDED,
         second.tool_call.tool_call_id: NOT_RUN,
     }
     for prompt in last_prompt(stream), talk.next_prompt():
-        assert sorted("guarded a" in it for it in results(prompt)) == [False, True]
+        assert sorted("guarded a" in result for result in results(prompt)) == [False, True]
     assert lines(path) == ["a"]
 
 
@@ -125,7 +133,7 @@ def test_a_declined_approval_is_closed_for_good(talk, path, how):
     assert refused(talk.start, resume=[answer(interrupt, YES)]).reason == "INTERRUPT_ALREADY_ANSWERED"
     prompt = talk.next_prompt()
     assert said(prompt, "user")[:2] == ["before", text]
-    assert any("declined" in it for it in results(prompt))
+    assert any("declined" in result for result in results(prompt))
     assert lines(path) == []
 
 

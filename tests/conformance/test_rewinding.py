@@ -29,7 +29,7 @@ def result_of(talk, tool, **args):
 def test_rewind_and_restore_are_exact(talk, new_talk):
     _, second, third = (talk.run(turn(word)) for word in "abc")
     rewound = talk.rewind(before_run_id=second.run_id)
-    assert [json.loads(it.call.args_json)["text"] for it in rewound.effects] == ["b", "c"]
+    assert [json.loads(effect.call.args_json)["text"] for effect in rewound.effects] == ["b", "c"]
     # No worker has seen a fork, so its history is read from the ledger.
     assert prompt_after(talk.fork(), "d") == prompt_after(talk, "d") == prompt_after(new_talk(), "a", "d")
     talk.rewind(to_run_id=third.run_id)
@@ -114,6 +114,6 @@ def test_rewind_takes_back_the_artifacts_of_a_cancelled_run(talk, path):
     talk.start(script(saves, [call("hang", path=path)])).until(custom("hanging"))
     answer = talk.cancel(rewind=True)
     assert answer.run.status == pb.RUN_STATUS_CANCELLED
-    assert [it.name for it in answer.session.artifacts] == ["old.txt"]
+    assert [artifact.name for artifact in answer.session.artifacts] == ["old.txt"]
     assert "found first" in result_of(talk, "load", name="old.txt")
     assert "found nothing" in result_of(talk, "load", name="new.txt")

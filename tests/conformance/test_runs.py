@@ -36,14 +36,14 @@ PICK = pb.ClientTool(
 def test_text_streams_before_the_model_is_done(talk):
     stream = talk.start(script([["say", "one "], ["say", "två 🙂"], ["hang"]]))
     stream.until(lambda _: stream.text == "one två 🙂")
-    assert [it.text for it in stream.of("text_delta")] == ["one ", "två 🙂"]
+    assert [delta.text for delta in stream.of("text_delta")] == ["one ", "två 🙂"]
     assert talk.cancel().stopped
 
 
 def test_an_answer_is_stored_once_and_reaches_the_next_prompt(talk):
     text = script([["say", "one "], ["say", "two"]])
     assert talk.run(text).text == "one two"
-    assert [(it.role, it.text) for it in talk.messages()] == [
+    assert [(message.role, message.text) for message in talk.messages()] == [
         (pb.ROLE_USER, text),
         (pb.ROLE_ASSISTANT, "one two"),
     ]
@@ -52,7 +52,9 @@ def test_an_answer_is_stored_once_and_reaches_the_next_prompt(talk):
 
 def test_sessions_that_run_at_once_stay_apart(new_talk):
     talks = [new_talk() for _ in range(8)]
-    texts = [script([call("echo", text=it.session, seconds=0.05)], [["say", it.session]]) for it in talks]
+    texts = [
+        script([call("echo", text=talk.session, seconds=0.05)], [["say", talk.session]]) for talk in talks
+    ]
     streams = [talk.start(text) for talk, text in zip(talks, texts, strict=True)]
     for talk, text, stream in zip(talks, texts, streams, strict=True):
         assert stream.finish().status == pb.RUN_STATUS_COMPLETED
@@ -63,12 +65,12 @@ def test_sessions_that_run_at_once_stay_apart(new_talk):
 @needs("reasoning")
 def test_reasoning_is_a_message_of_its_own(talk):
     stream = talk.run(script([["think", "let me "], ["think", "see"], ["say", "yes"]]))
-    assert [(it.text, it.reasoning) for it in stream.of("text_delta")] == [
+    assert [(delta.text, delta.reasoning) for delta in stream.of("text_delta")] == [
         ("let me ", True),
         ("see", True),
         ("yes", False),
     ]
-    assert [(it.role, it.text) for it in talk.messages()[1:]] == [
+    assert [(message.role, message.text) for message in talk.messages()[1:]] == [
         (pb.ROLE_REASONING, "let me see"),
         (pb.ROLE_ASSISTANT, "yes"),
     ]
@@ -90,7 +92,7 @@ def test_a_call_and_its_result_are_stored_in_order(talk, path):
     assert (result.tool_call_id, result.outcome) == (made.tool_call_id, SUCCEEDED)
     assert "noted a" in result.result_json
     assert (lines(path), stream.run.usage.tool_calls) == (["a"], 1)
-    assert [(it.role, it.text, len(it.tool_calls)) for it in talk.messages()[1:]] == [
+    assert [(message.role, message.text, len(message.tool_calls)) for message in talk.messages()[1:]] == [
         (pb.ROLE_ASSISTANT, "first", 1),
         (pb.ROLE_TOOL, "", 0),
         (pb.ROLE_ASSISTANT, "then", 0),
@@ -186,8 +188,8 @@ def test_the_caller_runs_a_client_tool(talk, path):
 def test_a_cancelled_client_tool_gets_a_result(talk):
     first, second = talk.ask(script([call("pick", hint="a"), call("pick", hint="b")]), tools=[PICK])
     stream = talk.run(resume=[answer(first, "crimson"), decline(second)], tools=[PICK])
-    assert sorted(it.outcome for it in stream.of("tool_result")) == [SUCCEEDED, NOT_RUN]
-    assert sorted("crimson" in it for it in results(talk.next_prompt())) == [False, True]
+    assert sorted(result.outcome for result in stream.of("tool_result")) == [SUCCEEDED, NOT_RUN]
+    assert sorted("crimson" in result for result in results(talk.next_prompt())) == [False, True]
 
 
 @pytest.mark.timeout(180 + TURNS)

@@ -39,7 +39,7 @@ def check_kept(talk, stream):
     for result in stream.of("tool_result"):
         for text in "echoed a", "echoed b":
             if text in result.result_json:
-                assert sum(text in it for it in results(prompt)) == 1
+                assert sum(text in result for result in results(prompt)) == 1
     return prompt
 
 
@@ -63,7 +63,7 @@ def test_failure_at_each_point_of_the_models_replies(new_talk):
 
 
 def test_cancel_in_a_race_with_each_event(new_talk):
-    paced = [[step for it in reply for step in (it, ["pause", 0.003])] for reply in busy_run(0.003)]
+    paced = [[step for action in reply for step in (action, ["pause", 0.003])] for reply in busy_run(0.003)]
     for count in range(1, len(new_talk().run(script(*paced)).events)):
         talk = new_talk()
         stream = talk.start(script(*paced))
@@ -87,10 +87,10 @@ def test_text_cut_off_by_a_second_client_stays_and_is_marked(talk):
     stream.until(lambda _: stream.text == "half an ans")
     watcher = talk.api.watch(talk.session, stream.run_id)
     talk.cancel()
-    for it in stream, watcher:
-        assert it.finish().status == pb.RUN_STATUS_CANCELLED
-        assert len(it.of("run_ended")) == 1
-    assert [(it.text, it.incomplete) for it in talk.messages()[1:]] == [("half an ans", True)]
+    for follower in stream, watcher:
+        assert follower.finish().status == pb.RUN_STATUS_CANCELLED
+        assert len(follower.of("run_ended")) == 1
+    assert [(message.text, message.incomplete) for message in talk.messages()[1:]] == [("half an ans", True)]
     assert said(talk.next_prompt()) == ["half an ans"]
 
 
@@ -107,7 +107,7 @@ def test_a_message_stays_although_its_run_never_reached_the_agent(talk):
 
 def start_one_finished_and_one_hanging(talk, path):
     stream = talk.start(script([call("echo", text="a", seconds=0), call("hang", path=path)]))
-    until_all(stream, has("hanging"), lambda it: it.of("tool_result"))
+    until_all(stream, has("hanging"), lambda seen: seen.of("tool_result"))
     return stream
 
 

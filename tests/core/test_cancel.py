@@ -32,7 +32,7 @@ def test_of_two_parallel_tools_the_finished_one_keeps_its_result(api, session):
     )
     stream.until("tool_result")
     effects = api.Cancel(session_id=session, rewind=True).rewound.effects
-    assert {it.call.name: it.outcome for it in effects} == {
+    assert {effect.call.name: effect.outcome for effect in effects} == {
         "fast": pb.TOOL_OUTCOME_SUCCEEDED,
         "slow": pb.TOOL_OUTCOME_UNKNOWN,
     }
@@ -46,8 +46,8 @@ def test_after_a_cancel_at_any_event_every_call_has_a_result(api, session):
         for _ in range(count):
             stream.until(lambda event: True)
         assert api.Cancel(session_id=session, run_id=stream.run_id).run == stream.finish()
-        calls = sorted(it.tool_call_id for it in stream.of("tool_call"))
-        assert calls == sorted(it.tool_call_id for it in stream.of("tool_result"))
+        calls = sorted(made.tool_call_id for made in stream.of("tool_call"))
+        assert calls == sorted(result.tool_call_id for result in stream.of("tool_result"))
     history = prompt(api, session)["history"]
     assert sum(len(item[2]) for item in history) == sum(item[0] == "tool" for item in history) > 0
 
@@ -133,7 +133,7 @@ def test_a_deferred_write_happens_only_if_the_run_completes(api, session, tmp_pa
     stream.until("custom")
     response = api.Cancel(session_id=session, rewind=True)
     assert (response.run.status, memory.read_text()) == (pb.RUN_STATUS_COMPLETED, "remembered\n")
-    assert [(it.call.name, it.outcome) for it in response.rewound.effects] == [
+    assert [(effect.call.name, effect.outcome) for effect in response.rewound.effects] == [
         ("remember", pb.TOOL_OUTCOME_SUCCEEDED)
     ]
 

@@ -64,7 +64,9 @@ def test_an_expired_interrupt_can_only_be_cancelled(api, session):
 
 
 def test_cancelling_every_entry_declines_without_calling_the_agent(api, session, log):
-    run = api.run(session, resume=[decline(it) for it in gated(api, session, log, 2).interrupts]).run
+    run = api.run(
+        session, resume=[decline(interrupt) for interrupt in gated(api, session, log, 2).interrupts]
+    ).run
     assert (run.status, run.stop.method) == (pb.RUN_STATUS_CANCELLED, pb.STOP_METHOD_NOT_STARTED)
     assert (log.read_text(), outcomes(api, session)) == ("", ["not_run", "not_run"])
 
@@ -102,7 +104,7 @@ def test_a_rewind_reopens_an_interrupt_under_a_new_id(api, session, log):
     resumed = api.run(session, resume=entries).run
     assert resumed.turn_run_id == asking.run_id
     response = api.Rewind(session_id=session, before_run_id=resumed.run_id)
-    assert [it.call.name for it in response.rewound.effects] == ["append"]
+    assert [effect.call.name for effect in response.rewound.effects] == ["append"]
     assert refused(api.start, session, resume=entries).reason == "INTERRUPT_ALREADY_ANSWERED"
     fork = api.ForkSession(session_id=session).session
     assert refused(api.start, fork.session_id, resume=entries).reason == "INTERRUPT_UNKNOWN"
@@ -204,4 +206,6 @@ def test_a_call_that_was_under_way_around_a_declined_one_is_not_said_to_have_not
         api.run(session, resume=[decline(run.interrupts[0])])
     assert sorted(outcomes(api, session)) == ["not_run", "unknown"]
     rewound = api.Rewind(session_id=session, before_run_id=run.run_id).rewound
-    assert [(it.call.name, it.outcome) for it in rewound.effects] == [("sub_agent", pb.TOOL_OUTCOME_UNKNOWN)]
+    assert [(effect.call.name, effect.outcome) for effect in rewound.effects] == [
+        ("sub_agent", pb.TOOL_OUTCOME_UNKNOWN)
+    ]

@@ -99,14 +99,16 @@ class Conversation(RuleBasedStateMachine):
         rewound = self.api.Rewind(session_id=self.session, **target).rewound
         if restore or node in before:
             self.head, self.live = node if restore else node.parent, None
-        assert rewound.rewound_run_ids == [it.run_id for it in before if it not in self.path]
-        assert rewound.restored_run_ids == [it.run_id for it in self.path if it not in before]
+        assert rewound.rewound_run_ids == [node.run_id for node in before if node not in self.path]
+        assert rewound.restored_run_ids == [node.run_id for node in self.path if node not in before]
 
     @invariant()
     def the_server_agrees(self):
         said = [message.text for message in self.api.messages(self.session)][1::2]
         (listed,) = [
-            it for it in self.api.ListSessions(page_size=5).sessions if it.session_id == self.session
+            session
+            for session in self.api.ListSessions(page_size=5).sessions
+            if session.session_id == self.session
         ]
         assert (
             said,
@@ -115,7 +117,9 @@ class Conversation(RuleBasedStateMachine):
         ) == self.expected()
         assert listed.active_run_id == (self.live.run_id if self.live else "")
         runs = self.api.ListRuns(session_id=self.session, include_rewound=True).runs
-        assert {it.run_id: it.rewound for it in runs} == {it.run_id: it not in self.path for it in self.nodes}
+        assert {run.run_id: run.rewound for run in runs} == {
+            node.run_id: node not in self.path for node in self.nodes
+        }
 
     def teardown(self):
         self.api.DeleteSession(session_id=self.session)

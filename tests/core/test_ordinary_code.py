@@ -70,7 +70,7 @@ def test_clean_up_after_a_cancel_can_use_a_thread(api, session, start, tmp_path)
 def test_a_tool_that_the_agent_times_out_is_unknown_at_once(start):
     stream = start("gives_up_on_a_tool")
     assert stream.finish().status == pb.RUN_STATUS_INPUT_REQUIRED
-    assert [it.outcome for it in stream.of("tool_result")] == [pb.TOOL_OUTCOME_UNKNOWN]
+    assert [result.outcome for result in stream.of("tool_result")] == [pb.TOOL_OUTCOME_UNKNOWN]
 
 
 def test_a_tool_that_returns_a_coroutine_is_awaited(start):

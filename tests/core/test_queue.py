@@ -44,7 +44,7 @@ def test_a_new_run_goes_ahead_of_a_held_queue_and_releases_it_by_completing(api,
     api.run(session, "fresh", replace_run_id=failed.run_id)
     queued.finish()
     assert texts(api, session)[::2] == ["fresh", "waiting"]
-    assert [it.text for it in api.messages(session, newest_first=True, page_size=1)][1::2] == [
+    assert [message.text for message in api.messages(session, newest_first=True, page_size=1)][1::2] == [
         "waiting",
         "fresh",
     ]

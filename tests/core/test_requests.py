@@ -85,7 +85,10 @@ def test_large_output_reaches_a_stock_client_whole(api, session):
     assert stream.text == "\U0001f600" * 2 * MIB
     assert json.loads(api.blob(session, stream.of("tool_result")[0].result_blob.blob_id)) == "x" * 5 * MIB
     assert api.watch(session, stream.run_id).finish() == stream.run
-    assert "".join(it.text for it in api.messages(session) if it.role == pb.ROLE_ASSISTANT) == stream.text
+    assert (
+        "".join(message.text for message in api.messages(session) if message.role == pb.ROLE_ASSISTANT)
+        == stream.text
+    )
     response = api.ExecuteRun(start={"session_id": session, "run_id": stream.run_id, "input": {"text": text}})
     rest = api.ListMessages(session_id=session, run_id=stream.run_id, page_token=response.next_page_token)
     assert rest.messages[0].role == pb.ROLE_ASSISTANT
@@ -110,4 +113,4 @@ def test_a_session_lists_the_current_version_of_each_artifact_by_name(api, sessi
     saves = [["save", name, text] for name, text in ["b1", "d1", "a1", "c1", ("b", "22")]]
     api.run(session, script(*saves, ["delete", "d"]))
     listed = api.Cancel(session_id=session).session.artifacts
-    assert [(it.name, it.size) for it in listed] == [("a", 1), ("b", 2), ("c", 1)]
+    assert [(artifact.name, artifact.size) for artifact in listed] == [("a", 1), ("b", 2), ("c", 1)]

@@ -8,9 +8,11 @@ from tests.harness import new_id, refused
 
 def test_the_prompt_is_that_of_a_session_in_which_the_runs_never_happened(api, session):
     twin, kept = new_id(), script(["say", "kept"], ["tool", "t", 1], ["set", "n", 1], ["save", "f", "one"])
-    for it in session, twin:
-        api.CreateSession(session_id=it, agent="agent", state_json='{"plan": "free", "nothing": null}')
-        api.run(it, kept)
+    for session_id in session, twin:
+        api.CreateSession(
+            session_id=session_id, agent="agent", state_json='{"plan": "free", "nothing": null}'
+        )
+        api.run(session_id, kept)
     steps = (
         ["set", "plan", "pro"],
         ["set", "new", None],
@@ -83,7 +85,7 @@ def test_a_dry_run_reports_effects_and_changes_nothing(api, session):
     live.until("tool_call")
     before = api.session(session)
     effects = api.Rewind(session_id=session, before_run_id=first.run_id, dry_run=True).rewound.effects
-    assert [(it.run_id, it.call.name, it.outcome) for it in effects] == [
+    assert [(effect.run_id, effect.call.name, effect.outcome) for effect in effects] == [
         (first.run_id, "sent", pb.TOOL_OUTCOME_SUCCEEDED),
         (live.run_id, "sending", pb.TOOL_OUTCOME_UNKNOWN),
     ]

@@ -221,7 +221,7 @@ def test_lists_are_filtered_and_paged(api):
         found, token = [], ""
         while True:
             page = api.ListRuns(page_size=2, page_token=token, **filters)
-            found += [[it.run_id for it in streams].index(run.run_id) for run in page.runs]
+            found += [[stream.run_id for stream in streams].index(run.run_id) for run in page.runs]
             if not (token := page.next_page_token):
                 return found
 
@@ -231,7 +231,7 @@ def test_lists_are_filtered_and_paged(api):
     assert listed(user_id=user, agent="other") == []
     api.run(streams[1].session_id, "again")
     page = api.ListSessions(user_id=user, page_size=2)
-    assert [it.session_id for it in page.sessions] == [streams[1].session_id, streams[4].session_id]
+    assert [session.session_id for session in page.sessions] == [streams[1].session_id, streams[4].session_id]
     assert len(api.ListSessions(user_id=user, page_token=page.next_page_token).sessions) == 3
 
 

@@ -17,14 +17,14 @@ from tests.harness import ROOT, eventually
 EXAMPLES = ROOT / "examples" / "kubernetes"
 POD = next(yaml.safe_load_all((EXAMPLES / "base/runcontrol.yaml").read_text()))["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
-ENV = {it["name"]: it.get("value") for it in CONTAINER["env"]}
+ENV = {variable["name"]: variable.get("value") for variable in CONTAINER["env"]}
 
 
 def test_every_variable_is_an_option():
     files = [ROOT / "Dockerfile", *EXAMPLES.rglob("*.yaml")]
     used = {name for path in files for name in re.findall(r"RUNCONTROL_[A-Z_]+", path.read_text())}
     assert used > ENV.keys()
-    assert used <= {it.envvar for it in serve.params}
+    assert used <= {parameter.envvar for parameter in serve.params}
 
 
 def test_the_pod_and_its_sidecar_outlast_the_drain():

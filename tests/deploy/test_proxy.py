@@ -56,14 +56,14 @@ def proxy(replicas, tmp_path_factory):
     port = free_port()
     with (
         haproxy(tmp_path_factory.mktemp("proxy"), port, replicas),
-        Client(f"127.0.0.1:{port}", reconnect=60) as it,
+        Client(f"127.0.0.1:{port}", reconnect=60) as client,
     ):
-        it.list_agents()
+        client.list_agents()
         yield f"127.0.0.1:{port}"
 
 
 def ended_on(replica):
-    return {it["run_id"] for it in records(replica, message="Run ended")}
+    return {record["run_id"] for record in records(replica, message="Run ended")}
 
 
 def test_a_clients_cancel_passes_through(proxy, replicas):
@@ -75,7 +75,7 @@ def test_a_clients_cancel_passes_through(proxy, replicas):
     assert api.watch(dropped.session_id, dropped.run_id).finish().stop.cause == pb.STOP_CAUSE_DISCONNECTED
     assert api.Cancel(session_id=named.session_id).stopped
     assert named.finish().stop.cause == pb.STOP_CAUSE_REQUESTED
-    assert all(len(ended_on(it) & {dropped.run_id, named.run_id}) == 1 for it in replicas)
+    assert all(len(ended_on(replica) & {dropped.run_id, named.run_id}) == 1 for replica in replicas)
 
 
 def test_a_quiet_run_outlives_the_idle_timeout(proxy):
@@ -106,7 +106,7 @@ def test_a_rolling_restart_loses_no_run_that_fits_the_drain(proxy, replicas, tmp
 
     def serves_the_load(replica):
         before = len(finished)
-        eventually(lambda: ended_on(replica) & {it[-1] for it in finished[before:]})
+        eventually(lambda: ended_on(replica) & {turn[-1] for turn in finished[before:]})
 
     with ThreadPoolExecutor() as threads:
         load = [threads.submit(keep_running) for _ in range(4)]
@@ -125,14 +125,16 @@ def test_a_rolling_restart_loses_no_run_that_fits_the_drain(proxy, replicas, tmp
                 eventually(lambda: is_draining(replica))  # noqa: B023
                 serves_the_load(other)
                 gate.touch()
-                assert {(it.finish().status, it.text) for it in held} == {(pb.RUN_STATUS_COMPLETED, "ab")}
+                assert {(stream.finish().status, stream.text) for stream in held} == {
+                    (pb.RUN_STATUS_COMPLETED, "ab")
+                }
                 assert replica.process.wait() == 0
-                assert ended_on(replica) & {it.run_id for it in held}
+                assert ended_on(replica) & {stream.run_id for stream in held}
                 replica.start()
                 serves_the_load(replica)
         finally:
             done.set()
     for thread in load:
         thread.result()
-    assert {it[1:3] for it in finished} == {(pb.RUN_STATUS_COMPLETED, "....")}
-    assert Counter(effects.read_text().split()) == Counter(it[0] for it in finished)
+    assert {turn[1:3] for turn in finished} == {(pb.RUN_STATUS_COMPLETED, "....")}
+    assert Counter(effects.read_text().split()) == Counter(turn[0] for turn in finished)

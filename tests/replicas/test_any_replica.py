@@ -51,7 +51,10 @@ def test_a_cancel_repeated_on_either_replica_acts_once(here, there, session):
     first = there.Cancel(session_id=session, request_id="once")
     hanging_run.finish()
     later = hanging(there, session)
-    assert [it.Cancel(session_id=session, request_id="once") for it in (here, there)] == [first, first]
+    assert [replica.Cancel(session_id=session, request_id="once") for replica in (here, there)] == [
+        first,
+        first,
+    ]
     assert here.session(session).active_run_id == later.run_id
 
 
@@ -107,7 +110,9 @@ def test_enqueued_runs_keep_their_order_and_either_replica_releases_them(here, t
         queued[-1].until("run_accepted")
     assert there.Cancel(session_id=session).session.queue_held
     there.ReleaseQueue(session_id=session)
-    assert [it.finish().previous_run_id for it in queued] == [it.run_id for it in (active, *queued[:2])]
+    assert [stream.finish().previous_run_id for stream in queued] == [
+        stream.run_id for stream in (active, *queued[:2])
+    ]
 
 
 def test_a_newer_run_supersedes_the_active_one(here, there, session):
@@ -129,7 +134,7 @@ def test_an_approval_is_answered_on_another_replica(here, there, session, tmp_pa
 
 def test_delete_stops_the_run_and_ends_the_watchers_of_both(here, there, session):
     stream = hanging(here, session)
-    watchers = [it.watch(session) for it in (here, there)]
+    watchers = [replica.watch(session) for replica in (here, there)]
     for watcher in watchers:
         watcher.until("text_delta")
     there.DeleteSession(session_id=session)
@@ -165,7 +170,7 @@ def test_the_last_caller_to_leave_stops_the_run(pair, session, database, order):
 def test_callers_that_leave_both_replicas_at_once_stop_the_run(here, there, database):
     for _ in range(5):
         session, run_id = new_id(), new_id()
-        streams = [hanging(it, session, run_id=run_id) for it in (here, there)]
+        streams = [hanging(replica, session, run_id=run_id) for replica in (here, there)]
         eventually(lambda session=session: len(callers(database, session)) == 2)
         for stream in streams:
             stream.call.cancel()
@@ -178,7 +183,7 @@ def test_of_racing_starts_one_runs(here, there, exists):
         session = new_id()
         if exists:
             here.CreateSession(session_id=session)
-        streams = [it.start(session, HANG) for it in (here, there) * 2]
+        streams = [replica.start(session, HANG) for replica in (here, there) * 2]
         started = []
         for stream in streams:
             try:
@@ -192,9 +197,11 @@ def test_racing_starts_with_one_id_are_one_run(here, there, tmp_path):
     log = tmp_path / "log"
     for round in range(1, 11):
         session = new_id()
-        streams = [it.start(session, script(["note", str(log)]), run_id="same") for it in (here, there) * 2]
-        assert {it.status for it in race(streams)} == {pb.RUN_STATUS_COMPLETED}
-        assert all(it.events == streams[0].events for it in streams)
+        streams = [
+            replica.start(session, script(["note", str(log)]), run_id="same") for replica in (here, there) * 2
+        ]
+        assert {run.status for run in race(streams)} == {pb.RUN_STATUS_COMPLETED}
+        assert all(stream.events == streams[0].events for stream in streams)
         assert log.read_text().count("done") == round
 
 
@@ -204,12 +211,14 @@ def test_of_racing_resumes_one_runs_the_tool(here, there, tmp_path):
         session = new_id()
         (interrupt,) = here.run(session, script(["gate", str(log)])).run.interrupts
         resume = [answer(interrupt, {"approved": True})]
-        outcomes = race([it.start(session, resume=resume) for it in (here, there) * 2])
+        outcomes = race([replica.start(session, resume=resume) for replica in (here, there) * 2])
         assert outcomes.count("INTERRUPT_ALREADY_ANSWERED") == 3
         assert log.read_text().count("original") == round
 
 
 def test_racing_enqueues_all_run_one_after_another(here, there, session):
-    runs = race([it.start(session, "hello", on_busy=api.ON_BUSY_ENQUEUE) for it in (here, there) * 10])
-    assert {it.status for it in runs} == {pb.RUN_STATUS_COMPLETED}
-    assert len({it.previous_run_id for it in runs}) == 20
+    runs = race(
+        [replica.start(session, "hello", on_busy=api.ON_BUSY_ENQUEUE) for replica in (here, there) * 10]
+    )
+    assert {run.status for run in runs} == {pb.RUN_STATUS_COMPLETED}
+    assert len({run.previous_run_id for run in runs}) == 20

@@ -38,7 +38,7 @@ def test_a_restart_loses_no_event_and_no_cancel(here, there, session, database, 
     stored = here.watch(session, stream.run_id)
     assert stream.finish() == watcher.finish() == stored.finish()
     assert stream.events == watcher.events == stored.events
-    assert [it.sequence for it in stored.events] == list(range(1, len(stored.events) + 1))
+    assert [event.sequence for event in stored.events] == list(range(1, len(stored.events) + 1))
 
 
 def test_commits_whose_connections_break_are_stored_once(here, session, database):
@@ -105,8 +105,11 @@ def test_an_outage_longer_than_the_lease_stops_the_runs_and_the_replicas_come_ba
 def relayed(database):
     """A third replica, and the relay through which it reaches the database."""
     direct = f"127.0.0.1:{database.postgres.port}"
-    with Relay(direct) as relay, replicas(1, AGENT, db=database.url.replace(direct, relay.address)) as (it,):
-        yield it.api, relay
+    with (
+        Relay(direct) as relay,
+        replicas(1, AGENT, db=database.url.replace(direct, relay.address)) as (replica,),
+    ):
+        yield replica.api, relay
 
 
 def test_connections_that_go_silent_are_replaced_and_the_run_goes_on(relayed, there, session):
@@ -152,7 +155,7 @@ def test_a_replica_that_shuts_down_hands_its_queue_over(there, session, database
 def test_a_damaged_session_does_not_hold_up_recovery_or_health(pair, here, session, database):
     here.run("damaged", "hello")
     database.sql("UPDATE sessions SET owner = 'gone', summary = '\\xff' WHERE session_id = 'damaged'")
-    eventually(lambda: all("cannot be recovered" in it.server.log for it in pair))
+    eventually(lambda: all("cannot be recovered" in replica.server.log for replica in pair))
     with pytest.raises(grpc.RpcError):
         here.run("damaged", "hello")
     here.run(session, "hello")

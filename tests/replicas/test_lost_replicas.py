@@ -38,8 +38,8 @@ def scene(database, tmp_path_factory):
     with replicas(6, AGENT, db=database.url) as (dead, frozen, stuck, slow, survivor, other):
         database.sql(STALL)
         enqueue = {"on_busy": api.ON_BUSY_ENQUEUE, "until": "run_accepted"}
-        it = SimpleNamespace(frozen=frozen, survivor=survivor, other=other, log=log, go=folder / "go")
-        it.streams = {
+        scene = SimpleNamespace(frozen=frozen, survivor=survivor, other=other, log=log, go=folder / "go")
+        scene.streams = {
             "in a tool": begin(dead, "tool", script(["tool", "pay", 1, ["hang"]]), "tool_call", **CONTINUE),
             "queued": begin(survivor, "tool", "next", **enqueue),
             "queued by the dead": begin(dead, "tool", "dropped", **enqueue),
@@ -71,11 +71,11 @@ def scene(database, tmp_path_factory):
                 == "2"
             )
         )
-        it.streams["owned"].call.cancel()
+        scene.streams["owned"].call.cancel()
         rewinding = api.CancelRequest(session_id="stopping", rewind=True, grace={"seconds": 600})
-        it.rewinding = dead.api.stub.Cancel.future(rewinding)
-        it.streams["stopping"].until("run_stopping")
-        it.stalled = [
+        scene.rewinding = dead.api.stub.Cancel.future(rewinding)
+        scene.streams["stopping"].until("run_stopping")
+        scene.stalled = [
             replica.api.start(f"stall{seconds}", "hello", labels={"stall": str(seconds)})
             for replica, seconds in [(stuck, 600), (slow, 11)]
         ]
@@ -83,12 +83,12 @@ def scene(database, tmp_path_factory):
             lambda: database.sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") == "2"
         )
 
-        it.time = time.time()
+        scene.time = time.time()
         dead.kill(), frozen.freeze(), stuck.freeze()
-        it.go.touch()
-        it.cancel = other.api.stub.Cancel.future(api.CancelRequest(session_id="cancel"))
-        it.slow = slow
-        yield it
+        scene.go.touch()
+        scene.cancel = other.api.stub.Cancel.future(api.CancelRequest(session_id="cancel"))
+        scene.slow = slow
+        yield scene
 
 
 def ending(scene, name):
@@ -107,7 +107,9 @@ def test_a_lost_replicas_run_is_closed_within_15_seconds(scene, name):
 
 
 def test_its_open_call_is_closed_as_unknown(scene):
-    assert [it.outcome for it in ending(scene, "in a tool").of("tool_result")] == [pb.TOOL_OUTCOME_UNKNOWN]
+    assert [result.outcome for result in ending(scene, "in a tool").of("tool_result")] == [
+        pb.TOOL_OUTCOME_UNKNOWN
+    ]
 
 
 def test_its_queue_goes_on_without_the_runs_whose_callers_went_with_it(scene):

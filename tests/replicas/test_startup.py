@@ -19,7 +19,7 @@ def complaint(url, password="hunter2"):
 def test_replicas_that_start_together_migrate_once(postgres):
     database = Database(postgres)
     with replicas(4, AGENT, db=database.url) as started:
-        assert [it.api.run("shared", "hello").text for it in started] == ["echo: hello"] * 4
+        assert [replica.api.run("shared", "hello").text for replica in started] == ["echo: hello"] * 4
         assert database.sql("SELECT count(*) FROM runcontrol_format") == "1"
         assert len(database.leases()) == 4
 

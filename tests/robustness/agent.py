@@ -20,11 +20,11 @@ def mark(run, what):
 
 def prompt(run):
     return {
-        "asked": [it.text for it in run.history if it.role == "user"],
-        "said": "".join(it.text for it in run.history if it.role == "assistant"),
-        "calls": [call.id for it in run.history for call in it.tool_calls],
-        "results": [it.tool_result.call_id for it in run.history if it.tool_result],
-        "answering": [it.call.id for it in run.answers],
+        "asked": [message.text for message in run.history if message.role == "user"],
+        "said": "".join(message.text for message in run.history if message.role == "assistant"),
+        "calls": [call.id for message in run.history for call in message.tool_calls],
+        "results": [message.tool_result.call_id for message in run.history if message.tool_result],
+        "answering": [answer.call.id for answer in run.answers],
         "state": run.state.snapshot(),
         "artifacts": {name: run.artifacts.latest(name).blob.id for name in run.artifacts.names()},
     }

@@ -23,7 +23,7 @@ class Model:
         self.events = defaultdict(list)
         for run_id, event in final.ledger:
             self.events[run_id].append(event)
-        self.previous = {run_id: it.previous_run_id for run_id, it in final.of("run_started")}
+        self.previous = {run_id: started.previous_run_id for run_id, started in final.of("run_started")}
         self.ended = dict(final.of("run_ended"))
 
     def path(self, run_id):
@@ -31,7 +31,12 @@ class Model:
         return [*self.path(self.previous.get(run_id, "")), run_id] if run_id else []
 
     def of(self, runs, wanted):
-        return [getattr(it, wanted) for run_id in runs for it in self.events[run_id] if kind(it) == wanted]
+        return [
+            getattr(event, wanted)
+            for run_id in runs
+            for event in self.events[run_id]
+            if kind(event) == wanted
+        ]
 
     def prompt_after(self, runs):
         state = {}
@@ -40,16 +45,16 @@ class Model:
             for key in change.removed_keys:
                 state.pop(key, None)
         return {
-            "asked": [it.text for it in self.of(runs, "run_accepted") if not it.resume],
-            "said": "".join(it.text for it in self.of(runs, "text_delta")),
-            "calls": list(dict.fromkeys(it.tool_call_id for it in self.of(runs, "tool_call"))),
+            "asked": [accepted.text for accepted in self.of(runs, "run_accepted") if not accepted.resume],
+            "said": "".join(delta.text for delta in self.of(runs, "text_delta")),
+            "calls": list(dict.fromkeys(call.tool_call_id for call in self.of(runs, "tool_call"))),
             "state": state,
-            "artifacts": {it.name: it.blob_id for it in self.of(runs, "artifact_saved")},
+            "artifacts": {saved.name: saved.blob_id for saved in self.of(runs, "artifact_saved")},
         }
 
 
 def _prompts(final):
-    return [(run_id, json.loads(it.value_json)) for run_id, it in final.of("custom")]
+    return [(run_id, json.loads(custom.value_json)) for run_id, custom in final.of("custom")]
 
 
 def _marks_by_run(history):
@@ -65,13 +70,15 @@ def _stopped_run(call):
 
 def seen_means_stored(history):
     for session_id, final in history.finals.items():
-        if [it.event.sequence for it in final.ledger] != list(range(1, len(final.ledger) + 1)):
+        if [entry.event.sequence for entry in final.ledger] != list(range(1, len(final.ledger) + 1)):
             yield f"{session_id}: the ledger has a gap or a repeat"
     for call in history.calls:
         request = call.request
         ledger = history.finals[request.session_id].ledger if request.session_id in history.finals else []
         if call.method in ("StartRun", "Watch"):
-            due = [it for it in ledger[request.after_sequence :] if request.run_id in ("", it.run_id)]
+            due = [
+                entry for entry in ledger[request.after_sequence :] if request.run_id in ("", entry.run_id)
+            ]
             if call.seen != due[: len(call.seen)]:
                 yield f"{request.session_id}: a {call.method} of {request.run_id!r} differs from the ledger"
             elif call.code == "OK" and len(call.seen) < len(due):
@@ -97,7 +104,7 @@ def cancel_means_stopped(history):
     marks = _marks_by_run(history)
     for call in history.answered("Cancel", "Rewind"):
         run = _stopped_run(call)
-        late = [it for it in marks[run.session_id, run.run_id] if it.time > call.end]
+        late = [mark for mark in marks[run.session_id, run.run_id] if mark.time > call.end]
         if run.status in _LIVE:
             yield f"{run.session_id}: a {call.method} was answered before {run.run_id} had ended"
         elif late:
@@ -115,10 +122,10 @@ def control_plane_always_answers(history):
             yield f"agent code ran in the server's process, {pid}"
     if "A background task failed" in history.logs:
         yield "a task of a server failed: see its log"
-    outages = [it for it in history.faults if it.name != "kill_worker"]
+    outages = [fault for fault in history.faults if fault.name != "kill_worker"]
     for call in history.calls:
         excused = call.code == "UNAVAILABLE" and any(
-            it.start <= call.end and call.start <= it.end + _AFTERMATH for it in outages
+            outage.start <= call.end and call.start <= outage.end + _AFTERMATH for outage in outages
         )
         if not (call.code in ("OK", "LEFT") or (call.code in _REFUSALS and call.reason) or excused):
             yield f"{call.request.session_id}: a {call.method} failed as {call.code} {call.reason}"
@@ -135,13 +142,18 @@ def rewind_is_exact(history):
                 head = run_id
             elif kind(event) == "rewound":
                 before, after = model.path(head), model.path(head := event.rewound.head_run_id)
-                undone = [it for it in before if it not in after]
+                undone = [node for node in before if node not in after]
                 if list(event.rewound.rewound_run_ids) != undone:
                     yield f"{session_id}: the rewind at {event.sequence} misreports what it undid"
                 ran = {
-                    (it, mark.what) for it in undone for mark in marks[session_id, it] if "tool" in mark.what
+                    (run_id, mark.what)
+                    for run_id in undone
+                    for mark in marks[session_id, run_id]
+                    if "tool" in mark.what
                 }
-                reported = {(it.run_id, f"tool {it.call.tool_call_id}") for it in event.rewound.effects}
+                reported = {
+                    (effect.run_id, f"tool {effect.call.tool_call_id}") for effect in event.rewound.effects
+                }
                 if ran - reported:
                     yield f"{session_id}: the rewind at {event.sequence} does not report {ran - reported}"
         for run_id, prompt in _prompts(final):
@@ -169,8 +181,10 @@ def history_is_always_valid(history):
             still_open = set(prompt["answering"]) - set(prompt["results"])
             if sorted(prompt["calls"]) != sorted([*prompt["results"], *still_open]):
                 yield f"{session_id}: the prompt of {run_id} does not pair each call with one result"
-        calls = [call.tool_call_id for it in final.messages for call in it.tool_calls]
-        results = [it.tool_result.tool_call_id for it in final.messages if it.role == pb.ROLE_TOOL]
+        calls = [call.tool_call_id for message in final.messages for call in message.tool_calls]
+        results = [
+            message.tool_result.tool_call_id for message in final.messages if message.role == pb.ROLE_TOOL
+        ]
         if sorted(calls) != sorted(results):
             yield f"{session_id}: the conversation does not pair each call with one result"
         for run in final.runs:
@@ -181,29 +195,31 @@ def history_is_always_valid(history):
 
 
 def retries_are_safe(history):
-    done = Counter((it.session_id, it.run_id, it.what) for it in history.marks if it.what != "step")
+    done = Counter((mark.session_id, mark.run_id, mark.what) for mark in history.marks if mark.what != "step")
     answers = defaultdict(list)
     for call in history.answered("Cancel", "Rewind"):
         answers[call.request.session_id, call.request.request_id].append(call.response)
     for session_id, final in history.finals.items():
         for run_id, accepted in final.of("run_accepted"):
             done[session_id, run_id, "accepted"] += 1
-            done.update((session_id, it.interrupt_id, "answered") for it in accepted.resume)
+            done.update((session_id, answer.interrupt_id, "answered") for answer in accepted.resume)
         # A request's reason is its id.
-        done.update((session_id, it.reason, "rewound") for _, it in final.of("rewound") if it.reason)
-        stops = [it.stop for _, it in final.of("run_ended") if it.start_time.seconds]
-        done.update((session_id, it.reason, "stopped") for it in stops if it.reason)
+        done.update(
+            (session_id, rewound.reason, "rewound") for _, rewound in final.of("rewound") if rewound.reason
+        )
+        stops = [run.stop for _, run in final.of("run_ended") if run.start_time.seconds]
+        done.update((session_id, stop.reason, "stopped") for stop in stops if stop.reason)
     for (session_id, id, what), times in done.items():
         if times > 1:
             yield f"{session_id}: {id} {what} {times} times"
     for (session_id, id), responses in answers.items():
-        if any(it != responses[0] for it in responses):
+        if any(response != responses[0] for response in responses):
             yield f"{session_id}: the request {id} got different answers"
 
 
 def one_active_run(history):
     marks = defaultdict(list)
-    for mark in sorted(history.marks, key=lambda it: it.time):
+    for mark in sorted(history.marks, key=lambda mark: mark.time):
         marks[mark.session_id].append(mark.run_id)
     for session_id, final in history.finals.items():
         active = ""

@@ -103,8 +103,8 @@ class Client:
     def resume(self, known):
         if interrupts := known.interrupts:
             entries = [
-                decline(it) if self._often(0.1) else answer(it, {"approved": self._often(0.8)})
-                for it in interrupts
+                decline(interrupt) if self._often(0.1) else answer(interrupt, {"approved": self._often(0.8)})
+                for interrupt in interrupts
             ]
             request = api.StartRunRequest(
                 session_id=known.id, run_id=next(self._ids), input={"resume": entries}
@@ -158,7 +158,7 @@ class Client:
                 request.after_sequence = call.seen[-1].event.sequence
 
     def _attempt(self, known, method, request):
-        while not (live := [connection for it in self._replicas if (connection := it.api)]):
+        while not (live := [connection for replica in self._replicas if (connection := replica.api)]):
             if self._done.wait(0.01):
                 return None
         rpc = getattr(self._chance.choice(live).stub, method)

@@ -61,11 +61,11 @@ def replicas(count, *arguments, **options):
     with ThreadPoolExecutor(count) as pool:
         starts = [pool.submit(Replica, *arguments, **options) for _ in range(count)]
     try:
-        yield [it.result() for it in starts]
+        yield [start.result() for start in starts]
     finally:
-        for it in starts:
-            if not it.exception():
-                it.result().server.close()
+        for start in starts:
+            if not start.exception():
+                start.result().server.close()
 
 
 class Database:

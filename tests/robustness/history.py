@@ -77,7 +77,7 @@ class History:
         return timestamp.ToMicroseconds() / 1e6 - self.clock_offset
 
     def answered(self, *methods):
-        return [it for it in self.calls if it.method in methods and it.code == "OK"]
+        return [call for call in self.calls if call.method in methods and call.code == "OK"]
 
     def figures(self):
         runs = [run for final in self.finals.values() for run in final.runs]
@@ -85,13 +85,13 @@ class History:
             run.failure.code or pb.RunStatus.Name(run.status).removeprefix("RUN_STATUS_") for run in runs
         )
         return {
-            "faults": dict(Counter(it.name for it in self.faults)),
+            "faults": dict(Counter(fault.name for fault in self.faults)),
             "calls": len(self.calls),
-            "events seen": sum(len(it.seen) for it in self.calls),
+            "events seen": sum(len(call.seen) for call in self.calls),
             "sessions": len(self.finals),
             "runs": len(runs),
             "endings": dict(endings),
-            "rewinds": sum(len(it.of("rewound")) for it in self.finals.values()),
+            "rewinds": sum(len(final.of("rewound")) for final in self.finals.values()),
         }
 
 

@@ -55,18 +55,20 @@ def find(history, wanted, test=lambda value: True):
 
 
 def change_prompt(history, test, change):
-    _, _, custom = find(history, "custom", lambda it: test(json.loads(it.value_json)))
+    _, _, custom = find(history, "custom", lambda custom: test(json.loads(custom.value_json)))
     prompt = json.loads(custom.value_json)
     custom.value_json = json.dumps(prompt | change(prompt))
 
 
 def long_stream(history):
-    return next(it for it in history.calls if len(it.seen) > 4 and it.code == "OK")
+    return next(call for call in history.calls if len(call.seen) > 4 and call.code == "OK")
 
 
 def stop(history):
     stops = [
-        it for it in history.answered("Cancel") if it.response.run.stop.method == pb.STOP_METHOD_COOPERATIVE
+        call
+        for call in history.answered("Cancel")
+        if call.response.run.stop.method == pb.STOP_METHOD_COOPERATIVE
     ]
     return stops[0]
 
@@ -130,26 +132,30 @@ def an_agent_runs_in_the_server(history):
 
 
 def a_prompt_keeps_a_rewound_turn(history):
-    change_prompt(history, lambda it: True, lambda it: {"asked": [*it["asked"], "rewound"]})
+    change_prompt(history, lambda prompt: True, lambda prompt: {"asked": [*prompt["asked"], "rewound"]})
 
 
 def a_prompt_keeps_rewound_state(history):
-    change_prompt(history, lambda it: True, lambda it: {"state": it["state"] | {"key0": "rewound"}})
+    change_prompt(
+        history, lambda prompt: True, lambda prompt: {"state": prompt["state"] | {"key0": "rewound"}}
+    )
 
 
 def a_rewind_hides_an_effect(history):
-    final, _, rewound = find(history, "rewound", lambda it: it.rewound_run_ids)
+    final, _, rewound = find(history, "rewound", lambda rewound: rewound.rewound_run_ids)
     history.marks.append(Mark(final.session.session_id, rewound.rewound_run_ids[0], "tool hidden", 0, 0))
 
 
 def a_rewound_run_is_erased(history):
-    final = next(it for it in history.finals.values() if any(run.rewound for run in it.runs))
+    final = next(final for final in history.finals.values() if any(run.rewound for run in final.runs))
     final.runs = [run for run in final.runs if not run.rewound]
 
 
 def a_call_has_no_result(history):
     change_prompt(
-        history, lambda it: it["results"] and not it["answering"], lambda it: {"results": it["results"][1:]}
+        history,
+        lambda prompt: prompt["results"] and not prompt["answering"],
+        lambda prompt: {"results": prompt["results"][1:]},
     )
 
 
@@ -158,7 +164,7 @@ def the_next_run_fails(history):
 
 
 def a_tool_runs_twice(history):
-    history.marks.append(next(it for it in history.marks if it.what.startswith("tool")))
+    history.marks.append(next(mark for mark in history.marks if mark.what.startswith("tool")))
 
 
 def a_retry_starts_a_second_run(history):
@@ -167,7 +173,7 @@ def a_retry_starts_a_second_run(history):
 
 
 def an_approval_is_used_twice(history):
-    final, index, _ = find(history, "run_accepted", lambda it: it.resume)
+    final, index, _ = find(history, "run_accepted", lambda accepted: accepted.resume)
     final.ledger.append(Entry("second", final.ledger[index].event))
 
 
@@ -183,7 +189,7 @@ def a_run_starts_beside_another(history):
 
 def the_code_of_two_runs_overlaps(history):
     run = stop(history).response.run
-    last = max(it.time for it in history.marks)
+    last = max(mark.time for mark in history.marks)
     history.marks.append(Mark(run.session_id, run.run_id, "step", 0, last + 1))
 
 
@@ -218,7 +224,9 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize(("check", "plant"), [(it, plant) for it in CHECKS for plant in PLANTED[it.__name__]])
+@pytest.mark.parametrize(
+    ("check", "plant"), [(check, plant) for check in CHECKS for plant in PLANTED[check.__name__]]
+)
 def test_a_planted_fault_is_caught(on_sqlite, check, plant):
     history = deepcopy(on_sqlite.history)
     assert not any(check(history))

@@ -45,8 +45,8 @@ class Trial:
             )
             pool = stack.enter_context(ThreadPoolExecutor(self._clients))
             acting = [
-                pool.submit(Client(f"c{it}", self._seed, self._board, self._replicas, history, done).act)
-                for it in range(self._clients)
+                pool.submit(Client(f"c{number}", self._seed, self._board, self._replicas, history, done).act)
+                for number in range(self._clients)
             ]
             try:
                 for name in faults:
@@ -64,12 +64,12 @@ class Trial:
                 done.set()
             for client in acting:
                 client.result()
-            ids = [it.id for it in self._board.all]
+            ids = [session.id for session in self._board.all]
             history.finals = {
                 id: final for id, final in zip(ids, pool.map(self._settle, ids), strict=True) if final
             }
-            history.servers = [life for it in self._replicas for life in it.lives]
-            history.logs = "".join(it.server.log for it in self._replicas)
+            history.servers = [life for replica in self._replicas for life in replica.lives]
+            history.logs = "".join(replica.server.log for replica in self._replicas)
         history.marks = read_marks(self._marks)
         return history
 
@@ -82,10 +82,11 @@ class Trial:
         while True:
             start = self._marks.stat().st_size
             began = eventually(
-                lambda at=start: [it for it in read_marks(self._marks, at) if it.what == "began"], DEADLINE
+                lambda at=start: [mark for mark in read_marks(self._marks, at) if mark.what == "began"],
+                DEADLINE,
             )
             for replica in self._replicas:
-                if began[-1].pid in [it.pid for it in replica.children()]:
+                if began[-1].pid in [child.pid for child in replica.children()]:
                     return replica, began[-1].pid
 
     # Faults

@@ -15,11 +15,14 @@ def records(server, **fields):
     """Fails on a line that is not a JSON record."""
     lines = server.log.split("\n")[:-1]
     parsed = [json.loads(line) for line in lines if not line.startswith("Serving ")]
-    return [it for it in parsed if fields.items() <= it.items()]
+    return [record for record in parsed if fields.items() <= record.items()]
 
 
 def attributes(holder):
-    return {it.key: getattr(it.value, it.value.WhichOneof("value")) for it in holder.attributes}
+    return {
+        attribute.key: getattr(attribute.value, attribute.value.WhichOneof("value"))
+        for attribute in holder.attributes
+    }
 
 
 class Collector(ThreadingHTTPServer):

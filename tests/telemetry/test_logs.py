@@ -51,7 +51,7 @@ def test_warnings_threads_lost_tasks_and_libraries_do_not_leak_either(server, ap
         "",
         "",
     ]
-    messages = [it["message"] for it in records(server)]
+    messages = [record["message"] for record in records(server)]
     for expected in (
         "UserWarning: The field [...] is unknown",
         "Task exception was never",
@@ -59,7 +59,7 @@ def test_warnings_threads_lost_tasks_and_libraries_do_not_leak_either(server, ap
         "Invalid key",
         "could not be written",
     ):
-        assert any(expected in it for it in messages)
+        assert any(expected in message for message in messages)
     assert PRIVATE not in server.log.lower()
 
 

@@ -99,7 +99,11 @@ def test_unless_configured_nothing_is_served_sent_or_even_imported(serve_agents,
     server = serve_agents(SCRIPTED, env={"PYTHONPROFILEIMPORTTIME": "1"})
     Api(server.address).run(session, "hi")
     main = psutil.Process(server.process.pid)
-    ports = {it.laddr.port for each in (main, *main.children(True)) for it in each.net_connections()}
+    ports = {
+        connection.laddr.port
+        for each in (main, *main.children(True))
+        for connection in each.net_connections()
+    }
     assert ports == {int(server.address.rpartition(":")[2])}
     assert "runcontrol_server.telemetry.worker" in server.log
     for library in "opentelemetry", "prometheus_client", "jwt", "cryptography":

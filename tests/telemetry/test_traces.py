@@ -54,7 +54,7 @@ def test_an_agents_span_nests_under_the_run_and_that_under_the_caller(server, cl
         <= run.end_time_unix_nano
     )
     ids = {"session_id": result.session_id, "run_id": result.run_id, "status": "completed"}
-    assert attributes(run).items() >= {f"runcontrol.{name}": it for name, it in ids.items()}.items()
+    assert attributes(run).items() >= {f"runcontrol.{name}": value for name, value in ids.items()}.items()
     assert attributes(collector.requests[0].resource_spans[0].resource)["service.name"] == "runcontrol"
     assert records(server, trace_id=trace_id, **ids)
 
