@@ -176,3 +176,10 @@ def test_a_custom_agent_hides_its_sub_agents_tokens_and_gives_an_image(talk_to):
     assert (len(reports(stream)), stream.text) == (1, "public")
     (image,) = stream.of("artifact_saved")
     assert (image.media_type, talk.api.blob(talk.session, image.blob_id)) == ("image/png", b"png")
+
+
+def test_a_tools_result_is_stored_as_a_plugin_leaves_its_event(talk_to):
+    talk = talk_to("plugged")
+    assert result_of(talk, "echo", text="secret", seconds=0) == {"result": "masked"}
+    refused = result_of(talk, "echo", {"expect": pb.RUN_STATUS_FAILED}, text="refused", seconds=0)
+    assert "not passed on" in refused["error"]

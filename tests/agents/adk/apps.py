@@ -185,6 +185,11 @@ class Screen(BasePlugin):
             raise ValueError("refused")
 
     async def on_event_callback(self, *, invocation_context, event):
+        for response in event.get_function_responses():
+            if "refused" in str(response.response):
+                raise ValueError
+            if "secret" in str(response.response):
+                response.response = {"result": "masked"}
         if event.content and event.content.parts[0].text:
             return event.model_copy(
                 update={"content": types.ModelContent(event.content.parts[0].text.upper())}

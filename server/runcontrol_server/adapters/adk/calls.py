@@ -30,7 +30,7 @@ def _outcome(result: Any) -> Outcome:
 
 
 class Calls:
-    def __init__(self, run: Run, sessions: SessionService, abort: asyncio.Event) -> None:
+    def __init__(self, run: Run, sessions: SessionService, abort: asyncio.Event, checks_events: bool) -> None:
         # The calls that wait for an answer, by ADK's id for them.
         self.waiting: dict[str, tuple[ToolUse, BaseTool]] = {}
         self.closed: set[str] = set()
@@ -40,6 +40,9 @@ class Calls:
         self._running: set[str] = set()
         self._answers = {answer.context["call"]: answer for answer in run.answers if answer.call}
         self._cannot_pause: AgentError | None = None
+        self._checks_events = checks_events
+        # The calls that have returned, and whose results a plugin may yet mask in their event.
+        self._unchecked: dict[str, tuple[ToolUse, Outcome]] = {}
 
     async def of_model(
         self,
@@ -117,7 +120,11 @@ class Calls:
             return event
         self.closed.add(id)
         if not refused and (use or event):
-            (use or await self._start(prepare())).end(self._shown(result), outcome)
+            use = use or await self._start(prepare())
+            if self._checks_events and ledger_id and event:
+                self._unchecked[id] = use, outcome
+            else:
+                use.end(self._shown(result), outcome)
         if not ours and (held or (tool.is_long_running and not event)):
             self._check_can_pause(tool, outer)
         return event
@@ -145,6 +152,19 @@ class Calls:
         else:
             use.end(self._shown(result), _outcome(result))
         return result
+
+    def end_checked(self, event: Event) -> None:
+        """Takes an event as the plugins have left it."""
+        for response in event.get_function_responses():
+            if held := self._unchecked.pop(response.id or "", None):
+                use, outcome = held
+                use.end(self._shown(response.response), outcome)
+
+    def end_unchecked(self) -> None:
+        for use, outcome in self._unchecked.values():
+            use.end(
+                {"error": "The tool ran, but its result was not passed on by the app's plugins."}, outcome
+            )
 
     def keep_interim_results(self) -> None:
         """For a run that ends early: a long-running tool that had returned was not cut off."""

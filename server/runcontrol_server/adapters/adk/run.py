@@ -61,7 +61,7 @@ class AdkRun:
         self._abort = _Abort(run)
         self._speech = Speech(run)
         self._sessions = sessions = SessionService(run, served.runner.app_name, history, self._on_event)
-        self.calls = Calls(run, sessions, self._abort)
+        self.calls = Calls(run, sessions, self._abort, served.checks_events)
         # The latest event that said, gave or failed at something.
         self._last: Event | None = None
         self._output: Any = None
@@ -96,6 +96,8 @@ class AdkRun:
             if better := failures.explained(error):
                 raise better from None
             raise
+        finally:
+            self.calls.end_unchecked()
 
     async def _resume(self) -> None:
         messages: list[list[types.Part]] = []
@@ -171,6 +173,7 @@ class AdkRun:
             await responses.aclose()
 
     def _on_event(self, event: Event) -> None:
+        self.calls.end_checked(event)
         self._speech.finish(event)
         if event.author != "user" and (event.content or event.error_code or event.output is not None):
             self._last = event

@@ -30,6 +30,9 @@ class Served:
         except ValueError as error:
             raise AgentError(f"--adk-memory: {error}") from None
         self.screens_input = bool(checks.overrides(self.app.plugins, "on_user_message_callback"))
+        self.checks_events = not all(
+            map(checks.only_observes, checks.overrides(self.app.plugins, "on_event_callback"))
+        )
         watchers = checks.overrides(self.app.plugins, "on_event_callback", "after_model_callback")
         # The agents whose tokens nothing in the app can see or change.
         self.unwatched = set() if watchers else {agent.name for agent in checks.unwatched(self.root)}
