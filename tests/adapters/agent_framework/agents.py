@@ -207,3 +207,12 @@ async def needs_consent() -> str:
 
 
 consenting = Agent(model, tools=[needs_consent])
+
+
+class Reviews(ContextProvider):
+    async def after_run(self, *, agent, session, context, state):
+        if "forbidden" in context.response.text:
+            raise ValueError
+
+
+refusing = Agent(model, context_providers=[Reviews("reviews")])

@@ -94,7 +94,7 @@ def test_a_custom_agent_streams_and_keeps_state(talk_to):
 def test_only_an_agent_that_can_change_a_reply_sends_whole_messages(talk_to):
     agents = talk_to("masking").api.ListAgents().agents
     whole = {agent.name for agent in agents if agent.default_streaming == api.STREAMING_MESSAGES}
-    assert whole == {"layered", "screened", "masking", "provided", "checked"}
+    assert whole == {"layered", "screened", "masking", "provided", "refusing", "checked"}
 
 
 CARD = [["say", "It is 4111"], ["say", " 1111"]]
@@ -192,3 +192,9 @@ def test_an_agent_that_names_a_conversation_at_its_provider_is_refused():
 
     with pytest.raises(AgentError, match="all sessions would share"):
         host(Agent(model, default_options={"conversation_id": "conv_1"}))
+
+
+def test_an_answer_that_a_context_provider_refuses_never_reaches_the_caller(talk_to):
+    talk = talk_to("refusing")
+    assert talk.run(script([["say", "forbidden"]]), pb.RUN_STATUS_FAILED).text == ""
+    assert talk.run(script([["say", "fine"]])).text == "fine"

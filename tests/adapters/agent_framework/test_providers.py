@@ -20,7 +20,7 @@ from tests.conformance.talk import (
 )
 from tests.conformance.test_runs import PICK
 from tests.harness import NO, YES, answer
-from tests.providers import MODELS, Call, Fail, HttpError, Incomplete, Think, Usage
+from tests.providers import MODELS, PDF, Call, Fail, File, HttpError, Incomplete, Think, Usage
 
 PROVIDERS = ["responses", "chat", "anthropic", "gemini"]
 on_each = pytest.mark.parametrize("provider", PROVIDERS)
@@ -161,3 +161,34 @@ def test_neither_a_turn_nor_a_stop_in_a_stream_leaves_anything_in_the_worker(tal
     assert talk.cancel().run.stop.method == pb.STOP_METHOD_COOPERATIVE
     assert hold.left.wait(30)
     assert worker_pid() == first
+
+
+@on_each
+@in_each_mode
+@pytest.mark.parametrize("ending", [Incomplete(), "\n"], ids=["out_of_tokens", "blank"])
+def test_a_reply_of_only_reasoning_leaves_the_session_usable(talk_to, player, provider, streaming, ending):
+    talk = talk_to(f"on_{provider}")
+    with player.script([[Think("hm"), ending]]):
+        talk.run("go", streaming=streaming)
+    assert talk.run("next").text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("provider", "media_type", "is_sent"),
+    [
+        ("anthropic", "application/pdf", False),
+        ("chat", "application/pdf", True),
+        ("chat", "video/mp4", False),
+        ("responses", "application/pdf", True),
+        ("responses", "video/mp4", False),
+    ],
+)
+def test_the_model_is_told_of_a_file_that_its_client_cannot_send(
+    talk_to, player, provider, media_type, is_sent
+):
+    file = pb.File(name="report", media_type=media_type, data=PDF)
+    with player.script([["ok"]]) as played:
+        talk_to(f"on_{provider}").run("read", files=[file])
+    (request,) = played.requests
+    is_noted = f"'report' ({media_type}) was left out" in request.text
+    assert (File(media_type, PDF) in request.entries, is_noted) == (is_sent, not is_sent)

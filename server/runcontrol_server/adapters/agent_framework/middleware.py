@@ -41,7 +41,13 @@ def checks_replies(agent: Any) -> bool:
 def checks_responses(agent: Any) -> bool:
     """Whether it can still change the text of any step once the last step is over."""
     overrides_run = isinstance(agent, Agent) and type(agent).run is not Agent.run
-    return overrides_run or _has_check(_own(agent)["agent"])
+    providers = getattr(agent, "context_providers", [])
+    return overrides_run or _has_check(_own(agent)["agent"]) or any(map(_reviews, providers))
+
+
+def _reviews(provider: ContextProvider) -> bool:
+    """An application's `after_run` is given the response, which it can change or raise at."""
+    return not provider.after_run.__module__.startswith("agent_framework")
 
 
 def _own(agent: Any) -> Any:

@@ -24,7 +24,7 @@ class ModelCall:
             raise RunStopped
         client = self._client
         self._model = options.get("model") or getattr(client, "model", None) or ""
-        prompt = prompts.sendable(messages, split_at_calls=client.STORES_BY_DEFAULT)
+        prompt = prompts.sendable(messages, client)
         return self._follow(client._inner_get_response(messages=prompt, options=options, **others))
 
     def _follow(self, started: Any) -> Any:
