@@ -90,6 +90,15 @@ def spoken(talk):
 
 @on_each_provider
 @in_each_mode
+def test_a_reply_of_only_reasoning_leaves_the_session_usable(talk_to, player, provider, streaming):
+    talk = talk_to(f"on_{provider}")
+    with player.script([[Think("hm")]]):
+        talk.run("go", streaming=streaming)
+    assert talk.run("next").text == "ok"
+
+
+@on_each_provider
+@in_each_mode
 def test_a_budget_stops_a_model_that_loops(talk_to, player, provider, streaming):
     with player.script(lambda request: [Call("worker"), Usage(50, 5)]) as model:
         run = talk_to(f"on_{provider}").run("go", None, streaming=streaming, limits={"max_tokens": 100}).run

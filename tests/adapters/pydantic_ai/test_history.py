@@ -1,8 +1,11 @@
 """What a Pydantic AI agent's later prompts hold."""
 
 import pytest
+from pydantic_ai import BinaryContent, ModelRequest, UserPromptPart
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.adapters.pydantic_ai.files import leave_out
+from runcontrol_server.agent import Blob, File
 from tests.conformance.script import script
 from tests.conformance.talk import (
     call,
@@ -13,7 +16,7 @@ from tests.conformance.talk import (
     until_all,
 )
 from tests.harness import answer
-from tests.providers import PNG, HttpError
+from tests.providers import PNG, HttpError, Think
 
 PICK = [pb.ClientTool(name="pick")]
 
@@ -116,3 +119,17 @@ def test_a_text_file_that_is_too_large_is_left_out_of_later_prompts(talk_to, pla
         )
     _, note, _ = said(talk.next_prompt(), "user")
     assert "'a.csv' (text/csv) was left out" in note
+
+
+def test_a_reply_of_only_reasoning_is_retried_and_leaves_the_session_usable(talk_to, player, provider):
+    talk = talk_to(f"on_{provider}")
+    with player.script([[Think("hm")], ["done"]]):
+        assert talk.run("go").text == "done"
+    assert talk.run("next").text == "ok"
+
+
+def test_a_refused_text_file_is_left_out_of_a_history_that_has_its_bytes():
+    prompt = UserPromptPart([BinaryContent(b"a,b", media_type="text/csv")])
+    file = File("a.csv", "text/csv", b"a,b", Blob("", "a.csv", "text/csv", 3))
+    leave_out([file], [ModelRequest([prompt])])
+    assert "'a.csv' (text/csv) was left out" in prompt.content[0]

@@ -27,6 +27,9 @@ def _client_tools(document: Document) -> list[list[object]]:
 async def repaired(document: Document) -> list[Item]:
     """The history, with what a stop, a failure or a declined approval kept out of it."""
     history = stored(document)
+    # OpenAI refuses reasoning that nothing follows.
+    while history and history[-1].get("type") == "reasoning":
+        history.pop()
     repair = Repair.of(document)
     for file in await repair.refused_files():
         _leave_out(history, file)

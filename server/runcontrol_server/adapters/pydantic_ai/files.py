@@ -16,7 +16,8 @@ def content_of(file: File) -> UserContent:
 
 def leave_out(refused: list[File], messages: Sequence[ModelMessage]) -> None:
     """Puts a note in the place of each of these files, where the model has not yet answered to it."""
-    notes = {file.as_text() or file.data: left_out_note(file) for file in refused}
+    # A stored history may have a text file as its text or as its bytes.
+    notes = {form: left_out_note(file) for file in refused for form in (file.as_text(), file.data)}
     for contents in _unanswered_prompts(messages):
         for index, content in enumerate(contents):
             if isinstance(content, str | BinaryContent):

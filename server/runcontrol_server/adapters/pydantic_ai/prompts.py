@@ -17,9 +17,10 @@ class Sendable(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Claude refuses the blank text that it writes. This changes the request, and not the history."""
-        if _is_claude(request_context.model.model_name):
-            request_context.messages = list(map(_without_blank_text, request_context.messages))
+        """Providers refuse some of what their models write. This changes the request, and not the history."""
+        is_claude = _is_claude(request_context.model.model_name)
+        mended = _without_blank_text if is_claude else _without_last_reasoning
+        request_context.messages = list(map(mended, request_context.messages))
         return request_context
 
     async def after_model_request(
@@ -52,6 +53,18 @@ def _without_blank_text(message: ModelMessage) -> ModelMessage:
         return message
     parts = [part for part in message.parts if not (isinstance(part, TextPart) and is_blank(part.content))]
     return message if len(parts) == len(message.parts) else replace(message, parts=parts)
+
+
+def _without_last_reasoning(message: ModelMessage) -> ModelMessage:
+    """OpenAI's Responses, whose reasoning has such ids, refuses reasoning that nothing follows."""
+    while (
+        isinstance(message, ModelResponse)
+        and message.parts
+        and isinstance(last := message.parts[-1], ThinkingPart)
+        and (last.id or "").startswith("rs_")
+    ):
+        message = replace(message, parts=message.parts[:-1])
+    return message
 
 
 def _with_unique_ids(response: ModelResponse, taken: set[str]) -> ModelResponse:
