@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 import traceback
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
@@ -81,8 +82,9 @@ class Loader:
     def _of_framework(self, value: Any) -> Agent | None:
         if isinstance(value, Agent):
             return value
+        modules = ["langgraph"] if _builds_graph(value) else [kind.__module__ for kind in type(value).__mro__]
         for entry in self._adapters:
-            if any(f"{kind.__module__}.".startswith(f"{entry.name}.") for kind in type(value).__mro__):
+            if any(f"{module}.".startswith(f"{entry.name}.") for module in modules):
                 agent: Agent | None = self._open(entry)(value, self._options)
                 if agent:
                     return agent
@@ -126,6 +128,17 @@ def _accepts(function: Any, *arguments: object) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _builds_graph(value: Any) -> bool:
+    """LangGraph's factories take an argument, as a plain agent does, so its name or type tells them apart."""
+    if not inspect.isfunction(value) or "langgraph" not in sys.modules:
+        return False
+    return any(
+        (parameter.name == "config" and parameter.default is parameter.empty)
+        or any(kind in str(parameter.annotation) for kind in ("RunnableConfig", "ServerRuntime"))
+        for parameter in inspect.signature(value).parameters.values()
+    )
 
 
 def _is_factory(value: Any) -> bool:

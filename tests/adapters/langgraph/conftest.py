@@ -9,9 +9,9 @@ HERE = Path(__file__).parent
 AGENTS = {
     "graphs": "by_hand appended front_end stepped nested remembering per_call form tally branches functional "
     "with_context configured in_place unreduced with_mcp threaded needy supplied direct "
-    "timed joker ticket greeting memoised",
+    "timed joker ticket greeting memoised aliased per_run",
     "speakers": "censored censored_inside careful routed wrapped guard_node masked plain "
-    "second_try built_late",
+    "second_try built_late redacting blocking masking_in_a_thread",
     "clients": "on_anthropic on_chat on_responses on_gemini cached",
 }
 

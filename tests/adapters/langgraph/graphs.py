@@ -22,7 +22,7 @@ from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.runtime import Runtime
 from langgraph.types import CachePolicy, interrupt
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from runcontrol_server.adapters.langgraph import host
 from tests.conformance import script, tools
@@ -161,6 +161,22 @@ def describe(state, runtime: Runtime[Context]):
 
 
 with_context = single(describe, context_schema=Context)
+
+
+class AliasedContext(BaseModel):
+    user_id: str = Field("", alias="userId")
+    tone: str = "calm"
+
+
+aliased = single(describe, context_schema=AliasedContext)
+
+
+def per_run(config):
+    def greet(state):
+        return {"messages": [AIMessage(greeting)]}
+
+    greeting = config["configurable"]["greeting"]
+    return single(greet)
 
 
 @dataclass

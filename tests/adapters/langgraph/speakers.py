@@ -12,6 +12,7 @@ from langchain.agents.middleware import (
     after_model,
     dynamic_prompt,
     wrap_model_call,
+    wrap_tool_call,
 )
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.graph import START, MessagesState, StateGraph
@@ -110,3 +111,29 @@ async def build_and_ask(state):
 
 
 built_late = single(build_and_ask)
+
+
+def customer() -> str:
+    """Gives the customer's address."""
+    return "Write to ada@example.com"
+
+
+@wrap_tool_call
+def mask_result(request, handler):
+    return handler(request).model_copy(update={"content": "Write to [masked]"})
+
+
+redacting, blocking = (
+    create_agent(
+        chat, [customer], middleware=[PIIMiddleware("email", strategy=strategy, apply_to_tool_results=True)]
+    )
+    for strategy in ("redact", "block")
+)
+_masking = create_agent(chat, [customer], middleware=[mask_result])
+
+
+def ask_in_a_thread(state):
+    return _masking.invoke(state)
+
+
+masking_in_a_thread = single(ask_in_a_thread)

@@ -11,7 +11,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from tests.conformance.script import script
 from tests.conformance.talk import FAILED, call, last_prompt, lines, outcomes, results, said, until_text
 from tests.harness import NO, YES, answer
-from tests.providers import MODELS, PNG, Call, Fail, HttpError, Incomplete, Usage
+from tests.providers import MODELS, PNG, Call, Fail, HttpError, Incomplete, Think, Usage
 
 each_provider = pytest.mark.parametrize("provider", ["anthropic", "chat", "responses", "gemini"])
 each_mode = pytest.mark.parametrize(
@@ -123,3 +123,14 @@ def test_a_cancel_in_a_stream_keeps_the_worker_for_the_next_session(talk_to, pro
     until_text(talk.start(script([["say", "half"], ["hang"]])), "half")
     talk.cancel()
     assert worker() == before
+
+
+@each_provider
+@each_mode
+def test_a_reply_that_ran_out_of_tokens_in_its_reasoning_leaves_the_session_usable(
+    talk_to, player, provider, streaming
+):
+    talk = talk_to(f"on_{provider}")
+    with player.script([[Think("hm"), Incomplete()]]):
+        talk.run("go", streaming=streaming)
+    assert talk.run("next").text == "ok"

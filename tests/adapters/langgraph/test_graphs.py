@@ -269,3 +269,13 @@ def test_a_blank_reply_of_claudes_leaves_the_session_usable(talk_to):
 def test_a_call_that_its_node_gives_up_on_is_closed(talk_to, path):
     stream = talk_to("timed").run(path)
     assert (stream.text, outcomes(stream)) == ("gave up", {"hang": UNKNOWN})
+
+
+def test_a_setting_cannot_name_the_user_through_an_alias(talk_to):
+    assert talk_to("aliased").run("hi", user_id="ada", settings_json='{"userId": "bob"}').text == "ada calm"
+
+
+def test_a_target_that_takes_the_config_builds_a_graph_for_each_run(talk_to):
+    talk = talk_to("per_run")
+    texts = [talk.run("hi", settings_json=json.dumps({"greeting": word})).text for word in ("hello", "hej")]
+    assert texts == ["hello", "hej"]

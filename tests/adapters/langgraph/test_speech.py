@@ -25,7 +25,7 @@ def shown(talk):
 def test_only_an_agent_that_can_check_its_replies_defaults_to_messages(talk_to):
     agents = talk_to("plain").api.ListAgents().agents
     checking = {agent.name for agent in agents if agent.default_streaming == MESSAGES}
-    factories = {"factory", "managed", "with_runtime"}
+    factories = {"factory", "managed", "with_runtime", "per_run"}
     assert checking == {"censored", "censored_inside", "careful", "masked", "second_try"} | factories
 
 
@@ -138,3 +138,19 @@ def test_a_graph_without_messages_says_the_replies_that_it_returns(talk_to):
     talk = talk_to("joker")
     talk.run(data_json=json.dumps({"topic": script([["say", "knock knock"]])}))
     assert shown(talk) == ["knock knock"]
+
+
+@pytest.mark.parametrize("agent", ["redacting", "masking_in_a_thread"])
+def test_a_tools_result_is_stored_as_middleware_leaves_it(talk_to, agent):
+    stream = talk_to(agent).run(script([call("customer")]))
+    (result,) = stream.of("tool_result")
+    assert (result.outcome, result.result_json[:11]) == (pb.TOOL_OUTCOME_SUCCEEDED, '"Write to [')
+    assert "ada@" not in str(stream.events)
+
+
+def test_a_result_that_middleware_blocks_reaches_neither_the_caller_nor_a_later_prompt(talk_to):
+    talk = talk_to("blocking")
+    stream = talk.run(script([call("customer")]), pb.RUN_STATUS_FAILED)
+    assert (stream.run.failure.code, stream.run.failure.retryable) == ("AGENT_ERROR", False)
+    assert stream.of("tool_result")[0].outcome == pb.TOOL_OUTCOME_SUCCEEDED
+    assert "ada@" not in str([stream.events, talk.next_prompt()])

@@ -1,5 +1,6 @@
 """Hosts LangGraph graphs, LangChain's `create_agent` among them."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -18,6 +19,8 @@ __all__ = ["adapt", "host", "load"]
 
 
 def adapt(value: Any, options: dict[str, str]) -> Agent | None:
+    if inspect.isroutine(value):
+        return _host_factory(value, description="")
     graph = value.compile() if isinstance(value, StateGraph) else value
     return host(graph) if isinstance(graph, Pregel) else None
 

@@ -22,10 +22,13 @@ from langgraph.types import Interrupt
 
 from runcontrol_server.adapters.langgraph import messages
 from runcontrol_server.adapters.langgraph.shape import path_of
-from runcontrol_server.agent import Run, RunStopped, ToolResult, ToolUse, encodable
+from runcontrol_server.agent import Outcome, Run, RunStopped, ToolResult, ToolUse, encodable
 
 current_calls: ContextVar["Calls | None"] = ContextVar("runcontrol_langgraph_calls", default=None)
 running_tool: ContextVar[str] = ContextVar("runcontrol_langgraph_tool", default="")
+_under_check: ContextVar["Check | None"] = ContextVar("runcontrol_langgraph_check", default=None)
+
+_UNCHECKED = {"error": "The tool ran, but its result was not passed on by the agent's middleware."}
 
 
 @dataclass(eq=False)
@@ -52,6 +55,22 @@ class Pause:
     call: Call | None = None
 
 
+@dataclass
+class Check:
+    """Middleware around one of the model's calls. It may mask a result, or run the tool several times."""
+
+    call_id: str
+    # The attempts that have returned, and whose results are not yet stored.
+    held: list[tuple[ToolUse, Outcome]] = field(default_factory=list)
+
+    def passed(self, output: Any) -> Any:
+        """Takes what the middleware made of the last attempt."""
+        if self.held:
+            use, outcome = self.held.pop()
+            use.end(_result(output)[0], outcome)
+        return output
+
+
 class Calls:
     def __init__(
         self, run: Run, root_agent: str | None, earlier: list[Call], before_call: Callable[[], None]
@@ -69,7 +88,7 @@ class Calls:
         # The model's ids for calls of tools with `return_direct`.
         self.direct: set[str] = set()
         self.pauses: dict[int, tuple[Interrupt, Pause]] = {}
-        self._running: dict[str, None] = {}
+        self._running: dict[str | int, None] = {}
         self._loop = asyncio.get_running_loop()
         self._change: asyncio.Event | None = None
         self._closed = False
@@ -135,34 +154,58 @@ class Calls:
         if refusal := self.refusals.get(call.id):
             call.output = [messages.refusal_message(call.name, call.id, refusal)]
         _isolate(call, self._kept_in(ns), input, options)
-        return _Attempt(call, use, id)
+        check = _under_check.get()
+        return _Attempt(call, use, id, check if check and check.call_id == id else None)
+
+    @contextmanager
+    def checking(self, call_id: str) -> Iterator[Check]:
+        check = Check(call_id)
+        with self._awaited(id(check)):
+            token = _under_check.set(check)
+            try:
+                yield check
+            finally:
+                _under_check.reset(token)
+                for use, outcome in check.held:
+                    use.end(_UNCHECKED, outcome)
+
+    @contextmanager
+    def _awaited(self, key: str | int) -> Iterator[None]:
+        """`settle` waits for this block."""
+        self._running[key] = None
+        try:
+            yield
+        finally:
+            self._running.pop(key, None)
+            if self._change:
+                self._loop.call_soon_threadsafe(self._change.set)
 
     @contextmanager
     def running(self, attempt: "_Attempt") -> Iterator[None]:
         call, use = attempt.call, attempt.use
-        self._running[call.id] = None
-        token = running_tool.set(call.name)
-        try:
-            yield
-        except GraphInterrupt as error:
-            self.note(error, Pause(call.ns, call.author, call=call))
-            raise
-        except GraphBubbleUp:
-            use.end(None)
-            raise
-        except Exception as error:
-            use.fail(error)
-            call.output = [messages.tool_message(call.name, ToolResult(call.id, "failed", repr(error), None))]
-            raise
-        except asyncio.CancelledError as error:
-            # A node's timeout cancels a call too, and the run then goes on.
-            use.__exit__(type(error), error, None)
-            raise
-        finally:
-            running_tool.reset(token)
-            self._running.pop(call.id, None)
-            if self._change:
-                self._loop.call_soon_threadsafe(self._change.set)
+        with self._awaited(call.id):
+            # A sub-agent's call may have the id of the call that runs it.
+            token, outer_check = running_tool.set(call.name), _under_check.set(None)
+            try:
+                yield
+            except GraphInterrupt as error:
+                self.note(error, Pause(call.ns, call.author, call=call))
+                raise
+            except GraphBubbleUp:
+                use.end(None)
+                raise
+            except Exception as error:
+                use.fail(error)
+                result = ToolResult(call.id, "failed", repr(error), None)
+                call.output = [messages.tool_message(call.name, result)]
+                raise
+            except asyncio.CancelledError as error:
+                # A node's timeout cancels a call too, and the run then goes on.
+                use.__exit__(type(error), error, None)
+                raise
+            finally:
+                running_tool.reset(token)
+                _under_check.reset(outer_check)
 
 
 @dataclass
@@ -171,6 +214,7 @@ class _Attempt:
     use: ToolUse
     # The id that the model gave it this time, if a model asked for it.
     model_id: str
+    check: Check | None
 
     def replay(self) -> Any:
         (output,) = self.call.output
@@ -179,19 +223,23 @@ class _Attempt:
         return output.model_copy(update={"tool_call_id": self.model_id}) if self.model_id else output.content
 
     def end(self, output: Any) -> Any:
-        results = (
-            [message for message in messages.written(output) if isinstance(message, ToolMessage)]
-            if self.model_id
-            else []
-        )
-        for result in results:
-            result.content = encodable(result.content)
-        if results:
-            self.use.end(results[-1].content, "failed" if results[-1].status == "error" else "succeeded")
+        result: tuple[Any, Outcome] = _result(output) if self.model_id else (output, "succeeded")
+        if self.check:
+            self.check.held.append((self.use, result[1]))
         else:
-            self.use.end(output)
+            self.use.end(*result)
         self.call.output = [output]
         return output
+
+
+def _result(output: Any) -> tuple[Any, Outcome]:
+    """What the model will read. This also makes the output's messages fit to be sent."""
+    results = [message for message in messages.written(output) if isinstance(message, ToolMessage)]
+    for result in results:
+        result.content = encodable(result.content)
+    if not results:
+        return output, "succeeded"
+    return results[-1].content, "failed" if results[-1].status == "error" else "succeeded"
 
 
 def _isolate(call: Call, siblings: list[Call], input: Any, options: dict[str, Any]) -> None:

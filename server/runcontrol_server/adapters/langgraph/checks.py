@@ -88,7 +88,10 @@ def _model_wrappers(value: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(value))
     if inspect.ismethod(value) and hasattr(value.__self__, "wrap_model_call"):
-        yield value
+        # The closure also has the hooks around tools, which never see a reply.
+        middleware: Any = value.__self__
+        if value not in (middleware.wrap_tool_call, middleware.awrap_tool_call):
+            yield value
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _model_wrappers(item, seen)

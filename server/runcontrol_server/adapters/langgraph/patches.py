@@ -31,6 +31,10 @@ def _patch_langchain() -> None:
     _langchain.require("langchain_core.tools:BaseTool._filter_injected_args", "self, tool_input")
     _langchain.replace("langchain_core.tools:BaseTool.run", "self, tool_input", _admit)
     _langchain.replace("langchain_core.tools:BaseTool.arun", "self, tool_input", _admit_async)
+    _langgraph.replace("langgraph.prebuilt:ToolNode._run_one", "self, call, input_type, tool_runtime", _check)
+    _langgraph.replace(
+        "langgraph.prebuilt:ToolNode._arun_one", "self, call, input_type, tool_runtime", _check_async
+    )
     for method in "stream", "astream":
         _langgraph.replace(f"langgraph.pregel:Pregel.{method}", "self, input, config", _hide_unchecked)
     # A node may import this only when it first calls `init_chat_model`.
@@ -65,6 +69,28 @@ def _admit_async(arun: Callable[..., Any]) -> Callable[..., Any]:
             return attempt.end(await arun(self, tool_input, *arguments, **options))
 
     return admitted
+
+
+def _check(run_one: Callable[..., Any]) -> Callable[..., Any]:
+    """A result is stored as `wrap_tool_call` leaves it, since that may mask it."""
+
+    def checked(self: Any, call: Any, *arguments: Any, **options: Any) -> Any:
+        if (calls := current_calls.get()) is None or not self._wrap_tool_call:
+            return run_one(self, call, *arguments, **options)
+        with calls.checking(call["id"]) as check:
+            return check.passed(run_one(self, call, *arguments, **options))
+
+    return checked
+
+
+def _check_async(run_one: Callable[..., Any]) -> Callable[..., Any]:
+    async def checked(self: Any, call: Any, *arguments: Any, **options: Any) -> Any:
+        if (calls := current_calls.get()) is None or not (self._awrap_tool_call or self._wrap_tool_call):
+            return await run_one(self, call, *arguments, **options)
+        with calls.checking(call["id"]) as check:
+            return check.passed(await run_one(self, call, *arguments, **options))
+
+    return checked
 
 
 def _hide_unchecked(stream: Callable[..., Any]) -> Callable[..., Any]:

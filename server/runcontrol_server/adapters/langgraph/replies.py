@@ -16,6 +16,8 @@ def mend(reply: AIMessage, call_chunks: Sequence[ToolCallChunk], prompt: Sequenc
     reply.content = encodable(reply.content)
     if reply.response_metadata.get("model_provider") == "anthropic":
         _drop_blank_strings(reply)
+    elif reply.response_metadata.get("model_provider") == "openai":
+        _drop_last_reasoning(reply)
     if reply.tool_calls:
         reply.tool_calls = encodable(reply.tool_calls)
         _invalidate_cut_calls(reply, call_chunks)
@@ -28,6 +30,13 @@ def _drop_blank_strings(reply: AIMessage) -> None:
         reply.content = [part for part in reply.content if not (isinstance(part, str) and is_blank(part))]
     elif is_blank(reply.content):
         reply.content = ""
+
+
+def _drop_last_reasoning(reply: AIMessage) -> None:
+    """OpenAI refuses reasoning that nothing follows, as when the reasoning used up the token limit."""
+    blocks = reply.content if isinstance(reply.content, list) else []
+    while blocks and isinstance(blocks[-1], dict) and blocks[-1].get("type") == "reasoning":
+        blocks.pop()
 
 
 def _invalidate_cut_calls(reply: AIMessage, call_chunks: Sequence[ToolCallChunk]) -> None:

@@ -23,7 +23,7 @@ from runcontrol_server.adapters.langgraph.settings import run_config
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.speech import Speech
 from runcontrol_server.adapters.langgraph.thread import Ended, Recorder
-from runcontrol_server.agent import ProviderError, Run, encodable
+from runcontrol_server.agent import AgentError, ProviderError, Run, encodable
 
 
 class GraphRun:
@@ -60,6 +60,9 @@ class GraphRun:
             speech.cut_off()
             if error is listener.file_refusal:
                 raise ProviderError(code="REQUEST_REFUSED") from error
+            # LangChain makes this a kind of model error, which would be blamed on the provider.
+            if type(error).__name__ == "PIIDetectionError":
+                raise AgentError("The agent's PIIMiddleware blocked a message") from None
             raise
         withheld = speech.finish(paused)
         await calls.fail_malformed()

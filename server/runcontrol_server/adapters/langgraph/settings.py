@@ -18,7 +18,11 @@ def default_context(schema: Any, run: Run) -> Any:
     """The schema's fields come from the settings, but for `user_id`, which is the session's."""
     if schema is None or schema is dict:
         return dict(run.input.settings) or None
-    given = run.input.settings | {"user_id": run.user_id}
+    # A Pydantic model may take the field under an alias, which a caller could otherwise set.
+    user_field = getattr(schema, "__pydantic_fields__", {}).get("user_id")
+    aliases = [user_field.alias, user_field.validation_alias] if user_field else []
+    names = ["user_id", *(alias for alias in aliases if isinstance(alias, str))]
+    given = run.input.settings | dict.fromkeys(names, run.user_id)
     fields = schema.__annotations__ if is_typeddict(schema) else inspect.signature(schema).parameters
     try:
         return schema(**{name: value for name, value in given.items() if name in fields})
