@@ -49,15 +49,21 @@ class Capacity:
         for worker in list(self.warming):
             if worker.state is State.STARTING:
                 continue
-            tree = worker.keeper.descendants() if worker.keeper else []
-            busy = worker.state is State.BUSY and now - worker.since < _LONGEST_WARMING_SECONDS
-            # A run that has only just been sent has not woken its worker yet.
-            if busy and (now - worker.since < 0.005 or any(process.is_working() for process in tree)):
+            if worker.state is State.BUSY and _is_warming(worker, now - worker.since):
                 continue
             self.warming.remove(worker)
             if worker.tenant is not None and now - self._measured > _MEASURE_EVERY_SECONDS:
                 self._measured = now
                 # The size of a worker that has just died is nothing to go by.
-                if size := memory.size(tree):
+                if size := memory.size(worker.keeper.descendants() if worker.keeper else []):
                     self._worker_size += (size - self._worker_size) / (4 if self._worker_size else 1)
         self._free = self.memory.free()
+
+
+def _is_warming(worker: Worker, seconds: float) -> bool:
+    if seconds > _LONGEST_WARMING_SECONDS or not worker.process:
+        return False
+    # A run that has only just been sent has not woken its worker yet.
+    if seconds < 0.005 or worker.process.is_working():
+        return True
+    return any(process.is_working() for process in worker.process.descendants())

@@ -202,7 +202,7 @@ class Pool:
         finally:
             self._dispatching = False
         if self.capacity.warming and not self._recheck:
-            self._recheck = asyncio.get_running_loop().call_later(0.005, self._check_warming)
+            self._recheck = asyncio.get_running_loop().call_later(0.01, self._check_warming)
 
     def _check_warming(self) -> None:
         self._recheck = None

@@ -17,7 +17,7 @@ from typing import NamedTuple
 log = logging.getLogger("runcontrol.workers")
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.PyDLL(None, use_errno=True)
 # A process that has been sent SIGKILL runs no more of its code, even if a dead disk keeps it from exiting.
 _LONGEST_EXIT_SECONDS = 5
 
@@ -52,11 +52,11 @@ class Process(NamedTuple):
         return Process.find(self.pid) == self
 
     def has_exited(self) -> bool:
-        return not set(self._thread_states()) - {b"Z", b"X"}
+        return all(state in (b"Z", b"X") for state in self._thread_states())
 
     def is_working(self) -> bool:
         """Whether it is using a CPU or the disk right now, or waiting its turn to."""
-        return bool(set(self._thread_states()) & {b"R", b"D"})
+        return any(state in (b"R", b"D") for state in self._thread_states())
 
     def _thread_states(self) -> Iterable[bytes]:
         return (status[0] for thread in _threads(self.pid) if (status := _status(thread)))
@@ -120,13 +120,23 @@ def can_list_children() -> bool:
     return os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
+def fork_bare() -> int:
+    """For a child that will only fork again and wait. Python's steps after a fork would cost it 1 MiB."""
+    if thread_count() > 1:
+        # Those steps are what frees the child from the other threads.
+        return os.fork()
+    if (pid := int(_libc.fork())) < 0:
+        raise OSError(ctypes.get_errno(), "cannot fork")
+    return pid
+
+
 def adopt_orphans() -> None:
     """Makes this process the parent of each descendant whose own parent ends, so none leaves its tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 async def end(find: Callable[[], list[Process]], patience: float) -> None:

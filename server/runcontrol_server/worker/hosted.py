@@ -18,7 +18,7 @@ from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Sta
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.processes import Process
 from runcontrol_server.telemetry import worker as telemetry
-from runcontrol_server.worker import prices, wire
+from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Activity
 from runcontrol_server.worker.resources import Resources
 from runcontrol_server.worker.stopping import Stop
@@ -252,4 +252,7 @@ class HostedRun:
             root.cancel()
 
     def price(self, call: ModelCall) -> float | None:
+        # The price list makes every fork dearer, so the template has it only if the agents need it.
+        from runcontrol_server.worker import prices
+
         return prices.price(self._resources.config.prices, call)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from runcontrol_server.telemetry.libraries import is_library
 from runcontrol_server.worker import wire
@@ -19,19 +20,18 @@ def files_of_modules(besides: Collection[str]) -> dict[str, str]:
     }
 
 
-def _subclasses(base: type) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(base)
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
+def pydantic_models(base: Any = None) -> Iterator[Any]:
+    base = base or getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    for model in base.__subclasses__() if base else ():
+        yield model
+        yield from pydantic_models(model)
 
 
 def _models_built_on_first_use() -> set[tuple[str, str]]:
     """Providers' clients have thousands of Pydantic models, and build the validators that they need."""
-    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
     return {
         (model.__module__, model.__qualname__)
-        for model in (_subclasses(base) if base else ())
+        for model in pydantic_models()
         if vars(model).get("__pydantic_complete__") and vars(model).get("model_config", {}).get("defer_build")
     }
 

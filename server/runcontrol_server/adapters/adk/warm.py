@@ -5,6 +5,7 @@ import functools
 import importlib
 from collections.abc import Iterable
 from contextlib import suppress
+from inspect import isfunction
 
 from google.adk.agents import LlmAgent
 from google.adk.events import Event
@@ -12,6 +13,7 @@ from google.adk.models import BaseLlm
 from google.adk.models.google_llm import Gemini
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 from google.genai import types
 
@@ -69,7 +71,15 @@ def clients(nodes: Iterable[BaseNode]) -> None:
             with suppress(Exception):
                 if isinstance(node, LlmAgent) and type(model := node.canonical_model) is Gemini:
                     _ = model.api_client
+            with suppress(Exception):
+                _declare_functions(node)
 
     # ADK keeps a client for each loop, and the runs will use this one.
     with suppress(RuntimeError):
         asyncio.get_event_loop().run_until_complete(make_clients())
+
+
+def _declare_functions(node: BaseNode) -> None:
+    """ADK builds a function's declaration once, when a request first needs it."""
+    tools = [FunctionTool(tool) if isfunction(tool) else tool for tool in getattr(node, "tools", ())]
+    LlmRequest().append_tools([tool for tool in tools if type(tool) is FunctionTool])

@@ -13,9 +13,9 @@ from typing import NoReturn
 import msgspec
 
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.system import garbage, processes
+from runcontrol_server.system import processes
 from runcontrol_server.telemetry import logs
-from runcontrol_server.worker import schemas, wire
+from runcontrol_server.worker import wire
 from runcontrol_server.worker.lessons import Lessons
 from runcontrol_server.worker.loading import Loader
 from runcontrol_server.worker.loop import Loop
@@ -43,31 +43,37 @@ def serve(server: socket.socket, for_recipe: socket.socket) -> NoReturn:
         for_recipe.sendall(wire.encode(answer))
         for_recipe.shutdown(socket.SHUT_WR)
     loop.close()
-    garbage.settle()
+    warming.settle()
     lessons, scouts = Lessons(), _SCOUTS
     while (received := socket.recv_fds(server, wire.LARGEST_REQUEST, 1))[0]:
         _collect_ended_children()
         request, descriptors = wire.requests_decoder.decode(received[0]), received[1]
         if isinstance(request, wire.Lesson):
             warming.learn(request, loop)
-            garbage.settle()
+            warming.settle()
             lessons, scouts = Lessons(), _SCOUTS
             continue
         with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
             if isinstance(request, wire.CheckSchemas):
+                # Only now, since whatever the template holds makes every fork dearer.
+                from runcontrol_server.worker import schemas
+
                 _fork(partial(schemas.serve, connection), server)
             else:
                 lessons.scouting, scouts = scouts > 0, scouts - 1
-                _fork(partial(_keep, connection, partial(Host, recipe.config, loader, loop, lessons)), server)
+                make_host = partial(Host, recipe.config, loader, loop, lessons)
+                _fork(partial(_keep, connection, make_host), server, processes.fork_bare)
     os._exit(0)
 
 
-def _fork(work: Callable[[], object], *unneeded: socket.socket) -> int:
-    if pid := os.fork():
+def _fork(
+    work: Callable[[], object], unneeded: socket.socket | None = None, fork: Callable[[], int] = os.fork
+) -> int:
+    if pid := fork():
         return pid
     try:
-        for connection in unneeded:
-            connection.close()
+        if unneeded:
+            unneeded.close()
         work()
     except BaseException:
         traceback.print_exc()

@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import os
 import sys
-from unittest.mock import patch
 
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.agent import Agent
@@ -32,6 +31,9 @@ def prepare(recipe: wire.Recipe, loader: Loader, loop: asyncio.AbstractEventLoop
         raise StartupError("\n".join(problems))
     if recipe.postponed and not unshareable:
         _import_libraries(recipe, loop)
+    if loader.modules or recipe.adapters:
+        # A framework's agent reports its usage.
+        importlib.import_module("runcontrol_server.worker.prices")
     imported = lessons.files_of_modules(besides=known_modules)
     remembered = recipe.sources or sources.remember(
         (file for file in imported.values() if not is_library(file)), set(sys.path) - known_folders
@@ -51,11 +53,14 @@ def prepare(recipe: wire.Recipe, loader: Loader, loop: asyncio.AbstractEventLoop
 def _import_libraries(recipe: wire.Recipe, loop: asyncio.AbstractEventLoop) -> None:
     """Spares the workers most of the import that they have to do for themselves."""
     # An agent's module may set variables that a library reads as it is imported.
-    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in recipe.environment.items()}
-    with patch.dict(os.environ, variables):
-        for adapter in recipe.adapters:
-            importlib.import_module(adapter)
-        warming.import_what_is_safe(recipe.libraries, loop)
+    original = dict(os.environb)
+    os.environb.update(recipe.environment)
+    for adapter in recipe.adapters:
+        importlib.import_module(adapter)
+    warming.import_what_is_safe(recipe.libraries, loop)
+    for name in recipe.environment:
+        del os.environb[name]
+    os.environb.update(original)
 
 
 def _describe(name: str, agent: Agent) -> bytes:

@@ -9,7 +9,8 @@ import sys
 from contextlib import suppress
 from operator import attrgetter
 
-from runcontrol_server.worker import wire
+from runcontrol_server.system import garbage
+from runcontrol_server.worker import lessons, wire
 from runcontrol_server.worker.template import hazards
 
 _MOST_TRIALS = 20
@@ -21,6 +22,25 @@ def learn(lesson: wire.Lesson, loop: asyncio.AbstractEventLoop) -> None:
     for module, name in lesson.models:
         with suppress(Exception):
             attrgetter(name)(sys.modules[module]).model_rebuild()
+    if any(module.startswith("openai.types.responses.") for module, _ in lesson.models):
+        with suppress(Exception):
+            _build_validator_of_openai_events()
+
+
+def _build_validator_of_openai_events() -> None:
+    """It is no model's own, and takes longer to build than all the rest of a first run."""
+    events = sys.modules["openai.types.responses"].ResponseStreamEvent
+    sys.modules["openai._models"].construct_type(type_=events, value={"type": "response.created"})
+
+
+def settle() -> None:
+    """Call it whenever the template has changed."""
+    # Pydantic inspects each private attribute's factory once. For one such as `list`, that touches every
+    # module, and so makes a worker copy several MiB.
+    for model in lessons.pydantic_models():
+        for attribute in vars(model).get("__private_attributes__", {}).values():
+            getattr(attribute, "default_factory_takes_validated_data", None)
+    garbage.settle()
 
 
 def import_what_is_safe(modules: list[str], loop: asyncio.AbstractEventLoop) -> None:
