@@ -96,11 +96,12 @@ class _StopMethodEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     STOP_METHOD_COOPERATIVE: _StopMethod.ValueType  # 2
     """The agent returned, or unwound from task cancellation."""
     STOP_METHOD_INTERRUPTED: _StopMethod.ValueType  # 3
-    """Blocking code was interrupted with an exception."""
+    """Blocking code was interrupted with an exception, or a process with SIGTERM."""
     STOP_METHOD_KILLED: _StopMethod.ValueType  # 4
+    """It had not unwound in time, and its worker was killed."""
     STOP_METHOD_FENCED: _StopMethod.ValueType  # 5
-    """The code is still inside a blocking call, in a process shared with other runs. It can no longer
-    write to the session, and the process is killed when those runs end.
+    """It can no longer write to the session, but nobody could confirm that it has stopped: its replica
+    cannot be reached, or it shares its worker with other runs under `--isolation shared`.
     """
 
 class StopMethod(_StopMethod, metaclass=_StopMethodEnumTypeWrapper):
@@ -111,11 +112,12 @@ STOP_METHOD_NOT_STARTED: StopMethod.ValueType  # 1
 STOP_METHOD_COOPERATIVE: StopMethod.ValueType  # 2
 """The agent returned, or unwound from task cancellation."""
 STOP_METHOD_INTERRUPTED: StopMethod.ValueType  # 3
-"""Blocking code was interrupted with an exception."""
+"""Blocking code was interrupted with an exception, or a process with SIGTERM."""
 STOP_METHOD_KILLED: StopMethod.ValueType  # 4
+"""It had not unwound in time, and its worker was killed."""
 STOP_METHOD_FENCED: StopMethod.ValueType  # 5
-"""The code is still inside a blocking call, in a process shared with other runs. It can no longer
-write to the session, and the process is killed when those runs end.
+"""It can no longer write to the session, but nobody could confirm that it has stopped: its replica
+cannot be reached, or it shares its worker with other runs under `--isolation shared`.
 """
 global___StopMethod = StopMethod
 
@@ -748,6 +750,7 @@ class RunAccepted(google.protobuf.message.Message):
     SETTINGS_JSON_FIELD_NUMBER: builtins.int
     text: builtins.str
     queued: builtins.bool
+    """It waits for another run of its session, or for room for a worker."""
     state_json: builtins.str
     data_json: builtins.str
     message_id: builtins.str

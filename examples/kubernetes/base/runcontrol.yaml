@@ -43,8 +43,10 @@ spec:
             - {name: RUNCONTROL_HEALTH, value: "0.0.0.0:50052"}
             - {name: RUNCONTROL_METRICS, value: "0.0.0.0:9464"}
             - {name: RUNCONTROL_DRAIN, value: "300"}
-            # The default follows the node's cores, not the container's.
-            - {name: RUNCONTROL_WORKERS, value: "2"}
+            # Idle workers to keep ready. Their total follows from the memory limit below.
+            - {name: RUNCONTROL_WORKERS, value: "4"}
+            # MiB for one run, with its tools' processes. A run that takes more fails alone.
+            - {name: RUNCONTROL_MAX_RUN_MEMORY, value: "1024"}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}
@@ -65,8 +67,10 @@ spec:
             preStop:
               exec: {command: [sleep, "5"]}
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 2Gi}
+            # Each run is a process, and 4 GiB hold about 100 of an ADK agent's. More are queued.
+            # The server plans with the limit, so the request is the same.
+            requests: {cpu: "1", memory: 4Gi}
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
