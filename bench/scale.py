@@ -66,7 +66,8 @@ async def growth():
         server.start()
         started = time.perf_counter() - began
     rows = [
-        [name, it, deep[name], deep[name] / it, wide[name], wide[name] / it] for name, it in small.items()
+        [name, value, deep[name], deep[name] / value, wide[name], wide[name] / value]
+        for name, value in small.items()
     ]
     header = ["Median ms", "100 turns, 100 sessions", "10,000 turns", "Ratio", "100,000 sessions", "Ratio"]
     print_table("Growth (target: a ratio of at most 1.5)", header, rows)
@@ -191,14 +192,16 @@ async def replicas():
             ):
                 now = time.monotonic()
                 delays += [
-                    (now - float(it.text_delta.text)) * 1000 for it in response.events if it.text_delta.text
+                    (now - float(value.text_delta.text)) * 1000
+                    for value in response.events
+                    if value.text_delta.text
                 ]
                 if len(delays) > 200:
                     break
             stream.cancel()
     rows = [
-        [name, statistics.median(it), percentile(it, 0.99)]
-        for name, it in [("Cancel", cancels), ("Watched token", delays[10:])]
+        [name, statistics.median(value), percentile(value, 0.99)]
+        for name, value in [("Cancel", cancels), ("Watched token", delays[10:])]
     ]
     print_table("Across two replicas (target: a median of 20)", ["ms", "Median", "99th percentile"], rows)
 

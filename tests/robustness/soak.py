@@ -13,6 +13,7 @@ import click
 import psutil
 
 from runcontrol.v1 import ledger_pb2 as pb
+from tests.acts import template_of, workers_of
 from tests.agents.scripted import script
 from tests.harness import AGENTS, Postgres, new_id
 from tests.robustness.checks import violations
@@ -26,9 +27,10 @@ _CANCELLED = [
     script(["say", "word ", 10_000, 0.01]),
     script(["say", "word"], ["tool", "wait", None, ["hang"]]),
 ]
-# Few, so that a worker's cache of sessions is full before the half-way sample.
+# Few, so that the server's memory of sessions fills before the half-way sample.
 _RUNS_IN_A_SESSION = 4
 _SAMPLES = 10
+_CALLERS = 10
 # What either kind of process may gain over the second half of the runs.
 _FLAT_MIB = 3
 
@@ -60,8 +62,8 @@ def three_replicas(folder, seed, scale):
 def cancels(folder, seed, scale):
     """It is never scaled down, since memory is flat only once the caches are full."""
     sessions = round(20_000 * max(scale, 1) / _RUNS_IN_A_SESSION / _SAMPLES)
-    agent, memory = f"{AGENTS / 'scripted.py'}:agent", {"server": [], "workers": []}
-    with replicas(1, agent, db=folder / "ledger.db") as (replica,), ThreadPoolExecutor(10) as pool:
+    agent, memory, workers = f"{AGENTS / 'scripted.py'}:agent", {"server": [], "template": []}, []
+    with replicas(1, agent, db=folder / "ledger.db") as (replica,), ThreadPoolExecutor(_CALLERS) as pool:
 
         def converse(session):
             for turn in range(_RUNS_IN_A_SESSION):
@@ -72,17 +74,18 @@ def cancels(folder, seed, scale):
 
         for _ in range(_SAMPLES):
             list(pool.map(converse, [new_id() for _ in range(sessions)]))
-            processes = {
-                "server": [psutil.Process(replica.server.process.pid)],
-                "workers": replica.children(),
-            }
-            for name, some in processes.items():
-                memory[name].append(round(sum(it.memory_info().rss for it in some) / 2**20, 1))
+            server, template = psutil.Process(replica.server.process.pid), template_of(replica.server)
+            for name, processes in ("server", [server]), ("template", [template, template.parent()]):
+                memory[name].append(round(sum(process.memory_info().rss for process in processes) / 2**20, 1))
+            workers.append(len(workers_of(replica.server)))
     grown = {name: mib for name, mib in memory.items() if mib[-1] - mib[_SAMPLES // 2 - 1] > _FLAT_MIB}
-    return {"runs": sessions * _SAMPLES * _RUNS_IN_A_SESSION, "resident MiB after each tenth": memory}, grown
+    if max(workers) > 2 * _CALLERS:
+        grown["workers"] = workers
+    runs = sessions * _SAMPLES * _RUNS_IN_A_SESSION
+    return {"runs": runs, "resident MiB after each tenth": memory, "workers": workers}, grown
 
 
-PARTS = {it.__name__: it for it in (kills, three_replicas, cancels)}
+PARTS = {part.__name__: part for part in (kills, three_replicas, cancels)}
 
 
 @click.command()

@@ -3,7 +3,7 @@
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.system.memory import Memory
+from runcontrol_server.system.memory import Allowance
 from runcontrol_server.testing import Server
 from tests.cgroup import memory_limit
 from tests.harness import AGENTS, Api, eventually, new_id
@@ -71,5 +71,5 @@ def test_the_tightest_limit_above_a_version_2_cgroup_counts(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    memory = Memory(tmp_path / "proc")
+    memory = Allowance(tmp_path / "proc")
     assert (memory.limit, memory.free()) == (1000, 350)

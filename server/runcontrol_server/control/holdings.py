@@ -1,6 +1,6 @@
 """What this server holds of sessions outside the ledger, kept in step with their rewinds and deletions."""
 
-from runcontrol_server.control.secrets import Secrets
+from runcontrol_server.control.secrets import SecretStore
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.supervisor.retiring import Retirement
@@ -12,7 +12,7 @@ _UNPROMPTED_CHECKS = 20
 
 class Holdings:
     def __init__(self, ledger: Ledger, retirement: Retirement) -> None:
-        self.secrets = Secrets()
+        self.secrets = SecretStore()
         self.retirement = retirement
         self._ledger = ledger
         # The sessions that have run here: each one's topic, by its key.

@@ -18,7 +18,7 @@ def _size(values: dict[str, str]) -> int:
     return _ENTRY_OVERHEAD + sum(map(len, (*values, *values.values())))
 
 
-class Secrets:
+class SecretStore:
     """Each run has its own copy of the session's, so a rewind needs no work. The least used go first."""
 
     def __init__(self) -> None:

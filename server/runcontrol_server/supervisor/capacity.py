@@ -5,7 +5,7 @@ import time
 from math import inf
 
 from runcontrol_server.contract import limits
-from runcontrol_server.supervisor.states import State
+from runcontrol_server.supervisor.states import WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import memory
 
@@ -25,7 +25,7 @@ class Capacity:
     """
 
     def __init__(self, most_workers: int | None) -> None:
-        self.memory = memory.Memory()
+        self.memory = memory.Allowance()
         self.most_workers = most_workers or inf
         self.warming: set[Worker] = set()
         self.most_warming = 4 * len(os.sched_getaffinity(0))
@@ -47,9 +47,9 @@ class Capacity:
     def refresh(self) -> None:
         now = time.monotonic()
         for worker in list(self.warming):
-            if worker.state is State.STARTING:
+            if worker.state is WorkerState.STARTING:
                 continue
-            if worker.state is State.BUSY and _is_warming(worker, now - worker.since):
+            if worker.state is WorkerState.BUSY and _is_warming(worker, now - worker.since):
                 continue
             self.warming.remove(worker)
             if worker.tenant is not None and now - self._measured > _MEASURE_EVERY_SECONDS:

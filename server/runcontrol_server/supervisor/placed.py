@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.reports import Done, Past, Question, Report, Shielded, Start
-from runcontrol_server.supervisor.states import LIVE, State
+from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.worker import wire
 
@@ -60,9 +60,11 @@ class PlacedRun:
         done = unwound.done if unwound else self._ending_without_a_word()
         if unwound and not self._must_end_worker(unwound):
             if worker.isolated:
-                worker.leftovers.add(self._session_key, self._run_number, unwound.kept, unwound.kept_inside)
+                worker.leftovers.add(
+                    self._session_key, self._run_number, unwound.left_processes, unwound.left_inside
+                )
         elif len(worker.runs) > 1 and worker.state in LIVE:
-            worker.enter(State.DRAINING)
+            worker.enter(WorkerState.DRAINING)
             done = replace(done, method=pb.STOP_METHOD_FENCED)
         else:
             left = min(self._kill_time - time.monotonic(), wire.CLEAN_UP)
@@ -72,7 +74,9 @@ class PlacedRun:
 
     def _must_end_worker(self, unwound: wire.Unwound) -> bool:
         """A run that completed just as its stop was sent does not get to leave anything either."""
-        return unwound.worker_must_end or (self._asked_to_stop and bool(unwound.kept or unwound.kept_inside))
+        return unwound.worker_must_end or (
+            self._asked_to_stop and bool(unwound.left_processes or unwound.left_inside)
+        )
 
     def _ending_without_a_word(self) -> Done:
         if self._own_ending or self._asked_to_stop:
@@ -109,7 +113,9 @@ class PlacedRun:
                 self._set_timer()
             elif type(report) is wire.CleaningUp:
                 self._own_ending = report.done
-                self._worker.leftovers.add(self._session_key, self._run_number, report.kept, inside=False)
+                self._worker.leftovers.add(
+                    self._session_key, self._run_number, report.left_processes, inside=False
+                )
                 self._clock.due = min(self._clock.due, time.monotonic())
                 self._set_timer()
             elif type(report) is wire.Unwound:

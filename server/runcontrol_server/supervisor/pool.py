@@ -11,7 +11,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.supervisor.capacity import Capacity
 from runcontrol_server.supervisor.forks import Forks
-from runcontrol_server.supervisor.states import LIVE, State
+from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import processes
 from runcontrol_server.system.tasks import spawn
@@ -63,8 +63,8 @@ class Pool:
         run_memory = settings.run_memory or self.capacity.memory.limit // 2
         self.forks = Forks(config, run_memory, self._on_out_of_memory)
         # The workers in each state, in the order in which they entered it.
-        self.workers: dict[State, dict[Worker, None]] = {
-            state: {} for state in State if state is not State.GONE
+        self.workers: dict[WorkerState, dict[Worker, None]] = {
+            state: {} for state in WorkerState if state is not WorkerState.GONE
         }
         # Claims go from the first of these to the last.
         self.queued: dict[Claim, None] = {}
@@ -77,7 +77,6 @@ class Pool:
         self._next_try = 0.0
         self._next_shortage_log = 0.0
         self._serving = False
-        self._paused = False
         self._dispatching = False
         self._recheck: asyncio.TimerHandle | None = None
 
@@ -87,13 +86,13 @@ class Pool:
 
     @property
     def healthy(self) -> bool:
-        return self._failures < _FAILURES_IN_A_ROW or self.count(*LIVE) > self.count(State.STARTING)
+        return self._failures < _FAILURES_IN_A_ROW or self.count(*LIVE) > self.count(WorkerState.STARTING)
 
     @property
     def is_short_of_workers(self) -> bool:
-        return bool(self.queued or self._ready) and not self.count(State.STARTING) and self._room() < 1
+        return bool(self.queued or self._ready) and not self.count(WorkerState.STARTING) and self._room() < 1
 
-    def count(self, *states: State) -> int:
+    def count(self, *states: WorkerState) -> int:
         return sum(len(self.workers[state]) for state in states)
 
     def census(self) -> dict[str, int]:
@@ -103,10 +102,10 @@ class Pool:
     def last_used(self, session_key: int) -> float:
         """When the session last had a run here, as far as is remembered."""
         home = self._homes.get(session_key)
-        is_running = home and home.state is State.BUSY and next(reversed(home.sessions)) == session_key
+        is_running = home and home.state is WorkerState.BUSY and next(reversed(home.sessions)) == session_key
         return time.monotonic() if is_running else home.sessions.get(session_key, 0) if home else 0
 
-    def all(self, *states: State) -> list[Worker]:
+    def all(self, *states: WorkerState) -> list[Worker]:
         return [worker for state in states or self.workers for worker in self.workers[state]]
 
     async def start(self) -> None:
@@ -114,7 +113,7 @@ class Pool:
         if not processes.can_list_children():
             raise StartupError("RunControl needs Linux, with /proc/PID/task/TID/children, to stop runs")
         self._start_worker()
-        while self.count(State.STARTING):
+        while self.count(WorkerState.STARTING):
             await asyncio.sleep(0.002)
         if self._failures:
             raise StartupError(self._last_failure)
@@ -132,14 +131,13 @@ class Pool:
 
     def throttle(self, paused: bool) -> None:
         """Stops reading from the workers, which makes their agents wait for the ledger."""
-        self._paused = paused
         for worker in self.all(*LIVE):
             if worker.transport and not worker.transport.is_closing():
                 (worker.transport.pause_reading if paused else worker.transport.resume_reading)()
 
     def cut_runs_short(self) -> None:
         """Gives each run the time to clean up and no more, whatever its grace and shields."""
-        for worker in self.all(State.BUSY, State.DRAINING):
+        for worker in self.all(WorkerState.BUSY, WorkerState.DRAINING):
             for run in filter(None, worker.runs.values()):
                 run.cut_short()
 
@@ -214,13 +212,13 @@ class Pool:
             if worker := self._choose(claim):
                 del self._ready[claim]
                 self._assign(claim, worker)
-            elif self.isolated and not self.workers[State.IDLE]:
+            elif self.isolated and not self.workers[WorkerState.IDLE]:
                 return
 
     def _grant_queued_claims(self) -> None:
         if not self.queued:
             return
-        unclaimed = self.count(State.IDLE, State.STARTING) - len(self._granted) - len(self._ready)
+        unclaimed = self.count(WorkerState.IDLE, WorkerState.STARTING) - len(self._granted) - len(self._ready)
         places = unclaimed + self._room() if self.isolated else len(self.queued)
         for claim in list(islice(self.queued, max(int(places), 0))):
             self._grant(claim)
@@ -243,23 +241,25 @@ class Pool:
 
     def _reserved_for(self, claim: Claim) -> Worker | None:
         home = self._homes.get(claim.session_key)
-        if home and home.state is State.RESERVED and home.leftovers.session_key == claim.session_key:
+        if home and home.state is WorkerState.RESERVED and home.leftovers.session_key == claim.session_key:
             return home
         return None
 
     def _idle_for(self, claim: Claim) -> Iterator[Worker]:
         """Warm workers come first, and of those the one that was used last, so that the others can expire."""
         home = self._homes.get(claim.session_key)
-        if home and home.state is State.IDLE:
+        if home and home.state is WorkerState.IDLE:
             yield home
         for tenant in claim.tenant, None:
-            yield from (worker for worker in reversed(self.workers[State.IDLE]) if worker.tenant == tenant)
+            yield from (
+                worker for worker in reversed(self.workers[WorkerState.IDLE]) if worker.tenant == tenant
+            )
 
     def _choose(self, claim: Claim) -> Worker | None:
         idle = next(self._idle_for(claim), None)
         if self.isolated:
             return idle
-        busy = [worker for worker in self.workers[State.BUSY] if worker.tenant == claim.tenant]
+        busy = [worker for worker in self.workers[WorkerState.BUSY] if worker.tenant == claim.tenant]
         if not busy or (idle and len(busy) < self.settings.size):
             return idle
         idlest, home = min(busy, key=lambda worker: len(worker.runs)), self._homes.get(claim.session_key)
@@ -273,26 +273,26 @@ class Pool:
     def _start_missing_workers(self) -> None:
         if not self._serving or time.monotonic() < self._next_try:
             return
-        idle, starting = self.count(State.IDLE), self.count(State.STARTING)
+        idle, starting = self.count(WorkerState.IDLE), self.count(WorkerState.STARTING)
         if self.isolated:
             # A claim that is ready and has no worker can use none of the idle ones.
             needed = len(self._ready) + max(len(self._granted) - idle, 0) - starting
             wanted = max(needed, self.settings.size - idle - starting)
         else:
             needed = len({claim.tenant for claim in self._ready}) - starting
-            wanted = max(needed, self.settings.size - self.count(State.BUSY) - idle - starting)
+            wanted = max(needed, self.settings.size - self.count(WorkerState.BUSY) - idle - starting)
         if wanted <= 0:
             return
         if needed > 0 and idle and self._ready and self._room() < 1:
             # The idle workers are other tenants'.
-            next(iter(self.workers[State.IDLE])).dismiss()
+            next(iter(self.workers[WorkerState.IDLE])).dismiss()
         pace = self.capacity.most_warming - len(self.capacity.warming) if not self._failures else 1 - starting
         for _ in range(int(min(wanted, self._room(), pace))):
             self._start_worker()
 
     def _start_worker(self) -> None:
         worker = Worker(self, self.isolated)
-        self.workers[State.STARTING][worker] = None
+        self.workers[WorkerState.STARTING][worker] = None
         self.capacity.warming.add(worker)
         spawn(self._connect(worker))
 
@@ -306,29 +306,32 @@ class Pool:
 
     # What workers tell the pool
 
-    def worker_changed(self, worker: Worker, earlier: State) -> None:
+    def worker_changed(self, worker: Worker, earlier: WorkerState) -> None:
         del self.workers[earlier][worker]
-        if worker.state is not State.GONE:
+        if worker.state is not WorkerState.GONE:
             self.workers[worker.state][worker] = None
-        if earlier is State.STARTING and worker.state is State.IDLE:
+        if earlier is WorkerState.STARTING and worker.state is WorkerState.IDLE:
             self._failures = 0
-        if worker.state is State.IDLE and worker.retires <= worker.since:
+        if worker.state is WorkerState.IDLE and worker.retires <= worker.since:
             worker.dismiss()
-        elif worker.state is State.RESERVED and len(self.workers[State.RESERVED]) > _MOST_RESERVED_FOR_TASKS:
+        elif (
+            worker.state is WorkerState.RESERVED
+            and len(self.workers[WorkerState.RESERVED]) > _MOST_RESERVED_FOR_TASKS
+        ):
             self.end_reservations(keep=_MOST_RESERVED_FOR_TASKS)
         self.dispatch()
 
     def end_reservations(self, keep: int) -> None:
         """Frees the oldest of the workers that are reserved only for tasks and threads. Those go on."""
-        reserved = [worker for worker in self.workers[State.RESERVED] if not worker.leftovers.processes]
+        reserved = [worker for worker in self.workers[WorkerState.RESERVED] if not worker.leftovers.processes]
         for worker in reserved[: max(len(reserved) - keep, 0)]:
-            if worker.state is State.RESERVED:
+            if worker.state is WorkerState.RESERVED:
                 worker.leftovers.inside.clear()
-                worker.enter(State.IDLE)
+                worker.enter(WorkerState.IDLE)
 
     def worker_died(self, worker: Worker) -> None:
         self.forks.hear_watchdogs()
-        if worker.state is State.STARTING:
+        if worker.state is WorkerState.STARTING:
             self._fail_to_start(worker.problem or "A worker died while it was importing the agents")
         elif self._serving:
             log.warning("%s", worker.problem or f"A worker died with {len(worker.runs)} runs")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from runcontrol_server.supervisor.pool import Pool
-from runcontrol_server.supervisor.states import LIVE, State
+from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import processes
 from runcontrol_server.system.tasks import spawn
@@ -30,19 +30,21 @@ class Retirement:
     def leftovers(self) -> dict[int, set[int]]:
         """The runs that have left something, by session."""
         runs: dict[int, set[int]] = {}
-        for worker in self._pool.all(State.RESERVED, State.KEEPING):
+        for worker in self._pool.all(WorkerState.RESERVED, WorkerState.KEEPING):
             runs.setdefault(worker.leftovers.session_key, set()).update(worker.leftovers.runs)
         return runs
 
     def end_leftovers(self, session_key: int, runs: Collection[int] = ()) -> None:
         """Begins to end what these runs have left, or with none named all. `ended` waits for that."""
-        for worker in self._pool.all(State.BUSY, State.RESERVED, State.ENDING, State.KEEPING):
+        for worker in self._pool.all(
+            WorkerState.BUSY, WorkerState.RESERVED, WorkerState.ENDING, WorkerState.KEEPING
+        ):
             leftovers = worker.leftovers
             if leftovers.session_key == session_key and (
                 ending_runs := leftovers.runs.intersection(runs or leftovers.runs)
             ):
                 dropped = leftovers.drop(ending_runs)
-                ending = spawn(_end_trees(dropped)) if worker.state is State.BUSY else worker.end()
+                ending = spawn(_end_trees(dropped)) if worker.state is WorkerState.BUSY else worker.end()
                 self._endings.setdefault(session_key, set()).add(ending)
                 ending.add_done_callback(lambda task: self._on_ended(session_key, task))
 
@@ -83,26 +85,26 @@ class Retirement:
     def _retire_if_due(self, worker: Worker, now: float) -> None:
         if worker.retires > now:
             return
-        if worker.state is State.IDLE:
+        if worker.state is WorkerState.IDLE:
             worker.dismiss()
-        elif worker.state is State.BUSY and not self._pool.isolated:
-            worker.enter(State.DRAINING)
+        elif worker.state is WorkerState.BUSY and not self._pool.isolated:
+            worker.enter(WorkerState.DRAINING)
 
     def _end_stuck_imports(self, now: float) -> None:
         limit = self._pool.forks.import_limit
-        for worker in self._pool.all(State.STARTING):
+        for worker in self._pool.all(WorkerState.STARTING):
             if limit and worker.transport and now - worker.forked > limit:
                 worker.problem = "A worker hangs while importing the agents"
                 worker.transport.abort()
 
     def _sweep_leftovers(self, now: float) -> None:
         pool = self._pool
-        for worker in pool.all(State.KEEPING):
+        for worker in pool.all(WorkerState.KEEPING):
             worker.leftovers.discard_output()
             worker.leftovers.update(worker.keeper.descendants() if worker.keeper else [], inside=False)
             if not worker.leftovers:
                 worker.end()
-        for worker in pool.all(State.RESERVED, State.KEEPING):
+        for worker in pool.all(WorkerState.RESERVED, WorkerState.KEEPING):
             if (
                 now - max(worker.since, pool.last_used(worker.leftovers.session_key))
                 > pool.settings.leftover_seconds
@@ -115,16 +117,16 @@ class Retirement:
         if not pool.is_short_of_workers:
             return
         pool.end_reservations(keep=0)
-        for worker in pool.all(State.RESERVED)[:1]:
+        for worker in pool.all(WorkerState.RESERVED)[:1]:
             if (
-                not pool.count(State.BUSY, State.IDLE)
+                not pool.count(WorkerState.BUSY, WorkerState.IDLE)
                 or now - worker.since > _RESERVED_DESPITE_SHORTAGE_SECONDS
             ):
                 worker.end()
 
     def _end_surplus(self, now: float) -> None:
         pool = self._pool
-        idle = pool.all(State.IDLE)
+        idle = pool.all(WorkerState.IDLE)
         short_of_memory = pool.capacity.spare_memory(pool.count(*LIVE)) < 0
         for worker in idle[: -1 if short_of_memory else -pool.settings.size]:
             if short_of_memory or now - worker.since > _IDLE_SECONDS:

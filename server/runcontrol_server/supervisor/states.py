@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 
-class State(Enum):
+class WorkerState(Enum):
     # It is being forked, or is importing agents.
     STARTING = auto()
     IDLE = auto()
@@ -20,13 +20,13 @@ class State(Enum):
 
 
 TRANSITIONS = {
-    State.STARTING: {State.IDLE, State.ENDING},
-    State.IDLE: {State.BUSY, State.ENDING},
-    State.BUSY: {State.IDLE, State.RESERVED, State.DRAINING, State.ENDING},
-    State.RESERVED: {State.BUSY, State.IDLE, State.ENDING},
-    State.DRAINING: {State.ENDING},
-    State.ENDING: {State.KEEPING, State.GONE},
-    State.KEEPING: {State.ENDING},
+    WorkerState.STARTING: {WorkerState.IDLE, WorkerState.ENDING},
+    WorkerState.IDLE: {WorkerState.BUSY, WorkerState.ENDING},
+    WorkerState.BUSY: {WorkerState.IDLE, WorkerState.RESERVED, WorkerState.DRAINING, WorkerState.ENDING},
+    WorkerState.RESERVED: {WorkerState.BUSY, WorkerState.IDLE, WorkerState.ENDING},
+    WorkerState.DRAINING: {WorkerState.ENDING},
+    WorkerState.ENDING: {WorkerState.KEEPING, WorkerState.GONE},
+    WorkerState.KEEPING: {WorkerState.ENDING},
 }
 # The states in which the worker's process is alive and means to stay so for now.
-LIVE = State.STARTING, State.IDLE, State.BUSY, State.RESERVED, State.DRAINING
+LIVE = WorkerState.STARTING, WorkerState.IDLE, WorkerState.BUSY, WorkerState.RESERVED, WorkerState.DRAINING

@@ -10,14 +10,14 @@ from typing import Any, Protocol, cast
 
 from runcontrol_server.contract.reports import Question, Report
 from runcontrol_server.supervisor.leftovers import Leftovers
-from runcontrol_server.supervisor.states import LIVE, TRANSITIONS, State
+from runcontrol_server.supervisor.states import LIVE, TRANSITIONS, WorkerState
 from runcontrol_server.system import processes
 from runcontrol_server.system.processes import Process
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.worker import wire
 
 
-class Listener(Protocol):
+class RunListener(Protocol):
     """The server's side of a run in the worker."""
 
     def receive(self, reports: list[Report]) -> None: ...
@@ -27,8 +27,8 @@ class Listener(Protocol):
     def cut_short(self) -> None: ...
 
 
-class Observer(Protocol):
-    def worker_changed(self, worker: "Worker", earlier: State) -> None: ...
+class WorkerListener(Protocol):
+    def worker_changed(self, worker: "Worker", earlier: WorkerState) -> None: ...
 
     def worker_died(self, worker: "Worker") -> None: ...
 
@@ -36,9 +36,9 @@ class Observer(Protocol):
 
 
 class Worker(asyncio.Protocol):
-    def __init__(self, observer: Observer, isolated: bool) -> None:
+    def __init__(self, listener: WorkerListener, isolated: bool) -> None:
         self.isolated = isolated
-        self.state = State.STARTING
+        self.state = WorkerState.STARTING
         self.since = time.monotonic()
         self.forked = inf
         self.process: Process | None = None
@@ -46,7 +46,7 @@ class Worker(asyncio.Protocol):
         # None until its first run. It never serves another.
         self.tenant: str | None = None
         # By ticket. A run that is on its way has a ticket and no listener yet.
-        self.runs: dict[int, Listener | None] = {}
+        self.runs: dict[int, RunListener | None] = {}
         # The sessions that it may still hold something of: when it last served each, by key, oldest first.
         self.sessions: dict[int, float] = {}
         self.leftovers = Leftovers()
@@ -55,19 +55,19 @@ class Worker(asyncio.Protocol):
         # Why it could not start, or why the watchdog has killed it.
         self.problem = ""
         self.transport: asyncio.Transport | None = None
-        self._observer = observer
+        self._listener = listener
         self._tickets = count(1)
         self._buffer = bytearray()
         self._orders: list[wire.Order] = []
         self._flushing = False
         self._endings: set[asyncio.Task[None]] = set()
 
-    def enter(self, state: State) -> None:
+    def enter(self, state: WorkerState) -> None:
         if state is not self.state:
             if state not in TRANSITIONS[self.state]:
                 raise AssertionError(f"a worker cannot go from {self.state.name} to {state.name}")
             earlier, self.state, self.since = self.state, state, time.monotonic()
-            self._observer.worker_changed(self, earlier)
+            self._listener.worker_changed(self, earlier)
 
     # Its runs
 
@@ -79,17 +79,17 @@ class Worker(asyncio.Protocol):
         self.sessions[session_key] = time.monotonic()
         if len(self.sessions) > wire.REMEMBERED_SESSIONS:
             del self.sessions[next(iter(self.sessions))]
-        self.enter(State.BUSY)
+        self.enter(WorkerState.BUSY)
         return ticket
 
     def release_run(self, ticket: int) -> None:
         del self.runs[ticket]
         if self.runs:
             return
-        if self.state is State.DRAINING:
+        if self.state is WorkerState.DRAINING:
             self.end()
-        elif self.state is State.BUSY:
-            self.enter(State.RESERVED if self.leftovers else State.IDLE)
+        elif self.state is WorkerState.BUSY:
+            self.enter(WorkerState.RESERVED if self.leftovers else WorkerState.IDLE)
 
     def send(self, order: wire.Order) -> None:
         """`Remember` waits for the next order or for `flush`, so as not to delay the answer to a caller."""
@@ -133,10 +133,10 @@ class Worker(asyncio.Protocol):
     def _end_tree(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self.leftovers.inside.clear()
         task = spawn(work)
-        if self.state is not State.GONE:
+        if self.state is not WorkerState.GONE:
             self._endings.add(task)
             task.add_done_callback(self._on_ended)
-            self.enter(State.ENDING)
+            self.enter(WorkerState.ENDING)
         return task
 
     async def _wait_for_the_rest(self, patience: float) -> None:
@@ -148,7 +148,7 @@ class Worker(asyncio.Protocol):
         if not self._endings:
             if not self.leftovers:
                 self.leftovers.close()
-            self.enter(State.KEEPING if self.leftovers else State.GONE)
+            self.enter(WorkerState.KEEPING if self.leftovers else WorkerState.GONE)
 
     # Its socket
 
@@ -157,7 +157,7 @@ class Worker(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.state in LIVE:
-            self._observer.worker_died(self)
+            self._listener.worker_died(self)
             self.end()
         for listener in list(self.runs.values()):
             if listener:
@@ -185,15 +185,15 @@ class Worker(asyncio.Protocol):
                 case wire.Forked():
                     self.process, self.keeper = report.worker, report.keeper
                     self.forked = time.monotonic()
-                case wire.Ready() if self.state is State.STARTING:
-                    self.enter(State.IDLE)
+                case wire.Ready() if self.state is WorkerState.STARTING:
+                    self.enter(WorkerState.IDLE)
                 case wire.Broken():
                     self.problem = report.message
                 case wire.Lesson():
-                    self._observer.learn(report)
-                case wire.StillKept() if self.state is State.RESERVED:
-                    self.leftovers.update(report.kept, report.kept_inside)
+                    self._listener.learn(report)
+                case wire.StillLeft() if self.state is WorkerState.RESERVED:
+                    self.leftovers.update(report.left_processes, report.left_inside)
                     if not self.leftovers:
-                        self.enter(State.IDLE)
+                        self.enter(WorkerState.IDLE)
                 case Question():
                     self.send(wire.Answer(report.id, None))

@@ -40,7 +40,7 @@ def _cgroups(process: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
                 yield from ((Path(place, folder), _V1 if v1 else _V2) for folder in (inside, *inside.parents))
 
 
-class Memory:
+class Allowance:
     """The machine's memory, or the container's if that is less. Sizes are in bytes."""
 
     def __init__(self, proc: Path = Path("/proc")) -> None:
@@ -54,6 +54,16 @@ class Memory:
         self.limit = min([machine, *(limit for limit, _, _ in self._cgroups)])
         # What must stay free: a run has to be found and killed in the time that it takes to fill this much.
         self.reserve = min(self.limit // 8, 256 * limits.MIB)
+
+    def used_at_most(self) -> int:
+        """No part of the server holds more than this."""
+        meminfo = read(self._meminfo)
+        machine = (
+            _sum_of_fields(meminfo, b"MemTotal") - _sum_of_fields(meminfo, b"MemAvailable")
+        ) * limits.KIB
+        return min(
+            [machine, *(int(read(f"{folder}/{files.usage}") or 0) for _, folder, files in self._cgroups)]
+        )
 
     def free(self) -> int:
         free = _sum_of_fields(read(self._meminfo), b"MemAvailable", b"SwapFree") * limits.KIB

@@ -21,7 +21,7 @@ from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Activity
 from runcontrol_server.worker.resources import Resources
-from runcontrol_server.worker.stopping import Stop
+from runcontrol_server.worker.stopping import Stopper
 
 log = logging.getLogger("runcontrol.agent")
 
@@ -41,7 +41,7 @@ class HostedRun:
         self._put = resources.link.put
         self._start = start
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
-        self.stop = Stop(self.scope, self.activity, self._loop, self._isolated)
+        self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
         # Each call under way, with the processes that the run had as it began.
         self._open_calls: dict[str, list[Process]] = {}
@@ -59,12 +59,12 @@ class HostedRun:
 
     async def carry_out(self) -> wire.Unwound:
         if self.scope.stopping:
-            await self.stop.unwind_the_rest()
+            await self.stopper.unwind_the_rest()
             return wire.Unwound(self._done(pb.STOP_METHOD_NOT_STARTED), worker_must_end=False)
         context = contextvars.copy_context()
         context.run(scopes.variable.set, self.scope)
-        self.stop.root = self._loop.create_task(self._run_agent(), context=context)
-        await asyncio.wait([self.stop.root])
+        self.stopper.root = self._loop.create_task(self._run_agent(), context=context)
+        await asyncio.wait([self.stopper.root])
         failed = self._outcome.HasField("failure")
         # A call that waits for an answer is open too, and nothing of it is running.
         if self.scope.stopping or not self._has_interrupts():
@@ -82,7 +82,7 @@ class HostedRun:
     def ask_to_stop(self, due: float, reason: str) -> None:
         with self._ending:
             if not self._over:
-                self.stop.ask(due, reason)
+                self.stopper.ask(due, reason)
 
     def remember(self, past: Past | None, record_count: int) -> None:
         if past and (run := self.scope.run):
@@ -116,7 +116,7 @@ class HostedRun:
         start = self._start
         input = await read_input(self, start.accepted)
         past = await self._resources.pasts.load(self, start.session_key, record.previous, record.depth - 1)
-        return Run(self, self.scope, start, record, input, past, self.stop.abort.signal)
+        return Run(self, self.scope, start, record, input, past, self.stopper.abort.signal)
 
     def _fail(self, error: BaseException, run: pb.Run) -> None:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -133,28 +133,28 @@ class HostedRun:
             for task in self.activity.tasks():
                 task.cancel()
         if self._isolated:
-            kept_inside = self._resources.keeping.keep(self.activity)
+            left_inside = self._resources.leftovers.add(self.activity)
         else:
-            kept_inside = bool(self.activity.has_work_on_loop() or self.activity.jobs())
-        return wire.Unwound(self._done(), False, self.activity.processes(), kept_inside)
+            left_inside = bool(self.activity.has_work_on_loop() or self.activity.jobs())
+        return wire.Unwound(self._done(), False, self.activity.processes(), left_inside)
 
     def _begin_clean_up(self, failed: bool) -> None:
         """For a run that has failed, or has completed with a call cut off. Nobody has asked it to stop."""
-        kept = (
+        spared = (
             [] if failed or not self._isolated else self.activity.processes(self._processes_of_cut_off_calls)
         )
-        self.stop.sparing = kept
-        self.send(wire.CleaningUp(self._done(), kept), now=True)
+        self.stopper.sparing = spared
+        self.send(wire.CleaningUp(self._done(), spared), now=True)
         self.ask_to_stop(time.monotonic(), "The run has ended")
 
     async def _clean_up(self, asked_to_stop: bool) -> wire.Unwound:
-        await self.stop.unwind_the_rest()
+        await self.stopper.unwind_the_rest()
         if must_end := self._may_have_left_something():
             if self._call_was_cut_off and self._others_may_be_told():
                 await asyncio.sleep(_COURTESY_SECONDS)
             if self._isolated:
                 telemetry.flush(_COURTESY_SECONDS)
-        method = pb.STOP_METHOD_INTERRUPTED if self.stop.interrupted else pb.STOP_METHOD_COOPERATIVE
+        method = pb.STOP_METHOD_INTERRUPTED if self.stopper.interrupted else pb.STOP_METHOD_COOPERATIVE
         return wire.Unwound(self._done(method if asked_to_stop else 0), must_end)
 
     def _may_have_left_something(self) -> bool:
@@ -163,7 +163,7 @@ class HostedRun:
         if self._call_was_cut_off and (self._isolated or surroundings.helpers()):
             return True
         return bool(
-            self.stop.interrupted
+            self.stopper.interrupted
             or self.activity.jobs()
             or self.activity.has_work_on_loop()
             or surroundings.has_unshared_helpers()
@@ -234,17 +234,18 @@ class HostedRun:
         self._shields += 1 if entering else -1
         if self._shields != int(entering):
             return
-        self.send(Shielded(entering), now=True)
+        stopper = self.stopper
         try:
             # The step after the block must not happen. Clean-up that was already unwinding goes on.
-            if not entering and time.monotonic() >= self.stop.clock.due and not self.scope.cancelled:
+            if not entering and time.monotonic() >= stopper.clock.due and not self.scope.cancelled:
                 self.scope.stop_here()
         finally:
-            self.stop.shield(entering)
+            stopper.shield(entering)
+            self.send(Shielded(entering), now=True)
 
     def finish(self) -> None:
         self._finishing = True
-        if root := self.stop.root:
+        if root := self.stopper.root:
             self._loop.call_soon_threadsafe(self._unwind, root)
 
     def _unwind(self, root: asyncio.Task[None]) -> None:

@@ -18,7 +18,7 @@ from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Surroundings
 from runcontrol_server.worker.hosted import HostedRun
-from runcontrol_server.worker.keeping import Keeping
+from runcontrol_server.worker.leftovers import LeftoverWatch
 from runcontrol_server.worker.lessons import Lessons
 from runcontrol_server.worker.link import Link
 from runcontrol_server.worker.loading import Loader
@@ -31,7 +31,7 @@ from runcontrol_server.worker.threads import OwnThread
 log = logging.getLogger("runcontrol.worker")
 
 
-class Host:
+class WorkerProcess:
     def __init__(
         self, config: wire.Config, loader: Loader, loop: Loop, lessons: Lessons, connection: socket.socket
     ) -> None:
@@ -43,9 +43,9 @@ class Host:
         assert keeper
         link.report(wire.Forked(worker, keeper))
         surroundings = Surroundings(loop, worker, keeper)
-        keeping = Keeping(surroundings, link.report)
+        leftovers = LeftoverWatch(surroundings, link.report)
         self._resources = Resources(
-            config, loader.agents, link, surroundings, keeping, lessons, Pasts(config.isolated)
+            config, loader.agents, link, surroundings, leftovers, lessons, Pasts(config.isolated)
         )
         # By ticket, from a run's start until the server has stored its end.
         self._runs: dict[int, HostedRun] = {}
@@ -116,17 +116,17 @@ class Host:
         task.add_done_callback(self._tasks.discard)
 
     async def _host(self, hosted: HostedRun, start: Start) -> None:
-        isolated, keeping = self._config.isolated, self._resources.keeping
+        isolated, leftovers = self._config.isolated, self._resources.leftovers
         if isolated:
             self._sole_run = hosted
-            keeping.begin_run(start.session_key)
+            leftovers.begin_run(start.session_key)
         unwound = await hosted.carry_out()
         self._sole_run = None
         hosted.teach(run_has_ended=False)
         hosted.send(unwound, now=True)
         hosted.teach(run_has_ended=True)
         if isolated:
-            keeping.end_run()
+            leftovers.end_run()
 
     def _scope_without_context(self) -> RunScope | None:
         hosted = self._sole_run
@@ -135,4 +135,4 @@ class Host:
     def _on_interrupt_signal(self, number: int, frame: FrameType | None) -> None:
         hosted = self._sole_run
         if hosted and scopes.current() is hosted.scope and not self._link.main_is_writing:
-            hosted.stop.interrupt_loop()
+            hosted.stopper.interrupt_loop()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runcontrol_server.agent import Agent
 from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Surroundings
-from runcontrol_server.worker.keeping import Keeping
+from runcontrol_server.worker.leftovers import LeftoverWatch
 from runcontrol_server.worker.lessons import Lessons
 from runcontrol_server.worker.link import Link
 from runcontrol_server.worker.pasts import Pasts
@@ -17,6 +17,6 @@ class Resources:
     agents: dict[str, Agent]
     link: Link
     surroundings: Surroundings
-    keeping: Keeping
+    leftovers: LeftoverWatch
     lessons: Lessons
     pasts: Pasts

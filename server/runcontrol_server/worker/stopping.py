@@ -24,7 +24,7 @@ _PROCESS_PATIENCE = 0.6
 _POLL_SECONDS = 0.002
 
 
-class Stop:
+class Stopper:
     """It takes the first steps in a thread of its own, since the run may be blocking the loop."""
 
     def __init__(

@@ -127,7 +127,7 @@ class CleaningUp(r.Report):
 
     done: r.Done
     # The processes that are to be spared, since the run has completed and meant to leave them.
-    kept: list[Process]
+    left_processes: list[Process]
 
 
 class Unwound(r.Report):
@@ -137,15 +137,15 @@ class Unwound(r.Report):
     # Something of the run may be left, which only the end of the worker can stop.
     worker_must_end: bool
     # What a completed run leaves to its session: processes, and tasks or threads in the worker.
-    kept: list[Process] = msgspec.field(default_factory=list)
-    kept_inside: bool = False
+    left_processes: list[Process] = msgspec.field(default_factory=list)
+    left_inside: bool = False
 
 
-class StillKept(r.Report):
+class StillLeft(r.Report):
     """What is still there of all that completed runs have left. It is sent when that changes."""
 
-    kept: list[Process]
-    kept_inside: bool
+    left_processes: list[Process]
+    left_inside: bool
 
 
 # To a worker
@@ -192,7 +192,7 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
         list[
             r.Text | r.Emit | r.SetState | r.SetSecret | r.Record | r.PutBlob | r.SetArtifact | r.Spent
             | r.DeferredWrite | r.Shielded | r.Admit | r.Seal | r.ReadBlob | r.ReadVersions | r.ReadPast
-            | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillKept
+            | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]
 )  # fmt: skip

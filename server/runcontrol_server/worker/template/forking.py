@@ -19,7 +19,7 @@ from runcontrol_server.worker import wire
 from runcontrol_server.worker.lessons import Lessons
 from runcontrol_server.worker.loading import Loader
 from runcontrol_server.worker.loop import Loop
-from runcontrol_server.worker.main import Host
+from runcontrol_server.worker.main import WorkerProcess
 from runcontrol_server.worker.template import preparing, warming
 
 log = logging.getLogger("runcontrol.worker")
@@ -61,8 +61,8 @@ def serve(server: socket.socket, for_recipe: socket.socket) -> NoReturn:
                 _fork(partial(schemas.serve, connection), server)
             else:
                 lessons.scouting, scouts = scouts > 0, scouts - 1
-                make_host = partial(Host, recipe.config, loader, loop, lessons)
-                _fork(partial(_keep, connection, make_host), server, processes.fork_bare)
+                make_worker = partial(WorkerProcess, recipe.config, loader, loop, lessons)
+                _fork(partial(_keep, connection, make_worker), server, processes.fork_bare)
     os._exit(0)
 
 
@@ -87,7 +87,7 @@ def _collect_ended_children() -> None:
             pass
 
 
-def _keep(connection: socket.socket, make_host: Callable[[socket.socket], Host]) -> None:
+def _keep(connection: socket.socket, make_worker: Callable[[socket.socket], WorkerProcess]) -> None:
     """The life of a keeper: the parent of one worker, and of every orphan among that worker's descendants.
 
     So whatever a run starts stays in the keeper's tree, however it detaches itself and even if the worker
@@ -95,7 +95,7 @@ def _keep(connection: socket.socket, make_host: Callable[[socket.socket], Host])
     """
     os.setpgid(0, 0)
     processes.adopt_orphans()
-    worker_pid = _fork(partial(_work, connection, make_host))
+    worker_pid = _fork(partial(_work, connection, make_worker))
     connection.close()
     with suppress(ChildProcessError):
         while True:
@@ -104,7 +104,7 @@ def _keep(connection: socket.socket, make_host: Callable[[socket.socket], Host])
                 log.warning("Worker %d ended with status %d", pid, code)
 
 
-def _work(connection: socket.socket, make_host: Callable[[socket.socket], Host]) -> None:
+def _work(connection: socket.socket, make_worker: Callable[[socket.socket], WorkerProcess]) -> None:
     # A tool that signals its whole process group must not reach the keeper.
     os.setpgid(0, 0)
     processes.die_with_parent()
@@ -112,7 +112,7 @@ def _work(connection: socket.socket, make_host: Callable[[socket.socket], Host])
         score.write(_FIRST_TO_BE_KILLED)
     connection.set_inheritable(False)
     os.register_at_fork(after_in_child=partial(_leave_worker, connection.fileno()))
-    make_host(connection).serve()
+    make_worker(connection).serve()
 
 
 def _leave_worker(descriptor: int) -> None:

@@ -22,7 +22,7 @@ from runcontrol_server.worker import wire
 # How quickly a process can fill memory, in bytes a second. It decides how often to look.
 _FASTEST_GROWTH = 4096 * limits.MIB
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 0.1
-# So many workers are measured at each look, in turn, which bounds the cost of having thousands.
+# So many workers are measured at each look, in rotation, which bounds the cost of having thousands.
 _WORKERS_AT_A_LOOK = 25
 
 
@@ -32,7 +32,7 @@ class _MemoryGuard:
     def __init__(self, server: socket.socket, template: Process, run_memory: int) -> None:
         self._server = server
         self._template = template
-        self._memory = memory.Memory()
+        self._memory = memory.Allowance()
         self._run_memory = run_memory
         self._unmeasured: list[Process] = []
 
@@ -42,6 +42,11 @@ class _MemoryGuard:
         if spare < 0:
             self._kill_largest()
             return _SHORTEST_SLEEP
+        if self._memory.used_at_most() > self._run_memory:
+            self._measure_some_runs()
+        return min(max(spare / _FASTEST_GROWTH, _SHORTEST_SLEEP), _LONGEST_SLEEP)
+
+    def _measure_some_runs(self) -> None:
         self._unmeasured = self._unmeasured or self._keepers()
         for keeper in self._unmeasured[:_WORKERS_AT_A_LOOK]:
             tree = keeper.descendants()
@@ -49,7 +54,6 @@ class _MemoryGuard:
                 limit = self._run_memory // limits.MIB
                 self._kill(keeper, f"The run passed its memory limit of {limit} MiB (--max-run-memory)")
         del self._unmeasured[:_WORKERS_AT_A_LOOK]
-        return min(max(spare / _FASTEST_GROWTH, _SHORTEST_SLEEP), _LONGEST_SLEEP)
 
     def _keepers(self) -> list[Process]:
         """They are the template's children, or the watchdog's own once the template has died."""

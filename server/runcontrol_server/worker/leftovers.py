@@ -11,8 +11,8 @@ from runcontrol_server.worker.threads import Job
 _FIRST_LOOK_SECONDS, _LONGEST_GAP_SECONDS = 0.002, 1.0
 
 
-class Keeping:
-    def __init__(self, surroundings: Surroundings, report: Callable[[wire.StillKept], None]) -> None:
+class LeftoverWatch:
+    def __init__(self, surroundings: Surroundings, report: Callable[[wire.StillLeft], None]) -> None:
         self._surroundings = surroundings
         self._report = report
         self._session_key = 0
@@ -27,7 +27,7 @@ class Keeping:
             self._session_key = session_key
             self._inside.clear()
 
-    def keep(self, activity: Activity) -> bool:
+    def add(self, activity: Activity) -> bool:
         """Takes a completed run. Tells whether it has left anything inside the worker."""
         jobs = activity.jobs()
         # A helper comes with the tasks and threads that talk to it.
@@ -40,18 +40,18 @@ class Keeping:
         if self._inside or self._surroundings.processes():
             self._look_later(_FIRST_LOOK_SECONDS, None)
 
-    def _look_later(self, seconds: float, reported: wire.StillKept | None) -> None:
+    def _look_later(self, seconds: float, reported: wire.StillLeft | None) -> None:
         self._timer = self._surroundings.loop.call_later(seconds, self._look, seconds, reported)
 
-    def _look(self, waited: float, reported: wire.StillKept | None) -> None:
+    def _look(self, waited: float, reported: wire.StillLeft | None) -> None:
         running = threads.jobs()
         self._inside = {
             activity: jobs
             for activity, jobs in self._inside.items()
             if jobs & running or activity.has_work_on_loop()
         }
-        kept = wire.StillKept(self._surroundings.processes_besides_helpers(), bool(self._inside))
-        if kept != reported:
-            self._report(kept)
-        if kept.kept or kept.kept_inside:
-            self._look_later(min(2 * waited, _LONGEST_GAP_SECONDS), kept)
+        left = wire.StillLeft(self._surroundings.processes_besides_helpers(), bool(self._inside))
+        if left != reported:
+            self._report(left)
+        if left.left_processes or left.left_inside:
+            self._look_later(min(2 * waited, _LONGEST_GAP_SECONDS), left)
