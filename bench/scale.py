@@ -192,9 +192,9 @@ async def replicas():
             ):
                 now = time.monotonic()
                 delays += [
-                    (now - float(value.text_delta.text)) * 1000
-                    for value in response.events
-                    if value.text_delta.text
+                    (now - float(event.text_delta.text)) * 1000
+                    for event in response.events
+                    if event.text_delta.text
                 ]
                 if len(delays) > 200:
                     break

@@ -50,6 +50,7 @@ def _policy(settings: Settings) -> Policy:
         settings.max_active_runs,
         settings.max_queue,
         settings.heartbeat,
+        settings.session_idle,
         _STREAMING[settings.streaming],
         frozenset(settings.user_setting),
     )
@@ -64,9 +65,7 @@ def _pool(settings: Settings) -> Pool:
         otlp_endpoint=settings.otlp_endpoint,
     )
     run_memory = settings.max_run_memory and settings.max_run_memory * MIB
-    return Pool(
-        config, PoolSettings(settings.workers, settings.max_workers, run_memory, settings.session_idle)
-    )
+    return Pool(config, PoolSettings(settings.workers, settings.max_workers, run_memory))
 
 
 def _http_edge(service: Service, authenticator: Authenticator, settings: Settings) -> "HttpEdge | None":

@@ -257,6 +257,19 @@ async def call_later(folder):
     await asyncio.Event().wait()
 
 
+async def unix_server(folder):
+    kept.append(await asyncio.start_unix_server(lambda *_: act(folder), f"\0{folder}"))
+    act(folder)
+    await asyncio.Event().wait()
+
+
+async def cancels_other_tasks(folder):
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
 async def leaked_task(folder):
     kept.append(asyncio.create_task(wait(folder)))
     await asyncio.Event().wait()

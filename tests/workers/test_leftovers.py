@@ -14,8 +14,8 @@ from tests.harness import AGENTS, Api, eventually, new_id
 from tests.workers.conftest import worker_of_next_run
 
 MIXED = f"{AGENTS}/mixed.py:agent"
-PROCESSES = ["serve", "daemon"]
-KINDS = [*PROCESSES, "thread", "task"]
+PROCESSES = ["serve", "daemon", "through_helper"]
+KINDS = [*PROCESSES, "thread", "task", "piped"]
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +23,10 @@ def server(serve_agents):
     return serve_agents(MIXED)
 
 
-def leave(api, session, name, folder):
+def leave(api, session, name, folder, *words):
     """Gives the run, with its agent's output as attributes."""
     folder.mkdir(exist_ok=True)
-    stream = api.run(session, f"leave {name} {folder}")
+    stream = api.run(session, " ".join(["leave", name, str(folder), *words]))
     vars(stream).update(json.loads(stream.run.output_json))
     return stream
 
@@ -80,6 +80,35 @@ def test_a_rewind_ends_what_its_turn_left_and_no_earlier_turns_process(api, sess
     api.DeleteSession(session_id=session)
 
 
+def test_a_rewind_of_a_later_turns_process_leaves_an_earlier_turns_thread(api, session, tmp_path):
+    leave(api, session, "thread", tmp_path / "first")
+    api.Rewind(session_id=session, before_run_id=leave(api, session, "daemon", tmp_path).run_id)
+    assert all(map(gone, acts(tmp_path))) and still_acts(tmp_path / "first")
+    api.DeleteSession(session_id=session)
+
+
+def test_a_cancel_reaches_a_job_in_an_earlier_turns_process_pool(api, session, tmp_path):
+    leave(api, session, "pool", tmp_path)
+    api.start(session, f"leave pool_job {tmp_path}")
+    actor = first_act(tmp_path)
+    api.Cancel(session_id=session)
+    assert gone(actor)
+
+
+def test_a_pool_that_was_closed_reserves_no_worker(api, session, tmp_path):
+    worker = leave(api, session, "closed_pool", tmp_path).worker
+    eventually(lambda: worker_of_next_run(api) == worker)
+
+
+def test_no_later_run_gets_a_client_whose_task_a_stop_has_cancelled(api, session, tmp_path):
+    (folder := tmp_path / "hang").mkdir()
+    api.start(session, f"leave batcher {folder} bare")
+    first_act(folder)
+    api.Cancel(session_id=session)
+    assert leave(api, session, "batcher", tmp_path, "bare").result is False
+    api.DeleteSession(session_id=session)
+
+
 def test_an_edit_starts_after_what_it_replaces_has_ended(api, session, tmp_path):
     first = leave(api, session, "daemon", tmp_path)
     actor = first_act(tmp_path)
@@ -96,7 +125,7 @@ def test_a_later_turn_finds_the_handle_and_then_the_worker_is_free_again(api, se
 
 @pytest.mark.parametrize("name", ["helper", "shared_helper"])
 def test_a_helper_serves_other_sessions_and_ends_with_its_worker(api, session, tmp_path, name):
-    first, second = leave(api, new_id(), name, tmp_path), leave(api, session, name, tmp_path)
+    first, second = (leave(api, each, name, tmp_path, "bare") for each in (new_id(), session))
     assert (first.worker, first.result) == (second.worker, second.result)
     force_a_stop(api, session, tmp_path / "stop")
     assert gone(first.result)
@@ -138,6 +167,15 @@ def test_a_reserved_worker_gives_way_to_a_queued_run_and_its_process_stays(sessi
         worker = leave(api, session, "serve", tmp_path).worker
         assert worker_of_next_run(api) != worker
         assert still_acts(tmp_path)
+
+
+def test_a_thread_whose_reservation_has_given_way_still_ends_with_its_turn(session, tmp_path):
+    with Server(MIXED, "--max-workers", "1") as server:
+        api = Api(server.address)
+        first = leave(api, session, "thread", tmp_path)
+        assert worker_of_next_run(api) == first.worker and still_acts(tmp_path)
+        api.Rewind(session_id=session, before_run_id=first.run_id)
+        assert gone(first.worker)
 
 
 def test_a_rewind_or_a_deletion_through_another_replica_reaches_it(postgres, tmp_path):

@@ -23,11 +23,11 @@ def beside_a_bystander(api, session, name, folder):
     return bystander
 
 
-@pytest.mark.parametrize("name", ["wait", "leaked_task"])
-def test_a_run_that_only_awaits_stops_and_its_worker_goes_on(api, session, tmp_path, name):
+@pytest.mark.parametrize(("name", "takes_more_runs"), [("wait", True), ("leaked_task", False)])
+def test_a_run_that_only_awaits_is_not_fenced(api, session, tmp_path, name, takes_more_runs):
     bystander = beside_a_bystander(api, session, name, tmp_path)
     assert method_of(api.Cancel(session_id=session).run) == "COOPERATIVE"
-    assert has_stopped(tmp_path) and worker_of_next_run(api) == bystander.worker
+    assert has_stopped(tmp_path) and (worker_of_next_run(api) == bystander.worker) == takes_more_runs
     (tmp_path / "go").touch()
     assert bystander.finish().status == pb.RUN_STATUS_COMPLETED
 

@@ -53,6 +53,14 @@ def test_nothing_acts_after_the_answer_although_it_was_outside_any_tool_call(api
     assert method_of(cancel_after_first_act(api, session, name, tmp_path, "bare").run) != "FENCED"
 
 
+def test_a_server_that_a_stopped_run_has_opened_ends_with_the_worker(api, session, tmp_path):
+    assert gone(cancel_after_first_act(api, session, "unix_server", tmp_path, "bare").worker)
+
+
+def test_an_agent_may_cancel_every_other_task(api, session, tmp_path):
+    assert misbehave(api, session, "cancels_other_tasks", tmp_path).finish().status == pb.RUN_STATUS_COMPLETED
+
+
 def test_a_run_that_only_awaits_keeps_its_worker(api, session):
     worker = worker_of_next_run(api, session)
     hanging(api, session, ["tool", "finished", 1], ["say", "half"])

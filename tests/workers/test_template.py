@@ -12,7 +12,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
 from tests.acts import descendants, gone, template_of, workers_of
 from tests.core.conftest import SCRIPTED
-from tests.harness import Api, eventually, health, new_id
+from tests.harness import Api, eventually, free_port, health, new_id
 from tests.workers.conftest import waiting_run
 
 AGENT = """
@@ -21,8 +21,6 @@ IMPORTED_BY = os.getpid()
 {module}
 
 def agent(run):
-    if run.input.text == "die":
-        os._exit(1)
     return dict(own_import=IMPORTED_BY == os.getpid(), value=eval(run.input.text))
 """
 HAZARDS = {
@@ -31,6 +29,7 @@ HAZARDS = {
     "socket": "import socket; pair = socket.socketpair()",
     "process": "import subprocess; child = subprocess.Popen(['sleep', '600'])",
     "lock": "import multiprocessing; lock = multiprocessing.Lock()",
+    "generator": "import random; generator = random.Random()",
     "task": "import asyncio; task = asyncio.get_event_loop().create_task(asyncio.sleep(600))",
 }
 HARMLESS = {
@@ -98,6 +97,18 @@ def test_later_workers_have_the_libraries_that_earlier_ones_imported_but_no_othe
         assert in_a_new_worker(server, f"[name in sys.modules for name in {names}]") == [True, True, False]
 
 
+def test_a_library_that_a_run_has_set_a_variable_for_is_not_taken_over(tmp_path):
+    with Server(write_agent(tmp_path, "lazy")) as server:
+        evaluate(Api(server.address), "[os.environ.update(FOR_WAVE='1'), bool(__import__('wave'))]")
+        assert not in_a_new_worker(server, "'wave' in sys.modules")
+
+
+def test_an_import_that_works_only_once_stops_start_up(tmp_path):
+    module = f"import socket; taken = socket.create_server(('127.0.0.1', {free_port()}))"
+    with pytest.raises(RuntimeError, match=r"A second worker cannot start\. .*already in use"):
+        Server(write_agent(tmp_path, "listening", module))
+
+
 def test_a_library_that_starts_a_thread_is_kept_out_of_the_template(tmp_path):
     packages = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
     packages.mkdir(parents=True)
@@ -156,7 +167,8 @@ def test_workers_that_cannot_start_show_in_health_and_recover(tmp_path):
     ) as server:
         api = Api(server.address)
         broken.touch()
-        api.run(new_id(), "die")
+        for worker in workers_of(server):
+            worker.kill()
         eventually(lambda: health(api) == health_pb2.HealthCheckResponse.NOT_SERVING)
         assert api.run(new_id(), "1").run.failure.code == "WORKER_LOST"
         broken.unlink()
@@ -170,7 +182,8 @@ def test_a_worker_that_hangs_in_its_import_is_replaced(tmp_path):
     module = f"import time; time.sleep(600 * os.path.exists({str(hang)!r}))\n{HAZARDS['thread']}"
     with Server(write_agent(tmp_path, "stuck", module)) as server:
         hang.touch()
-        Api(server.address).run(new_id(), "die")
+        for worker in workers_of(server):
+            worker.kill()
         eventually(lambda: "hangs while importing" in server.log, 150)
         hang.unlink()
         assert evaluate(Api(server.address), "1")["value"] == 1

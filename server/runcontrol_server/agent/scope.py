@@ -21,7 +21,8 @@ class RunScope:
     # What its code has asked of the loop.
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     timers: WeakSet[asyncio.TimerHandle] = field(default_factory=WeakSet)
-    servers: list[asyncio.Server] = field(default_factory=list)
+    # Each tells whether a socket that it listens on is still open.
+    servers: list[Callable[[], bool]] = field(default_factory=list)
     # A stop was asked for, so no tool call may begin.
     stopping: bool = False
     # The stop's grace is over, and the run is being unwound.

@@ -111,8 +111,7 @@ class RunDriver:
             settings_json=accepted.settings_json,
         )
         record, address = active.record.SerializeToString(), journal.address
-        self._holdings.note_run(address)
-        secrets = self._holdings.secrets.for_new_run(address, active.record)
+        secrets = self._holdings.secrets.of_run(address, active.record.number)
         return Start(
             address.key,
             record,

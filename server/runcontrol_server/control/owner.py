@@ -141,6 +141,7 @@ class Owner:
 
     def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, answers: Answers) -> None:
         active = lifecycle.start(self.session, record, accepted)
+        self.replica.holdings.note_run(self.address, record)
         if lifecycle.end_if_declined(self.session, active, accepted):
             return
         replica, address = self.replica, self.address

@@ -23,6 +23,8 @@ class Policy:
     most_active: int
     queue_limit: int
     heartbeat: float
+    # Seconds after which what an idle session has left running is ended.
+    session_idle: float
     # StartRun's default for every agent, or unspecified to leave each agent its own.
     streaming: "api.Streaming.ValueType"
     # The settings that a caller who is tied to an end user may give.
@@ -42,7 +44,7 @@ class Replica:
         self.ledger = ledger
         self.pool = pool
         self.policy = policy
-        self.holdings = Holdings(ledger, Retirement(pool))
+        self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
         self.running: set[RunDriver] = set()
         # Sessions that the ledger may still show as run by this replica.

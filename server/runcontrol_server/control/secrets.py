@@ -25,12 +25,14 @@ class SecretStore:
         self._held: OrderedDict[_Holder, dict[str, str]] = OrderedDict()
         self._size = 0
 
-    def for_new_run(self, address: Address, record: stored.RunRecord) -> dict[str, str]:
-        inherited = self._held.get((address.key, record.previous), {})
+    def inherit(self, address: Address, record: stored.RunRecord) -> None:
+        """Call it even for a run that never reaches a worker, since the next one inherits from that."""
+        self._put((address.key, record.number), self._held.get((address.key, record.previous), {}))
+
+    def of_run(self, address: Address, run_number: int) -> dict[str, str]:
         users = self._held.get(address.scopes[1], {})
-        self._put((address.key, record.number), inherited)
         self._put(address.scopes[1], users)
-        return inherited | users
+        return self._held.get((address.key, run_number), {}) | users
 
     def set(self, address: Address, run_number: int, name: str, value: str) -> None:
         holder = address.scopes[1] if is_users(address.user_id, name) else (address.key, run_number)

@@ -34,6 +34,10 @@ class Forks:
         self._preparing = asyncio.Lock()
         self._checks = asyncio.Semaphore(8)
 
+    @property
+    def has_postponed_imports(self) -> bool:
+        return bool(self._recipe.postponed)
+
     async def fork_worker(self) -> socket.socket:
         """Raises a StartupError if there is no template, and none can be made."""
         return (await self._template()).fork(wire.ForkWorker())

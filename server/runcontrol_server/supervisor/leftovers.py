@@ -13,8 +13,10 @@ class Leftovers:
         self.session_key = 0
         # Each with the number of the run that left it.
         self.processes: dict[Process, int] = {}
-        # The runs that left tasks or threads, which cannot outlast the worker.
+        # The runs that left what cannot outlast the worker, such as a task or a thread.
         self.inside: set[int] = set()
+        # Runs whose reservations have given way, each with its session's key. What they left goes on.
+        self.unreserved: set[tuple[int, int]] = set()
         self._outputs: dict[str, int] = {}
 
     def __bool__(self) -> bool:
@@ -38,6 +40,10 @@ class Leftovers:
         if not inside:
             self.inside.clear()
 
+    def give_way(self) -> None:
+        self.unreserved.update((self.session_key, run) for run in self.inside)
+        self.inside.clear()
+
     def drop(self, runs: Collection[int]) -> list[Process]:
         """Gives the processes that these runs had left."""
         dropped = [process for process, run in self.processes.items() if run in runs]
@@ -52,10 +58,9 @@ class Leftovers:
         for process in self.processes:
             for number in 1, 2:
                 pipe = process.descriptor(number)
-                if pipe.startswith("pipe:") and pipe in workers_pipes and pipe not in self._outputs:
-                    with suppress(OSError):
-                        path = f"/proc/{process.pid}/fd/{number}"
-                        self._outputs[pipe] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                is_new = pipe in workers_pipes and pipe not in self._outputs
+                if is_new and (descriptor := process.open_output(number)):
+                    self._outputs[pipe] = descriptor
 
     def discard_output(self) -> None:
         for descriptor in self._outputs.values():

@@ -58,25 +58,26 @@ class PlacedRun:
         if self._timer:
             self._timer.cancel()
         done = unwound.done if unwound else self._ending_without_a_word()
-        if unwound and not self._must_end_worker(unwound):
-            if worker.isolated:
-                worker.leftovers.add(
-                    self._session_key, self._run_number, unwound.left_processes, unwound.left_inside
-                )
-        elif len(worker.runs) > 1 and worker.state in LIVE:
-            worker.enter(WorkerState.DRAINING)
-            done = replace(done, method=pb.STOP_METHOD_FENCED)
-        else:
-            left = min(self._kill_time - time.monotonic(), wire.CLEAN_UP)
-            await worker.end(max(left, _SHORTEST_PATIENCE))
+        may_still_act = unwound is None or unwound.worker_must_end
+        if may_still_act or (unwound and unwound.worker_is_damaged):
+            if len(worker.runs) > 1 and worker.state in LIVE:
+                worker.enter(WorkerState.DRAINING)
+                done = replace(done, method=pb.STOP_METHOD_FENCED) if may_still_act else done
+            else:
+                left = min(self._kill_time - time.monotonic(), wire.CLEAN_UP)
+                await worker.end(max(left, _SHORTEST_PATIENCE))
         worker.release_run(self._ticket)
         return done
 
-    def _must_end_worker(self, unwound: wire.Unwound) -> bool:
-        """A run that completed just as its stop was sent does not get to leave anything either."""
-        return unwound.worker_must_end or (
-            self._asked_to_stop and bool(unwound.left_processes or unwound.left_inside)
-        )
+    def _on_unwound(self, unwound: wire.Unwound) -> None:
+        if self._asked_to_stop and (unwound.left_processes or unwound.left_inside):
+            # It completed just as its stop was sent, so it does not get to leave anything.
+            unwound.worker_must_end = True
+        elif self._worker.isolated:
+            self._worker.leftovers.add(
+                self._session_key, self._run_number, unwound.left_processes, unwound.left_inside
+            )
+        self._unwound.set_result(unwound)
 
     def _ending_without_a_word(self) -> Done:
         if self._own_ending or self._asked_to_stop:
@@ -119,7 +120,7 @@ class PlacedRun:
                 self._clock.due = min(self._clock.due, time.monotonic())
                 self._set_timer()
             elif type(report) is wire.Unwound:
-                self._unwound.set_result(report)
+                self._on_unwound(report)
             else:
                 progress.append(report)
         if progress:

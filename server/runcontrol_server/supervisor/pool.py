@@ -36,7 +36,6 @@ class PoolSettings:
     most_workers: int | None
     # In bytes. None means half of what the server may use.
     run_memory: int | None
-    leftover_seconds: float
 
 
 def _future() -> asyncio.Future[None]:
@@ -99,12 +98,6 @@ class Pool:
         """Safe to call from another thread."""
         return {state.name.lower(): len(workers) for state, workers in self.workers.items()}
 
-    def last_used(self, session_key: int) -> float:
-        """When the session last had a run here, as far as is remembered."""
-        home = self._homes.get(session_key)
-        is_running = home and home.state is WorkerState.BUSY and next(reversed(home.sessions)) == session_key
-        return time.monotonic() if is_running else home.sessions.get(session_key, 0) if home else 0
-
     def all(self, *states: WorkerState) -> list[Worker]:
         return [worker for state in states or self.workers for worker in self.workers[state]]
 
@@ -112,13 +105,19 @@ class Pool:
         """Returns when the first worker is ready."""
         if not processes.can_list_children():
             raise StartupError("RunControl needs Linux, with /proc/PID/task/TID/children, to stop runs")
+        await self._start_one_and_wait()
+        if self.forks.has_postponed_imports and self.capacity.most_workers > 1:
+            # An import that takes a port or a lock works only once.
+            await self._start_one_and_wait("A second worker cannot start. ")
+        self._serving = True
+        self.dispatch()
+
+    async def _start_one_and_wait(self, explanation: str = "") -> None:
         self._start_worker()
         while self.count(WorkerState.STARTING):
             await asyncio.sleep(0.002)
         if self._failures:
-            raise StartupError(self._last_failure)
-        self._serving = True
-        self.dispatch()
+            raise StartupError(explanation + self._last_failure)
 
     async def dismiss(self) -> None:
         """Before `close`, lets the workers exit by themselves, which gives them time to send their spans."""
@@ -326,7 +325,7 @@ class Pool:
         reserved = [worker for worker in self.workers[WorkerState.RESERVED] if not worker.leftovers.processes]
         for worker in reserved[: max(len(reserved) - keep, 0)]:
             if worker.state is WorkerState.RESERVED:
-                worker.leftovers.inside.clear()
+                worker.leftovers.give_way()
                 worker.enter(WorkerState.IDLE)
 
     def worker_died(self, worker: Worker) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection
+from functools import partial
 from typing import NoReturn
 
 from runcontrol_server.supervisor.pool import Pool
@@ -14,7 +15,7 @@ from runcontrol_server.worker import wire
 
 _SWEEP_SECONDS = 0.25
 _IDLE_SECONDS = 300
-_RESERVED_DESPITE_SHORTAGE_SECONDS = 60
+_RESERVED_DESPITE_SHORTAGE_SECONDS = 2
 # Deleting each session after one turn must not cost a new worker for each.
 _SHORTEST_LIFE_SECONDS = 10
 
@@ -36,17 +37,27 @@ class Retirement:
 
     def end_leftovers(self, session_key: int, runs: Collection[int] = ()) -> None:
         """Begins to end what these runs have left, or with none named all. `ended` waits for that."""
-        for worker in self._pool.all(
-            WorkerState.BUSY, WorkerState.RESERVED, WorkerState.ENDING, WorkerState.KEEPING
-        ):
-            leftovers = worker.leftovers
-            if leftovers.session_key == session_key and (
-                ending_runs := leftovers.runs.intersection(runs or leftovers.runs)
-            ):
-                dropped = leftovers.drop(ending_runs)
-                ending = spawn(_end_trees(dropped)) if worker.state is WorkerState.BUSY else worker.end()
+        for worker in self._pool.all():
+            if ending := self._end_in(worker, session_key, runs):
                 self._endings.setdefault(session_key, set()).add(ending)
-                ending.add_done_callback(lambda task: self._on_ended(session_key, task))
+                ending.add_done_callback(partial(self._on_ended, session_key))
+
+    def _end_in(self, worker: Worker, session_key: int, runs: Collection[int]) -> asyncio.Task[None] | None:
+        leftovers = worker.leftovers
+        if any(key == session_key and (run in runs or not runs) for key, run in leftovers.unreserved):
+            worker.retires = 0
+            if worker.state is WorkerState.IDLE:
+                return worker.end()
+        if not leftovers or leftovers.session_key != session_key:
+            return None
+        ending_runs = leftovers.runs.intersection(runs or leftovers.runs)
+        if not ending_runs:
+            return None
+        needs_the_kill = not ending_runs.isdisjoint(leftovers.inside)
+        dropped = leftovers.drop(ending_runs)
+        # The worker is spared if it can be, since earlier turns' leftovers depend on it.
+        spared = worker.state is WorkerState.RESERVED and leftovers and not needs_the_kill
+        return spawn(_end_trees(dropped)) if spared or worker.state is WorkerState.BUSY else worker.end()
 
     async def ended(self, session_key: int) -> None:
         while endings := self._endings.get(session_key):
@@ -74,7 +85,7 @@ class Retirement:
             pool, now = self._pool, time.monotonic()
             pool.capacity.refresh()
             self._end_stuck_imports(now)
-            self._sweep_leftovers(now)
+            self._sweep_leftovers()
             self._end_surplus(now)
             self._make_room(now)
             for worker in pool.all(*LIVE):
@@ -97,19 +108,13 @@ class Retirement:
                 worker.problem = "A worker hangs while importing the agents"
                 worker.transport.abort()
 
-    def _sweep_leftovers(self, now: float) -> None:
+    def _sweep_leftovers(self) -> None:
         pool = self._pool
         for worker in pool.all(WorkerState.KEEPING):
             worker.leftovers.discard_output()
             worker.leftovers.update(worker.keeper.descendants() if worker.keeper else [], inside=False)
             if not worker.leftovers:
                 worker.end()
-        for worker in pool.all(WorkerState.RESERVED, WorkerState.KEEPING):
-            if (
-                now - max(worker.since, pool.last_used(worker.leftovers.session_key))
-                > pool.settings.leftover_seconds
-            ):
-                self.end_leftovers(worker.leftovers.session_key)
 
     def _make_room(self, now: float) -> None:
         """While runs wait for a worker, reserved ones give way. A session's processes outlast that."""

@@ -47,8 +47,8 @@ class Worker(asyncio.Protocol):
         self.tenant: str | None = None
         # By ticket. A run that is on its way has a ticket and no listener yet.
         self.runs: dict[int, RunListener | None] = {}
-        # The sessions that it may still hold something of: when it last served each, by key, oldest first.
-        self.sessions: dict[int, float] = {}
+        # The keys of the sessions that it may still hold something of, oldest first.
+        self.sessions: dict[int, None] = {}
         self.leftovers = Leftovers()
         # When it is to be replaced, because it has served a session that is now deleted.
         self.retires = inf
@@ -76,7 +76,7 @@ class Worker(asyncio.Protocol):
         ticket = next(self._tickets)
         self.tenant, self.runs[ticket] = tenant, None
         self.sessions.pop(session_key, None)
-        self.sessions[session_key] = time.monotonic()
+        self.sessions[session_key] = None
         if len(self.sessions) > wire.REMEMBERED_SESSIONS:
             del self.sessions[next(iter(self.sessions))]
         self.enter(WorkerState.BUSY)
@@ -191,9 +191,9 @@ class Worker(asyncio.Protocol):
                     self.problem = report.message
                 case wire.Lesson():
                     self._listener.learn(report)
-                case wire.StillLeft() if self.state is WorkerState.RESERVED:
+                case wire.StillLeft() if self.state in (WorkerState.BUSY, WorkerState.RESERVED):
                     self.leftovers.update(report.left_processes, report.left_inside)
-                    if not self.leftovers:
+                    if self.state is WorkerState.RESERVED and not self.leftovers:
                         self.enter(WorkerState.IDLE)
                 case Question():
                     self.send(wire.Answer(report.id, None))

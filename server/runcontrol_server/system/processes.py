@@ -11,7 +11,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 log = logging.getLogger("runcontrol.workers")
@@ -83,6 +83,16 @@ class Process(NamedTuple):
         numbers = _list(f"/proc/{self.pid}/fd")
         return {int(number): target for number in numbers if (target := self.descriptor(number))}
 
+    def open_output(self, number: int) -> int | None:
+        """Becomes a reader of the pipe that the process writes to. Without any, a write would kill it."""
+        with suppress(OSError):
+            if self.descriptor(number).startswith("pipe:"):
+                return os.open(f"/proc/{self.pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK)
+        return None
+
+    def command_line(self) -> bytes:
+        return read(f"/proc/{self.pid}/cmdline")
+
     def send(self, number: signal.Signals) -> None:
         with suppress(OSError):
             if self.exists():
@@ -141,9 +151,17 @@ def die_with_parent() -> None:
 
 async def end(find: Callable[[], list[Process]], patience: float) -> None:
     """Sends SIGTERM to what `find` gives, and after `patience` seconds SIGKILL. Waits for their end."""
+    with ExitStack() as outputs:
+        for process in find():
+            # Its reader may be dead already, and a shell's trap often prints before it cleans up.
+            for descriptor in filter(None, map(process.open_output, (1, 2))):
+                outputs.callback(os.close, descriptor)
+            process.terminate()
+        await _wait_or_kill(find, patience)
+
+
+async def _wait_or_kill(find: Callable[[], list[Process]], patience: float) -> None:
     began = time.monotonic()
-    for process in find():
-        process.terminate()
     # A process that changes its parent during one walk of the tree can be missed by it, but not by the next.
     while left := find() or find():
         waited = time.monotonic() - began

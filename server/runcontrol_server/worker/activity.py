@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,12 +14,19 @@ from runcontrol_server.worker.loop import Loop
 from runcontrol_server.worker.threads import Job
 
 
+def _serves_multiprocessing(process: Process) -> bool:
+    """`multiprocessing` starts such a process on first use, and keeps it for as long as its parent lives."""
+    return b"resource_tracker import main" in process.command_line()
+
+
 class Surroundings:
     """A worker's threads and processes, and which of them serve all its runs."""
 
     def __init__(self, loop: Loop, worker: Process, keeper: Process) -> None:
         self.loop = loop
         self.shared_jobs: set[Job] = set()
+        # What a helper has started for a tool call. It is the run's, even if it has the helper's input.
+        self.work_of_helpers: set[Process] = set()
         self._worker = worker
         self._keeper = keeper
 
@@ -47,20 +55,31 @@ class Surroundings:
         return len(read(f"/proc/{self._keeper.pid}/task/{self._keeper.pid}/children").split()) == 1
 
     def helpers(self) -> set[Process]:
-        """The processes that serve all the worker's runs: shared ones, and those that it feeds by a pipe."""
-        processes = self.processes()
-        pipes = self._pipes(self._worker) if processes else set()
+        """The processes that end with the worker: the shared ones, and those that it can hand work to."""
+        processes = self.processes(sparing=self.work_of_helpers)
+        if not processes:
+            return set()
+        held = Counter(self._pipes(self._worker))
+        pipes = set(held)
+        # A queue, such as a pool's, is a pipe of which the worker holds both ends.
+        queues = {pipe for pipe, ends in held.items() if ends > 1}
+        has_terminal = any(target.endswith("/ptmx") for target in self._worker.descriptors().values())
         helpers: set[Process] = set()
         for process in processes:
-            if process.descriptor(0) in pipes:
-                helpers.add(process)
+            input = process.descriptor(0)
+            if input in pipes:
                 # It may be a wrapper that feeds the real helper. What else it starts is the work of a run.
-                helpers.update(
-                    child for child in process.children() if child.descriptor(0).startswith("socket:")
-                )
-                pipes |= self._pipes(process)
+                pipes.update(self._pipes(process))
+                fed = (child for child in process.children() if child.descriptor(0).startswith("socket:"))
+                helpers.update([process], set(fed) - self.work_of_helpers)
             elif process.pid in self.loop.shared_pids:
                 helpers.update([process], process.descendants())
+            elif (
+                (has_terminal and input.startswith("/dev/pts/"))
+                or (queues and not queues.isdisjoint(self._pipes(process)))
+                or _serves_multiprocessing(process)
+            ):
+                helpers.add(process)
         return helpers
 
     def processes_besides_helpers(self, sparing: Collection[Process] = ()) -> list[Process]:
@@ -68,16 +87,17 @@ class Surroundings:
         helpers = self.helpers() if processes else ()
         return [process for process in processes if process not in helpers]
 
-    def has_unshared_helpers(self) -> bool:
-        """Whether a run could have set a helper to work, outside any tool call."""
+    def unshared_helpers(self) -> set[Process]:
+        """A run could have set one of these to work, outside any tool call."""
         shared = [process for process in self.processes() if process.pid in self.loop.shared_pids]
-        return not self.helpers().isdisjoint(self.processes(sparing=shared))
+        unshared = self.helpers().intersection(self.processes(sparing=shared))
+        return {process for process in unshared if not _serves_multiprocessing(process)}
 
     @staticmethod
-    def _pipes(process: Process) -> set[str]:
+    def _pipes(process: Process) -> list[str]:
         """Its standard output and error are left out, since every process here inherits the server's."""
         descriptors = process.descriptors().items()
-        return {target for number, target in descriptors if number > 2 and target.startswith("pipe:")}
+        return [target for number, target in descriptors if number > 2 and target.startswith("pipe:")]
 
 
 class Activity:
@@ -91,6 +111,7 @@ class Activity:
         self._earlier_jobs = threads.jobs()
         self._earlier_helpers = surroundings.helpers()
         self._earlier_processes = set(surroundings.processes()) - self._earlier_helpers
+        self._started_in_calls: set[Process] = set()
         self._earlier_tasks = asyncio.all_tasks(self._loop) if alone else set()
 
     def tasks(self) -> set[asyncio.Task[Any]]:
@@ -112,8 +133,19 @@ class Activity:
         """Helpers are left out, and so is what earlier runs have left, with all that it has started since."""
         return self._surroundings.processes_besides_helpers({*self._earlier_processes, *sparing})
 
-    def has_started_a_helper(self) -> bool:
-        return bool(self._surroundings.helpers() - self._earlier_helpers)
+    def note_finished_call(self, earlier: Collection[Process]) -> None:
+        """`earlier` is all the processes that the worker had as the call began."""
+        surroundings = self._surroundings
+        if new := set(surroundings.processes()).difference(earlier):
+            inputs = {helper.descriptor(0) for helper in surroundings.helpers() - new}
+            pipes = {input for input in inputs if input.startswith("pipe:")}
+            surroundings.work_of_helpers.update(process for process in new if process.descriptor(0) in pipes)
+            self._started_in_calls |= new
+
+    def new_helpers(self) -> tuple[set[Process], set[Process]]:
+        """The unshared ones that the run's tools have started, and those that it has started outside them."""
+        new = self._surroundings.unshared_helpers() - self._earlier_helpers
+        return new & self._started_in_calls, new - self._started_in_calls
 
     def has_work_on_loop(self) -> bool:
         # A timer that is due may still be waiting for its turn.
@@ -121,5 +153,5 @@ class Activity:
         return (
             any(not task.done() for task in self._scope.tasks)
             or any(not timer.cancelled() and timer.when() > just_now for timer in self._scope.timers)
-            or any(server.is_serving() for server in self._scope.servers)
+            or any(is_open() for is_open in self._scope.servers)
         )

@@ -43,10 +43,11 @@ class HostedRun:
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
-        # Each call under way, with the processes that the run had as it began.
+        # Each call under way, with the processes that the worker had as it began.
         self._open_calls: dict[str, list[Process]] = {}
         self._call_was_cut_off = False
         self._processes_of_cut_off_calls: set[Process] = set()
+        self._began = False
         self._spoke = False
         self._shields = 0
         self._finishing = False
@@ -57,14 +58,15 @@ class HostedRun:
 
     # Its life
 
-    async def carry_out(self) -> wire.Unwound:
-        if self.scope.stopping:
-            await self.stopper.unwind_the_rest()
-            return wire.Unwound(self._done(pb.STOP_METHOD_NOT_STARTED), worker_must_end=False)
+    def begin(self) -> asyncio.Task[None]:
+        """Call `end` when the task is done."""
         context = contextvars.copy_context()
         context.run(scopes.variable.set, self.scope)
+        self._began = not self.scope.stopping
         self.stopper.root = self._loop.create_task(self._run_agent(), context=context)
-        await asyncio.wait([self.stopper.root])
+        return self.stopper.root
+
+    async def end(self) -> wire.Unwound:
         failed = self._outcome.HasField("failure")
         # A call that waits for an answer is open too, and nothing of it is running.
         if self.scope.stopping or not self._has_interrupts():
@@ -90,6 +92,8 @@ class HostedRun:
             self._resources.pasts.add(self._start.session_key, PastRun(past))
 
     async def _run_agent(self) -> None:
+        if not self._began:
+            return
         record = stored.RunRecord.FromString(self._start.record)
         try:
             if record.trace:
@@ -136,7 +140,7 @@ class HostedRun:
             left_inside = self._resources.leftovers.add(self.activity)
         else:
             left_inside = bool(self.activity.has_work_on_loop() or self.activity.jobs())
-        return wire.Unwound(self._done(), False, self.activity.processes(), left_inside)
+        return wire.Unwound(self._done(), left_processes=self.activity.processes(), left_inside=left_inside)
 
     def _begin_clean_up(self, failed: bool) -> None:
         """For a run that has failed, or has completed with a call cut off. Nobody has asked it to stop."""
@@ -155,7 +159,10 @@ class HostedRun:
             if self._isolated:
                 telemetry.flush(_COURTESY_SECONDS)
         method = pb.STOP_METHOD_INTERRUPTED if self.stopper.interrupted else pb.STOP_METHOD_COOPERATIVE
-        return wire.Unwound(self._done(method if asked_to_stop else 0), must_end)
+        method = method if self._began else pb.STOP_METHOD_NOT_STARTED
+        return wire.Unwound(
+            self._done(method if asked_to_stop else 0), must_end, self.stopper.has_stopped_background_work
+        )
 
     def _may_have_left_something(self) -> bool:
         surroundings = self._surroundings
@@ -166,7 +173,7 @@ class HostedRun:
             self.stopper.interrupted
             or self.activity.jobs()
             or self.activity.has_work_on_loop()
-            or surroundings.has_unshared_helpers()
+            or surroundings.unshared_helpers()
         )
 
     def _others_may_be_told(self) -> bool:
@@ -222,13 +229,17 @@ class HostedRun:
 
     def begin_call(self, call_id: str) -> None:
         self.teach(run_has_ended=False)
-        self._open_calls[call_id] = self.activity.processes()
+        self._open_calls[call_id] = self._surroundings.processes()
 
     def end_call(self, call_id: str, cut_off: bool = False) -> None:
         earlier_processes = self._open_calls.pop(call_id, None)
-        if cut_off and earlier_processes is not None:
+        if earlier_processes is None:
+            return
+        if cut_off:
             self._call_was_cut_off = True
             self._processes_of_cut_off_calls.update(self.activity.processes(earlier_processes))
+        else:
+            self.activity.note_finished_call(earlier_processes)
 
     def shield(self, entering: bool) -> None:
         self._shields += 1 if entering else -1

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from runcontrol_server.system.processes import Process
 from runcontrol_server.worker import threads, wire
 from runcontrol_server.worker.activity import Activity, Surroundings
 from runcontrol_server.worker.threads import Job
@@ -16,7 +17,9 @@ class LeftoverWatch:
         self._surroundings = surroundings
         self._report = report
         self._session_key = 0
-        self._inside: dict[Activity, set[Job]] = {}
+        # Each run's jobs in threads, and the helpers that its tools started.
+        self._inside: dict[Activity, tuple[set[Job], set[Process]]] = {}
+        self._has_reported_some = False
         self._timer: asyncio.TimerHandle | None = None
 
     def begin_run(self, session_key: int) -> None:
@@ -30,14 +33,16 @@ class LeftoverWatch:
     def add(self, activity: Activity) -> bool:
         """Takes a completed run. Tells whether it has left anything inside the worker."""
         jobs = activity.jobs()
-        # A helper comes with the tasks and threads that talk to it.
-        if not (activity.tasks() or jobs or activity.has_work_on_loop()) or activity.has_started_a_helper():
-            return False
-        self._inside[activity] = jobs
-        return True
+        tools_helpers, own_helpers = activity.new_helpers()
+        # A helper that the run has started for itself comes with the tasks and threads that talk to it.
+        is_at_work = bool(activity.tasks() or jobs or activity.has_work_on_loop()) and not own_helpers
+        if is_at_work or tools_helpers:
+            self._inside[activity] = jobs, tools_helpers
+        return activity in self._inside
 
     def end_run(self) -> None:
-        if self._inside or self._surroundings.processes():
+        if self._has_reported_some or self._inside or self._surroundings.processes():
+            self._has_reported_some = True
             self._look_later(_FIRST_LOOK_SECONDS, None)
 
     def _look_later(self, seconds: float, reported: wire.StillLeft | None) -> None:
@@ -46,12 +51,15 @@ class LeftoverWatch:
     def _look(self, waited: float, reported: wire.StillLeft | None) -> None:
         running = threads.jobs()
         self._inside = {
-            activity: jobs
-            for activity, jobs in self._inside.items()
-            if jobs & running or activity.has_work_on_loop()
+            activity: (jobs, helpers)
+            for activity, (jobs, helpers) in self._inside.items()
+            if jobs & running
+            or activity.has_work_on_loop()
+            or not all(helper.has_exited() for helper in helpers)
         }
         left = wire.StillLeft(self._surroundings.processes_besides_helpers(), bool(self._inside))
         if left != reported:
             self._report(left)
-        if left.left_processes or left.left_inside:
+        self._has_reported_some = bool(left.left_processes or left.left_inside)
+        if self._has_reported_some:
             self._look_later(min(2 * waited, _LONGEST_GAP_SECONDS), left)

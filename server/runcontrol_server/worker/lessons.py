@@ -1,5 +1,6 @@
 """Notices what a worker had to import and build for itself, so that the template can do it for later ones."""
 
+import os
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -44,6 +45,7 @@ class Lessons:
         self.scouting = False
         self._modules = set(sys.modules)
         self._count = len(sys.modules)
+        self._conditions = dict(os.environb), list(sys.path)
         self._models = _models_built_on_first_use()
 
     def take(self, run_has_ended: bool) -> wire.Lesson | None:
@@ -51,7 +53,9 @@ class Lessons:
         if len(sys.modules) == self._count and not (self.scouting and run_has_ended):
             return None
         self.scouting = not run_has_ended
-        files = files_of_modules(besides=self._modules)
+        # A run may set a variable for a library to read at import, which the template would not.
+        same_conditions = self._conditions == (dict(os.environb), sys.path)
+        files = files_of_modules(besides=self._modules) if same_conditions else {}
         self._modules, self._count = set(sys.modules), len(sys.modules)
         models = _models_built_on_first_use() - self._models
         self._models |= models

@@ -1,6 +1,7 @@
 """A worker's event loop. It is asyncio's own, and notes which run asked it for what."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -30,6 +31,13 @@ class Loop(asyncio.SelectorEventLoop):
     def reopen(self) -> None:
         """In a worker. It stays the loop that the agents were loaded with, since they may have kept it."""
         self.__init__()  # type: ignore[misc]
+        self.make_current()
+
+    def make_current(self) -> None:
+        """An agent's module may have closed a loop of its own, or have chosen uvloop."""
+        if sys.version_info < (3, 12):
+            # This loop asks the policy to watch its child processes, which uvloop's cannot.
+            asyncio.set_event_loop_policy(None)
         asyncio.set_event_loop(self)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
@@ -50,9 +58,18 @@ class Loop(asyncio.SelectorEventLoop):
 
     async def create_server(self, *args: Any, **options: Any) -> asyncio.Server:
         server: asyncio.Server = await super().create_server(*args, **options)
-        if scope := scopes.current():
-            scope.servers.append(server)
+        _note_server(server.is_serving)
         return server
+
+    async def create_unix_server(self, *args: Any, **options: Any) -> asyncio.Server:
+        server: asyncio.Server = await super().create_unix_server(*args, **options)
+        _note_server(server.is_serving)
+        return server
+
+    async def create_datagram_endpoint(self, *args: Any, **options: Any) -> Any:
+        transport, protocol = await super().create_datagram_endpoint(*args, **options)
+        _note_server(lambda: not transport.is_closing())
+        return transport, protocol
 
     async def subprocess_exec(self, *args: Any, **options: Any) -> Any:
         return await self._start_child(super().subprocess_exec(*args, **options))
@@ -70,6 +87,11 @@ class Loop(asyncio.SelectorEventLoop):
         if executor is None or isinstance(executor, ThreadPoolExecutor):
             func = partial(_without_stop_iteration, func)
         return super().run_in_executor(executor, func, *args)
+
+
+def _note_server(is_open: Callable[[], bool]) -> None:
+    if scope := scopes.current():
+        scope.servers.append(is_open)
 
 
 def _without_stop_iteration(function: Callable[..., Any], *args: Any) -> Any:

@@ -80,8 +80,7 @@ class WorkerProcess:
         if problems:
             self._link.report(wire.Broken("\n".join(problems)))
             os._exit(0)
-        # An agent's module may have run and closed a loop of its own.
-        asyncio.set_event_loop(self._loop)
+        self._loop.make_current()
 
     def _read(self) -> None:
         """In a thread of its own, so that a stop arrives while the loop is blocked."""
@@ -111,22 +110,25 @@ class WorkerProcess:
                 on_loop(self._resources.pasts.forget, order.session_key, context=NO_RUN)
 
     def _begin(self, hosted: HostedRun, start: Start) -> None:
-        task = self._loop.create_task(self._host(hosted, start))
+        if self._config.isolated:
+            self._sole_run = hosted
+            self._resources.leftovers.begin_run(start.session_key)
+        # No task waits for the agent's, since an agent may cancel or await all the tasks that it can find.
+        hosted.begin().add_done_callback(lambda _: self._begin_to_end(hosted), context=NO_RUN)
+
+    def _begin_to_end(self, hosted: HostedRun) -> None:
+        task = self._loop.create_task(self._end(hosted))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _host(self, hosted: HostedRun, start: Start) -> None:
-        isolated, leftovers = self._config.isolated, self._resources.leftovers
-        if isolated:
-            self._sole_run = hosted
-            leftovers.begin_run(start.session_key)
-        unwound = await hosted.carry_out()
+    async def _end(self, hosted: HostedRun) -> None:
+        unwound = await hosted.end()
         self._sole_run = None
         hosted.teach(run_has_ended=False)
         hosted.send(unwound, now=True)
         hosted.teach(run_has_ended=True)
-        if isolated:
-            leftovers.end_run()
+        if self._config.isolated:
+            self._resources.leftovers.end_run()
 
     def _scope_without_context(self) -> RunScope | None:
         hosted = self._sole_run

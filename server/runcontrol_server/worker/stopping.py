@@ -22,6 +22,7 @@ _LOOP_PATIENCE = 0.1
 # Seconds that processes get to act on SIGTERM before the code that waits for them is unwound.
 _PROCESS_PATIENCE = 0.6
 _POLL_SECONDS = 0.002
+_SHORT_TASK_ROUNDS = 20
 
 
 class Stopper:
@@ -37,6 +38,8 @@ class Stopper:
         self.sparing: Collection[Process] = ()
         # An exception or a signal has reached code that was at work, so anything may be half done.
         self.interrupted = False
+        # It has ended a task or a thread that the run did not wait for. Later runs may depend on that.
+        self.has_stopped_background_work = False
         self._scope = scope
         self._activity = activity
         self._loop = loop
@@ -98,6 +101,7 @@ class Stopper:
             if job.thread not in self._scope.unwinding:
                 self._scope.unwinding.add(job.thread)
                 self.interrupted |= not job.daemon
+                self.has_stopped_background_work |= job.daemon
                 threads.raise_in(job.thread, self._exception())
 
     def _terminate_processes(self) -> None:
@@ -157,9 +161,18 @@ class Stopper:
         self._thread.join()
         while self._is_at_work():
             self._interrupt_threads()
+            await self._let_short_tasks_end()
             for task in (tasks := self._activity.tasks()):
-                self._cancel_once(task)
+                if not task.cancelling():
+                    self.has_stopped_background_work = True
+                    self._cancel_once(task)
             await (asyncio.wait(tasks) if tasks else asyncio.sleep(_POLL_SECONDS))
+
+    async def _let_short_tasks_end(self) -> None:
+        """Closing a generator or a connection takes a task, which needs only a few rounds of the loop."""
+        for _ in range(_SHORT_TASK_ROUNDS):
+            if self._activity.tasks():
+                await asyncio.sleep(0)
 
     def _is_at_work(self) -> bool:
         activity = self._activity

@@ -51,7 +51,7 @@ DEADLINE = struct.Struct("<d")
 
 
 class OutOfMemory(Struct):
-    """The watchdog is about to kill all that this keeper has."""
+    """The watchdog is about to kill this keeper's worker."""
 
     keeper: Process
     reason: str
@@ -135,7 +135,9 @@ class Unwound(r.Report):
 
     done: r.Done
     # Something of the run may be left, which only the end of the worker can stop.
-    worker_must_end: bool
+    worker_must_end: bool = False
+    # All has stopped, but that includes background work on which later runs could depend.
+    worker_is_damaged: bool = False
     # What a completed run leaves to its session: processes, and tasks or threads in the worker.
     left_processes: list[Process] = msgspec.field(default_factory=list)
     left_inside: bool = False

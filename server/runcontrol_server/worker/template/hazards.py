@@ -3,14 +3,20 @@
 import asyncio
 import fcntl
 import os
+import random
 import re
+import signal
 import stat
+import sys
+from collections.abc import Iterable
 
 from runcontrol_server.system import processes
 
 
 def find(loop: asyncio.AbstractEventLoop) -> set[str]:
     """Each is in words that can follow "its import"."""
+    if signal.getsignal(signal.SIGCHLD) is not signal.SIG_DFL:
+        return {"changed what SIGCHLD does"}
     this = processes.current()
     found = {f"started the process {child.pid}" for child in this.children()}
     found |= {f"started the task {task.get_name()}" for task in asyncio.all_tasks(loop)}
@@ -23,6 +29,21 @@ def find(loop: asyncio.AbstractEventLoop) -> set[str]:
     if lost := _threads_that_a_fork_loses():
         found.add(f"left {lost} thread{'s' * (lost > 1)} running")
     return found
+
+
+def find_in_globals(modules: Iterable[str]) -> set[str]:
+    """Every fork would draw the same numbers from a generator that one of these modules has made."""
+    numpy_random = sys.modules.get("numpy.random")
+    kinds = (
+        random.Random,
+        *(getattr(numpy_random, name, random.Random) for name in ("Generator", "RandomState")),
+    )
+    return {
+        f"made the random generator {module}.{name}"
+        for module in modules
+        for name, value in vars(sys.modules[module]).items()
+        if issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+    }
 
 
 def _can_be_shared(descriptor: int) -> bool:

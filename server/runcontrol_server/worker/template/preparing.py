@@ -23,8 +23,12 @@ def prepare(recipe: wire.Recipe, loader: Loader, loop: asyncio.AbstractEventLoop
         if target.label in recipe.postponed:
             loader.postponed.append(target)
             continue
+        earlier_modules = set(sys.modules)
         problems += loader.load(target)
-        if new := (now := hazards.find(loop)) - found:
+        own = [
+            name for name, file in lessons.files_of_modules(earlier_modules).items() if not is_library(file)
+        ]
+        if new := ((now := hazards.find(loop)) - found) | hazards.find_in_globals(own):
             unshareable[target.label] = " and ".join(sorted(new)[:3])
         found = now
     if problems:

@@ -77,9 +77,17 @@ class _MemoryGuard:
             process.send(signal.SIGCONT)
 
     def _kill(self, keeper: Process, reason: str) -> None:
+        """Kills the worker and the largest process. The server ends the others, but for earlier turns'."""
         with suppress(OSError):
             self._server.send(wire.encode(wire.OutOfMemory(keeper, reason)))
-        asyncio.run(processes.end(keeper.descendants, patience=0))
+        if tree := keeper.descendants():
+            doomed = {tree[0], max(tree, key=lambda process: memory.size([process]))}
+            asyncio.run(
+                processes.end(
+                    lambda: [process for process in doomed if not process.has_exited() and process.exists()],
+                    patience=0,
+                )
+            )
 
 
 def _collect_ended_children() -> bool:
@@ -99,9 +107,9 @@ def _end_everything() -> None:
 
     # The workers are killed first, or a tool whose child has ended would go on to its next step.
     # Being forks of this process, they have its command line.
-    ours = processes.read("/proc/self/cmdline")
+    ours = processes.current().command_line()
     for process in reversed(find()):
-        if processes.read(f"/proc/{process.pid}/cmdline") == ours:
+        if process.command_line() == ours:
             process.send(signal.SIGKILL)
     asyncio.run(processes.end(find, wire.SERVER_LOST_PATIENCE))
 
