@@ -100,6 +100,8 @@ wrapped = single(wrap)
 
 def shout(state):
     reply = state["messages"][-1]
+    if reply.text == "forbidden":
+        raise ValueError
     return {"messages": [AIMessage(reply.text.upper(), id=reply.id)]}
 
 

@@ -93,6 +93,12 @@ def test_a_later_node_may_rewrite_a_reply(talk_to, streaming):
     assert (stream.text, shown(talk)) == ("quiet" if streaming == TOKENS else "QUIET", ["QUIET"])
 
 
+def test_a_whole_message_that_a_later_node_raises_at_is_never_sent(talk_to):
+    talk = talk_to("guard_node")
+    stream = talk.run(script([["say", "forbidden"]]), pb.RUN_STATUS_FAILED, streaming=MESSAGES)
+    assert (stream.text, shown(talk)) == ("", [])
+
+
 @pytest.mark.parametrize("ending", ["cancel", "crash"])
 def test_a_private_reply_stays_out_when_its_node_is_cut_off(talk_to, player, ending):
     talk = talk_to("routed")

@@ -57,7 +57,7 @@ class GraphRun:
             paused, values = await self._stream(input, context, listener)
             await calls.settle()
         except BaseException as error:
-            speech.cut_off()
+            speech.cut_off(raised=isinstance(error, Exception))
             if error is listener.file_refusal:
                 raise ProviderError(code="REQUEST_REFUSED") from error
             # LangChain makes this a kind of model error, which would be blamed on the provider.

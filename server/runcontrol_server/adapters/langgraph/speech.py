@@ -274,10 +274,13 @@ class Speech:
             self._note_doubt()
             return [self._recorder.codec.dump(draft) for draft in withheld]
 
-    def cut_off(self) -> None:
-        """The run is stopping or failing. What this leaves open ends as incomplete."""
+    def cut_off(self, raised: bool) -> None:
+        """The run is stopping, or the graph has `raised`. What this leaves open ends as incomplete."""
         with self._lock:
-            self._withdraw([draft for draft in self._drafts if not draft.stands])
+            # An error that is not a model's may be how a node refused the reply that it was given.
+            refused = raised and not any(draft.failed for draft in self._drafts)
+            withheld = refused and not self._run.streams_tokens
+            self._withdraw([draft for draft in self._drafts if withheld or not draft.stands])
             self.before_call()
 
     def _say_whole(self, draft: Draft) -> None:
