@@ -27,6 +27,7 @@ class Surroundings:
         self.shared_jobs: set[Job] = set()
         # What a helper has started for a tool call. It is the run's, even if it has the helper's input.
         self.work_of_helpers: set[Process] = set()
+        self.started_in_calls: set[Process] = set()
         self._worker = worker
         self._keeper = keeper
 
@@ -88,7 +89,6 @@ class Surroundings:
         return [process for process in processes if process not in helpers]
 
     def unshared_helpers(self) -> set[Process]:
-        """A run could have set one of these to work, outside any tool call."""
         shared = [process for process in self.processes() if process.pid in self.loop.shared_pids]
         unshared = self.helpers().intersection(self.processes(sparing=shared))
         return {process for process in unshared if not _serves_multiprocessing(process)}
@@ -111,7 +111,6 @@ class Activity:
         self._earlier_jobs = threads.jobs()
         self._earlier_helpers = surroundings.helpers()
         self._earlier_processes = set(surroundings.processes()) - self._earlier_helpers
-        self._started_in_calls: set[Process] = set()
         self._earlier_tasks = asyncio.all_tasks(self._loop) if alone else set()
 
     def tasks(self) -> set[asyncio.Task[Any]]:
@@ -136,16 +135,25 @@ class Activity:
     def note_finished_call(self, earlier: Collection[Process]) -> None:
         """`earlier` is all the processes that the worker had as the call began."""
         surroundings = self._surroundings
-        if new := set(surroundings.processes()).difference(earlier):
+        now = set(surroundings.processes())
+        surroundings.work_of_helpers &= now
+        surroundings.started_in_calls &= now
+        if new := now.difference(earlier):
             inputs = {helper.descriptor(0) for helper in surroundings.helpers() - new}
             pipes = {input for input in inputs if input.startswith("pipe:")}
             surroundings.work_of_helpers.update(process for process in new if process.descriptor(0) in pipes)
-            self._started_in_calls |= new
+            surroundings.started_in_calls |= new
 
     def new_helpers(self) -> tuple[set[Process], set[Process]]:
         """The unshared ones that the run's tools have started, and those that it has started outside them."""
         new = self._surroundings.unshared_helpers() - self._earlier_helpers
-        return new & self._started_in_calls, new - self._started_in_calls
+        in_calls = self._surroundings.started_in_calls
+        return new & in_calls, new - in_calls
+
+    def may_have_used_a_helper(self) -> bool:
+        """Outside any tool call. One that an earlier run's tool started is taken to serve only tools."""
+        of_earlier_tools = self._surroundings.started_in_calls & self._earlier_helpers
+        return bool(self._surroundings.unshared_helpers() - of_earlier_tools)
 
     def has_work_on_loop(self) -> bool:
         # A timer that is due may still be waiting for its turn.

@@ -165,15 +165,14 @@ class HostedRun:
         )
 
     def _may_have_left_something(self) -> bool:
-        surroundings = self._surroundings
         # A tool can hand work to anything in its process. Beside other runs, only evidence of that counts.
-        if self._call_was_cut_off and (self._isolated or surroundings.helpers()):
+        if self._call_was_cut_off and (self._isolated or self._surroundings.helpers()):
             return True
         return bool(
             self.stopper.interrupted
             or self.activity.jobs()
             or self.activity.has_work_on_loop()
-            or surroundings.unshared_helpers()
+            or self.activity.may_have_used_a_helper()
         )
 
     def _others_may_be_told(self) -> bool:
