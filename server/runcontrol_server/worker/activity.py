@@ -88,9 +88,9 @@ class Surroundings:
         helpers = self.helpers() if processes else ()
         return [process for process in processes if process not in helpers]
 
-    def unshared_helpers(self) -> set[Process]:
+    def unshared_helpers(self, sparing: Collection[Process] = ()) -> set[Process]:
         shared = [process for process in self.processes() if process.pid in self.loop.shared_pids]
-        unshared = self.helpers().intersection(self.processes(sparing=shared))
+        unshared = self.helpers().intersection(self.processes(sparing=[*shared, *sparing]))
         return {process for process in unshared if not _serves_multiprocessing(process)}
 
     @staticmethod
@@ -146,14 +146,17 @@ class Activity:
 
     def new_helpers(self) -> tuple[set[Process], set[Process]]:
         """The unshared ones that the run's tools have started, and those that it has started outside them."""
-        new = self._surroundings.unshared_helpers() - self._earlier_helpers
-        in_calls = self._surroundings.started_in_calls
-        return new & in_calls, new - in_calls
+        surroundings, earlier = self._surroundings, self._earlier_helpers
+        new = surroundings.unshared_helpers(sparing=earlier)
+        outside = (
+            surroundings.unshared_helpers(sparing=earlier | surroundings.started_in_calls) if new else new
+        )
+        return new - outside, outside
 
     def may_have_used_a_helper(self) -> bool:
         """Outside any tool call. One that an earlier run's tool started is taken to serve only tools."""
         of_earlier_tools = self._surroundings.started_in_calls & self._earlier_helpers
-        return bool(self._surroundings.unshared_helpers() - of_earlier_tools)
+        return bool(self._surroundings.unshared_helpers(sparing=of_earlier_tools))
 
     def has_work_on_loop(self) -> bool:
         # A timer that is due may still be waiting for its turn.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from runcontrol_server.adapters.pydantic_ai import patches
 from runcontrol_server.adapters.pydantic_ai.guards import Guards
@@ -19,9 +20,9 @@ __all__ = ["adapt", "host"]
 os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 
-# A worker's first run would otherwise import these.
-for _module in "anyio._backends._asyncio", "genai_prices.data":
-    importlib.import_module(_module)
+# Each worker's first run would otherwise do these.
+importlib.import_module("genai_prices.data")
+ModelMessagesTypeAdapter.rebuild()
 
 
 def adapt(value: Any, options: dict[str, str]) -> Agent | None:

@@ -30,7 +30,9 @@ def learn(lesson: wire.Lesson, loop: asyncio.AbstractEventLoop) -> None:
 def _build_validator_of_openai_events() -> None:
     """It is no model's own, and takes longer to build than all the rest of a first run."""
     events = sys.modules["openai.types.responses"].ResponseStreamEvent
-    sys.modules["openai._models"].construct_type(type_=events, value={"type": "response.created"})
+    sys.modules["openai._models"].construct_type(
+        type_=events, value={"type": "response.created", "response": {}}
+    )
 
 
 def settle() -> None:
