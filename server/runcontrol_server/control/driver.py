@@ -17,7 +17,8 @@ from runcontrol_server.rules import lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.supervisor.placed import PlacedRun, lost
-from runcontrol_server.supervisor.pool import Claim, Pool
+from runcontrol_server.supervisor.placement import Claim
+from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.system.tasks import spawn
 
 Answers = list[tuple[bytes, bytes, bytes]]

@@ -21,7 +21,7 @@ from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.supervisor.pool import Claim
+from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.control")

@@ -1,16 +1,17 @@
-"""Finds each run a worker, and starts workers as they are needed."""
+"""Queues the runs that need a worker, and starts workers as there is room for them."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.supervisor.backoff import Backoff
 from runcontrol_server.supervisor.capacity import Capacity
 from runcontrol_server.supervisor.forks import Forks
+from runcontrol_server.supervisor.placement import Claim, Placement, WorkersByState
 from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import processes
@@ -20,9 +21,6 @@ from runcontrol_server.worker import wire
 
 log = logging.getLogger("runcontrol.workers")
 
-# After this many failed starts in a row the pool backs off, and is unhealthy while it has no worker.
-_FAILURES_IN_A_ROW = 3
-_REMEMBERED_HOMES = 20_000
 _LOG_SHORTAGE_EVERY_SECONDS = 600
 # Libraries leave threads and tasks too, once in each worker, and nothing tells those from a session's.
 # Without a bound, an agent with such a library would take a new worker for every session.
@@ -38,42 +36,20 @@ class PoolSettings:
     run_memory: int | None
 
 
-def _future() -> asyncio.Future[None]:
-    return asyncio.get_running_loop().create_future()
-
-
-@dataclass(eq=False)
-class Claim:
-    """A run's claim to a worker. Once it is granted, the run need not wait for any other to end."""
-
-    tenant: str
-    session_key: int
-    granted: asyncio.Future[None] = field(default_factory=_future)
-    # Done when the run has its worker and ticket, or is to have none.
-    settled: asyncio.Future[None] = field(default_factory=_future)
-    worker: Worker | None = None
-    ticket: int = 0
-
-
 class Pool:
     def __init__(self, config: wire.Config, settings: PoolSettings) -> None:
         self.settings = settings
         self.capacity = Capacity(settings.most_workers)
         run_memory = settings.run_memory or self.capacity.memory.limit // 2
         self.forks = Forks(config, run_memory, self._on_out_of_memory)
-        # The workers in each state, in the order in which they entered it.
-        self.workers: dict[WorkerState, dict[Worker, None]] = {
-            state: {} for state in WorkerState if state is not WorkerState.GONE
-        }
+        self.workers: WorkersByState = {state: {} for state in WorkerState if state is not WorkerState.GONE}
         # Claims go from the first of these to the last.
         self.queued: dict[Claim, None] = {}
         self._granted: dict[Claim, None] = {}
         self._ready: dict[Claim, None] = {}
         self.isolated = config.isolated
-        self._homes: dict[int, Worker] = {}
-        self._failures = 0
-        self._last_failure = ""
-        self._next_try = 0.0
+        self._placement = Placement(self.workers, self.isolated, settings.size)
+        self._backoff = Backoff()
         self._next_shortage_log = 0.0
         self._serving = False
         self._dispatching = False
@@ -85,7 +61,7 @@ class Pool:
 
     @property
     def healthy(self) -> bool:
-        return self._failures < _FAILURES_IN_A_ROW or self.count(*LIVE) > self.count(WorkerState.STARTING)
+        return not self._backoff.keeps_failing or self.count(*LIVE) > self.count(WorkerState.STARTING)
 
     @property
     def is_short_of_workers(self) -> bool:
@@ -116,8 +92,8 @@ class Pool:
         self._start_worker()
         while self.count(WorkerState.STARTING):
             await asyncio.sleep(0.002)
-        if self._failures:
-            raise StartupError(explanation + self._last_failure)
+        if self._backoff.failures:
+            raise StartupError(explanation + self._backoff.last_problem)
 
     async def dismiss(self) -> None:
         """Before `close`, lets the workers exit by themselves, which gives them time to send their spans."""
@@ -145,7 +121,7 @@ class Pool:
     def claim(self, tenant: str, session_key: int) -> Claim:
         claim = Claim(tenant, session_key)
         self.queued[claim] = None
-        if self._reserved_for(claim):
+        if self._placement.reserved_for(claim):
             self._grant(claim)
         self.dispatch()
         return claim
@@ -156,7 +132,7 @@ class Pool:
             if claim in self.queued:
                 self._grant(claim)
             del self._granted[claim]
-            if worker := self._reserved_for(claim):
+            if worker := self._placement.reserved_for(claim):
                 self._assign(claim, worker)
             else:
                 self._ready[claim] = None
@@ -180,12 +156,7 @@ class Pool:
     def _assign(self, claim: Claim, worker: Worker) -> None:
         if worker.tenant is None:
             self.capacity.warming.add(worker)
-        self._homes.pop(claim.session_key, None)
-        self._homes[claim.session_key] = worker
-        if len(self._homes) > _REMEMBERED_HOMES:
-            del self._homes[next(iter(self._homes))]
-        claim.worker, claim.ticket = worker, worker.take_run(claim.tenant, claim.session_key)
-        claim.settled.set_result(None)
+        self._placement.assign(claim, worker)
 
     def dispatch(self) -> None:
         """Does whatever has become possible. Call it after any change."""
@@ -208,7 +179,7 @@ class Pool:
 
     def _place_ready_claims(self) -> None:
         for claim in list(islice(self._ready, 100)):
-            if worker := self._choose(claim):
+            if worker := self._placement.choose(claim):
                 del self._ready[claim]
                 self._assign(claim, worker)
             elif self.isolated and not self.workers[WorkerState.IDLE]:
@@ -236,41 +207,13 @@ class Pool:
                 else f"Give the server more than its {self.capacity.memory.limit >> 20} MiB of memory",
             )
 
-    # Choosing a worker
-
-    def _reserved_for(self, claim: Claim) -> Worker | None:
-        home = self._homes.get(claim.session_key)
-        if home and home.state is WorkerState.RESERVED and home.leftovers.session_key == claim.session_key:
-            return home
-        return None
-
-    def _idle_for(self, claim: Claim) -> Iterator[Worker]:
-        """Warm workers come first, and of those the one that was used last, so that the others can expire."""
-        home = self._homes.get(claim.session_key)
-        if home and home.state is WorkerState.IDLE:
-            yield home
-        for tenant in claim.tenant, None:
-            yield from (
-                worker for worker in reversed(self.workers[WorkerState.IDLE]) if worker.tenant == tenant
-            )
-
-    def _choose(self, claim: Claim) -> Worker | None:
-        idle = next(self._idle_for(claim), None)
-        if self.isolated:
-            return idle
-        busy = [worker for worker in self.workers[WorkerState.BUSY] if worker.tenant == claim.tenant]
-        if not busy or (idle and len(busy) < self.settings.size):
-            return idle
-        idlest, home = min(busy, key=lambda worker: len(worker.runs)), self._homes.get(claim.session_key)
-        return home if home in busy and len(home.runs) <= 2 * len(idlest.runs) + 8 else idlest
-
     # Starting workers
 
     def _room(self) -> float:
         return self.capacity.room(self.count(*LIVE))
 
     def _start_missing_workers(self) -> None:
-        if not self._serving or time.monotonic() < self._next_try:
+        if not self._serving or self._backoff.is_pausing:
             return
         idle, starting = self.count(WorkerState.IDLE), self.count(WorkerState.STARTING)
         if self.isolated:
@@ -285,7 +228,11 @@ class Pool:
         if needed > 0 and idle and self._ready and self._room() < 1:
             # The idle workers are other tenants'.
             next(iter(self.workers[WorkerState.IDLE])).dismiss()
-        pace = self.capacity.most_warming - len(self.capacity.warming) if not self._failures else 1 - starting
+        pace = (
+            1 - starting
+            if self._backoff.failures
+            else self.capacity.most_warming - len(self.capacity.warming)
+        )
         for _ in range(int(min(wanted, self._room(), pace))):
             self._start_worker()
 
@@ -307,10 +254,12 @@ class Pool:
 
     def worker_changed(self, worker: Worker, earlier: WorkerState) -> None:
         del self.workers[earlier][worker]
-        if worker.state is not WorkerState.GONE:
+        if worker.state is WorkerState.GONE:
+            self._placement.forget(worker)
+        else:
             self.workers[worker.state][worker] = None
         if earlier is WorkerState.STARTING and worker.state is WorkerState.IDLE:
-            self._failures = 0
+            self._backoff.succeed()
         if worker.state is WorkerState.IDLE and worker.retires <= worker.since:
             worker.dismiss()
         elif (
@@ -346,14 +295,9 @@ class Pool:
                 worker.problem = notice.reason
 
     def _fail_to_start(self, problem: str) -> None:
-        self._failures += 1
-        self._last_failure = problem
+        self._backoff.fail(problem)
         if self._serving:
             log.error("%s", problem)
-        if self._failures >= _FAILURES_IN_A_ROW:
-            self._next_try = time.monotonic() + min(
-                0.25 * 2 ** min(self._failures - _FAILURES_IN_A_ROW, 6), 10
-            )
         if not self.healthy:
             for claim in list(self._ready):
                 self.withdraw(claim)

@@ -1,0 +1,79 @@
+"""Which of the existing workers a run should get."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from runcontrol_server.supervisor.states import WorkerState
+from runcontrol_server.supervisor.worker import Worker
+
+# The workers in each state, in the order in which they entered it.
+WorkersByState = dict[WorkerState, dict[Worker, None]]
+
+_REMEMBERED_HOMES = 20_000
+
+
+def _future() -> asyncio.Future[None]:
+    return asyncio.get_running_loop().create_future()
+
+
+@dataclass(eq=False)
+class Claim:
+    """A run's claim to a worker. Once it is granted, the run need not wait for any other to end."""
+
+    tenant: str
+    session_key: int
+    granted: asyncio.Future[None] = field(default_factory=_future)
+    # Done when the run has its worker and ticket, or is to have none.
+    settled: asyncio.Future[None] = field(default_factory=_future)
+    worker: Worker | None = None
+    ticket: int = 0
+
+
+class Placement:
+    """A session's home is the worker of its last run, which has its history."""
+
+    def __init__(self, workers: WorkersByState, isolated: bool, shared_workers: int) -> None:
+        self._workers = workers
+        self._isolated = isolated
+        self._shared_workers = shared_workers
+        self._homes: dict[int, Worker] = {}
+
+    def reserved_for(self, claim: Claim) -> Worker | None:
+        home = self._homes.get(claim.session_key)
+        if home and home.state is WorkerState.RESERVED and home.leftovers.session_key == claim.session_key:
+            return home
+        return None
+
+    def choose(self, claim: Claim) -> Worker | None:
+        idle = next(self._idle_for(claim), None)
+        if self._isolated:
+            return idle
+        busy = [worker for worker in self._workers[WorkerState.BUSY] if worker.tenant == claim.tenant]
+        if not busy or (idle and len(busy) < self._shared_workers):
+            return idle
+        idlest, home = min(busy, key=lambda worker: len(worker.runs)), self._homes.get(claim.session_key)
+        return home if home in busy and len(home.runs) <= 2 * len(idlest.runs) + 8 else idlest
+
+    def assign(self, claim: Claim, worker: Worker) -> None:
+        self._homes.pop(claim.session_key, None)
+        self._homes[claim.session_key] = worker
+        if len(self._homes) > _REMEMBERED_HOMES:
+            del self._homes[next(iter(self._homes))]
+        claim.worker, claim.ticket = worker, worker.take_run(claim.tenant, claim.session_key)
+        claim.settled.set_result(None)
+
+    def forget(self, worker: Worker) -> None:
+        for session_key in worker.sessions:
+            if self._homes.get(session_key) is worker:
+                del self._homes[session_key]
+
+    def _idle_for(self, claim: Claim) -> Iterator[Worker]:
+        """Warm workers come first, and of those the one that was used last, so that the others can expire."""
+        home = self._homes.get(claim.session_key)
+        if home and home.state is WorkerState.IDLE:
+            yield home
+        for tenant in claim.tenant, None:
+            yield from (
+                worker for worker in reversed(self._workers[WorkerState.IDLE]) if worker.tenant == tenant
+            )
