@@ -23,7 +23,10 @@ class RunControl:
     async def turn(self, session, text):
         session["run"] = uuid4().hex
         request = self.api.StartRunRequest(
-            session_id=session["id"], run_id=session["run"], input={"text": text}
+            session_id=session["id"],
+            run_id=session["run"],
+            input={"text": text},
+            streaming="STREAMING_TOKENS",
         )
         async for response in self.stub.StartRun(request):
             for event in response.events:
