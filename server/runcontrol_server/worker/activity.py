@@ -13,6 +13,8 @@ from runcontrol_server.worker import threads
 from runcontrol_server.worker.loop import Loop
 from runcontrol_server.worker.threads import Job
 
+_SHORT_TASK_ROUNDS = 20
+
 
 def _serves_multiprocessing(process: Process) -> bool:
     """`multiprocessing` starts such a process on first use, and keeps it for as long as its parent lives."""
@@ -120,6 +122,13 @@ class Activity:
                     self._loop.known_tasks.add(task)
                     self._scope.tasks.add(task)
         return {task for task in self._scope.tasks if not task.done()}
+
+    async def let_short_tasks_end(self) -> None:
+        """Closing a generator or a connection takes a task, which needs only a few rounds of the loop."""
+        for _ in range(_SHORT_TASK_ROUNDS):
+            if not self._scope.tasks:
+                return
+            await asyncio.sleep(0)
 
     def jobs(self) -> set[Job]:
         return threads.jobs() - self._earlier_jobs - self._surroundings.shared_jobs

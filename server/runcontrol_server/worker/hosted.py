@@ -76,7 +76,7 @@ class HostedRun:
             asked_to_stop = self.scope.stopping
             self._over = not (asked_to_stop or failed or self._call_was_cut_off)
         if self._over:
-            return self._complete()
+            return await self._complete()
         if not asked_to_stop:
             self._begin_clean_up(failed)
         return await self._clean_up(asked_to_stop)
@@ -131,11 +131,12 @@ class HostedRun:
             )
         self._outcome.failure.CopyFrom(failure_of(error))
 
-    def _complete(self) -> wire.Unwound:
+    async def _complete(self) -> wire.Unwound:
         """What the run leaves running, it means to leave."""
         if self._finishing:
             for task in self.activity.tasks():
                 task.cancel()
+        await self.activity.let_short_tasks_end()
         if self._isolated:
             left_inside = self._resources.leftovers.add(self.activity)
         else:

@@ -22,7 +22,6 @@ _LOOP_PATIENCE = 0.1
 # Seconds that processes get to act on SIGTERM before the code that waits for them is unwound.
 _PROCESS_PATIENCE = 0.6
 _POLL_SECONDS = 0.002
-_SHORT_TASK_ROUNDS = 20
 
 
 class Stopper:
@@ -161,18 +160,12 @@ class Stopper:
         self._thread.join()
         while self._is_at_work():
             self._interrupt_threads()
-            await self._let_short_tasks_end()
+            await self._activity.let_short_tasks_end()
             for task in (tasks := self._activity.tasks()):
                 if not task.cancelling():
                     self.has_stopped_background_work = True
                     self._cancel_once(task)
             await (asyncio.wait(tasks) if tasks else asyncio.sleep(_POLL_SECONDS))
-
-    async def _let_short_tasks_end(self) -> None:
-        """Closing a generator or a connection takes a task, which needs only a few rounds of the loop."""
-        for _ in range(_SHORT_TASK_ROUNDS):
-            if self._activity.tasks():
-                await asyncio.sleep(0)
 
     def _is_at_work(self) -> bool:
         activity = self._activity
