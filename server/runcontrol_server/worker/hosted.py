@@ -16,10 +16,10 @@ from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.system.processes import Process
 from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Activity
+from runcontrol_server.worker.calls import ToolCalls
 from runcontrol_server.worker.resources import Resources
 from runcontrol_server.worker.stopping import Stopper
 
@@ -43,10 +43,7 @@ class HostedRun:
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
-        # Each call under way, with the processes that the worker had as it began.
-        self._open_calls: dict[str, list[Process]] = {}
-        self._call_was_cut_off = False
-        self._processes_of_cut_off_calls: set[Process] = set()
+        self._calls = ToolCalls(self.activity, self._surroundings)
         self._began = False
         self._spoke = False
         self._shields = 0
@@ -69,12 +66,11 @@ class HostedRun:
     async def end(self) -> wire.Unwound:
         failed = self._outcome.HasField("failure")
         # A call that waits for an answer is open too, and nothing of it is running.
-        if self.scope.stopping or not self._has_interrupts():
-            for call_id in list(self._open_calls):
-                self.end_call(call_id, cut_off=True)
+        if self.scope.stopping or failed or not (self.scope.run and self.scope.run._raised.interrupts):
+            self._calls.cut_off_the_rest()
         with self._ending:
             asked_to_stop = self.scope.stopping
-            self._over = not (asked_to_stop or failed or self._call_was_cut_off)
+            self._over = not (asked_to_stop or failed or self._calls.any_was_cut_off)
         if self._over:
             return await self._complete()
         if not asked_to_stop:
@@ -145,9 +141,8 @@ class HostedRun:
 
     def _begin_clean_up(self, failed: bool) -> None:
         """For a run that has failed, or has completed with a call cut off. Nobody has asked it to stop."""
-        spared = (
-            [] if failed or not self._isolated else self.activity.processes(self._processes_of_cut_off_calls)
-        )
+        keeps_some = self._isolated and not failed
+        spared = self.activity.processes(self._calls.processes_of_cut_off_calls) if keeps_some else []
         self.stopper.sparing = spared
         self.send(wire.CleaningUp(self._done(), spared), now=True)
         self.ask_to_stop(time.monotonic(), "The run has ended")
@@ -155,7 +150,7 @@ class HostedRun:
     async def _clean_up(self, asked_to_stop: bool) -> wire.Unwound:
         await self.stopper.unwind_the_rest()
         if must_end := self._may_have_left_something():
-            if self._call_was_cut_off and self._others_may_be_told():
+            if self._calls.any_was_cut_off and self._others_may_be_told():
                 await asyncio.sleep(_COURTESY_SECONDS)
             if self._isolated:
                 telemetry.flush(_COURTESY_SECONDS)
@@ -167,7 +162,7 @@ class HostedRun:
 
     def _may_have_left_something(self) -> bool:
         # A tool can hand work to anything in its process. Beside other runs, only evidence of that counts.
-        if self._call_was_cut_off and (self._isolated or self._surroundings.helpers()):
+        if self._calls.any_was_cut_off and (self._isolated or self._surroundings.helpers()):
             return True
         return bool(
             self.stopper.interrupted
@@ -179,11 +174,6 @@ class HostedRun:
     def _others_may_be_told(self) -> bool:
         """Whether the worker has a helper, or a task that serves a connection, besides the calling one."""
         return self._isolated and (len(asyncio.all_tasks()) > 1 or bool(self._surroundings.helpers()))
-
-    def _has_interrupts(self) -> bool:
-        return bool(self.scope.run and self.scope.run._raised.interrupts) and not self._outcome.HasField(
-            "failure"
-        )
 
     def _done(self, method: int = 0) -> Done:
         contexts = []
@@ -229,17 +219,10 @@ class HostedRun:
 
     def begin_call(self, call_id: str) -> None:
         self.teach(run_has_ended=False)
-        self._open_calls[call_id] = self._surroundings.processes()
+        self._calls.begin(call_id)
 
     def end_call(self, call_id: str, cut_off: bool = False) -> None:
-        earlier_processes = self._open_calls.pop(call_id, None)
-        if earlier_processes is None:
-            return
-        if cut_off:
-            self._call_was_cut_off = True
-            self._processes_of_cut_off_calls.update(self.activity.processes(earlier_processes))
-        else:
-            self.activity.note_finished_call(earlier_processes)
+        self._calls.end(call_id, cut_off)
 
     def shield(self, entering: bool) -> None:
         self._shields += 1 if entering else -1
