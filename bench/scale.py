@@ -120,16 +120,7 @@ async def streaming():
     print_table(
         "Runs that each stream 30 tokens a second, ms",
         header,
-        [
-            await _streaming(*case)
-            for case in (
-                (100, "process"),
-                (250, "process"),
-                (250, "shared"),
-                (500, "shared"),
-                (1000, "shared"),
-            )
-        ],
+        [await _streaming(*case) for case in ((100, "process"), (500, "shared"), (1000, "shared"))],
     )
 
 
