@@ -46,7 +46,7 @@ def serve(server: socket.socket, for_recipe: socket.socket) -> NoReturn:
     warming.settle()
     lessons, scouts = Lessons(), _SCOUTS
     while (received := socket.recv_fds(server, wire.LARGEST_REQUEST, 1))[0]:
-        _collect_ended_children()
+        processes.collect_ended_children()
         request, descriptors = wire.requests_decoder.decode(received[0]), received[1]
         if isinstance(request, wire.Lesson):
             warming.learn(request, loop)
@@ -79,12 +79,6 @@ def _fork(
         traceback.print_exc()
     finally:
         os._exit(0)
-
-
-def _collect_ended_children() -> None:
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
 
 
 def _keep(connection: socket.socket, make_worker: Callable[[socket.socket], WorkerProcess]) -> None:

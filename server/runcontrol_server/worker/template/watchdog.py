@@ -90,19 +90,9 @@ class _MemoryGuard:
             )
 
 
-def _collect_ended_children() -> bool:
-    """Tells whether any child is left."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
-
-
 def _end_everything() -> None:
     def find() -> list[Process]:
-        _collect_ended_children()
+        processes.collect_ended_children()
         return processes.current().descendants()
 
     # The workers are killed first, or a tool whose child has ended would go on to its next step.
@@ -123,7 +113,7 @@ def watch(server: socket.socket, template_pid: int, run_memory: int) -> NoReturn
     waiting = select.poll()
     waiting.register(server, select.POLLIN)
     try:
-        while _collect_ended_children():
+        while processes.collect_ended_children():
             if waiting.poll(1000 * guard.look()):
                 if not (message := server.recv(wire.DEADLINE.size)):
                     break
