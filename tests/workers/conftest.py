@@ -3,7 +3,7 @@ import pytest
 from tests.acts import UNRULY
 from tests.agents.scripted import script
 from tests.core.conftest import SCRIPTED, custom
-from tests.harness import Api, new_id
+from tests.harness import Api, eventually, new_id
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,20 @@ def waiting_run(api, file, session=None, **fields):
     )
     stream.worker = int(stream.until("custom").custom.value_json)
     return stream
+
+
+def wait_until_free(api, worker, file):
+    """Runs get the worker that was used last, so each other one is kept busy until a run gets this one."""
+    streams = []
+
+    def takes_a_run():
+        streams.append(waiting_run(api, file))
+        return streams[-1].worker == worker
+
+    eventually(takes_a_run)
+    file.touch()
+    for stream in streams:
+        stream.until("run_ended")
 
 
 def worker_of_next_run(api, session=None):

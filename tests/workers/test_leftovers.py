@@ -11,7 +11,7 @@ from tests.acts import acts, descendants, first_act, gone, has_stopped, still_ac
 from tests.agents.scripted import script
 from tests.core.conftest import hanging
 from tests.harness import AGENTS, Api, eventually, new_id
-from tests.workers.conftest import worker_of_next_run
+from tests.workers.conftest import wait_until_free, worker_of_next_run
 
 MIXED = f"{AGENTS}/mixed.py:agent"
 PROCESSES = ["serve", "daemon", "through_helper"]
@@ -97,7 +97,7 @@ def test_a_cancel_reaches_a_job_in_an_earlier_turns_process_pool(api, session, t
 
 def test_a_pool_that_was_closed_reserves_no_worker(api, session, tmp_path):
     worker = leave(api, session, "closed_pool", tmp_path).worker
-    eventually(lambda: worker_of_next_run(api) == worker)
+    wait_until_free(api, worker, tmp_path / "free")
 
 
 def test_no_later_run_gets_a_client_whose_task_a_stop_has_cancelled(api, session, tmp_path):
@@ -120,7 +120,7 @@ def test_a_later_turn_finds_the_handle_and_then_the_worker_is_free_again(api, se
     worker = leave(api, session, "serve", tmp_path).worker
     assert worker_of_next_run(api) != worker
     assert leave(api, session, "stop_serving", tmp_path).result == -signal.SIGTERM
-    eventually(lambda: worker_of_next_run(api) == worker)
+    wait_until_free(api, worker, tmp_path / "free")
 
 
 @pytest.mark.parametrize("name", ["helper", "shared_helper"])
