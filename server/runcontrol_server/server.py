@@ -13,6 +13,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.limits import MIB
 from runcontrol_server.contract.settings import Settings
+from runcontrol_server.control.drain import drain
 from runcontrol_server.control.replica import Policy, Replica
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.service import Service
@@ -152,4 +153,4 @@ async def serve(settings: Settings) -> None:
                     http.healthy = healthy
                 await edge.set_health(healthy)
         log.info("Draining %d runs for up to %g s", len(replica.running), settings.drain)
-        await upkeep.drain(settings.drain, hurry)
+        await drain(replica, presences, settings.drain, hurry)

@@ -1,12 +1,10 @@
-"""What the control plane does unasked: recovery, following other replicas, and draining."""
+"""What the control plane does unasked: recovery, and following other replicas."""
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
@@ -53,25 +51,6 @@ class Upkeep:
         self._tasks.append(
             spawn(self._ledger.database.watch(self._on_notice, self._on_renewed, self._on_expelled))
         )
-
-    async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
-        """Lets runs finish for `seconds`, or until `hurry`, and stops the rest. Then ends every stream."""
-        replica, deadline = self._replica, time.monotonic() + seconds
-        replica.draining = True
-        # A caller here may be following a run on another replica, which its leaving would stop.
-        while replica.running or (self._ledger.database.shared and self._presences.connected):
-            if time.monotonic() >= deadline or hurry.is_set():
-                break
-            await asyncio.sleep(0.02)
-        for driver in list(replica.running):
-            driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
-        deadline = time.monotonic() + wire.SHIELD + wire.CLEAN_UP + 1
-        while replica.running and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        await self._ledger.writer.idle()
-        self._presences.closed = True
-        for subscription in replica.feed.of(None):
-            subscription.fail(0, Refused("SHUTTING_DOWN", "The server is shutting down"))
 
     def close(self) -> None:
         for task in self._tasks:
