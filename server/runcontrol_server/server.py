@@ -66,7 +66,9 @@ def _pool(settings: Settings) -> Pool:
         otlp_endpoint=settings.otlp_endpoint,
     )
     run_memory = settings.max_run_memory and settings.max_run_memory * MIB
-    return Pool(config, PoolSettings(settings.workers, settings.max_workers, run_memory))
+    return Pool(
+        config, PoolSettings(settings.workers, settings.max_workers, run_memory, settings.max_tenant_runs)
+    )
 
 
 def _http_edge(service: Service, authenticator: Authenticator, settings: Settings) -> "HttpEdge | None":

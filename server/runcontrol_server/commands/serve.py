@@ -130,6 +130,11 @@ db_option = option(
     metavar="KEY",
 )
 @option("--max-active-runs", "Refuse new runs past this many.", default=10_000, type=_POSITIVE)
+@option(
+    "--max-tenant-runs",
+    "Active runs of one tenant. Unless it is set, tenants share the workers and none can take them all.",
+    type=_POSITIVE,
+)
 @option("--max-queue", "Queued runs in one session.", default=100, type=click.IntRange(0, 200))
 @option("--drain", "Seconds that runs get to finish at shutdown.", default=25, type=Number(0))
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))

@@ -92,6 +92,7 @@ class Settings:
     streaming: str
     user_setting: tuple[str, ...]
     max_active_runs: int
+    max_tenant_runs: int | None
     max_queue: int
     drain: float
     heartbeat: float

@@ -34,6 +34,7 @@ class PoolSettings:
     most_workers: int | None
     # In bytes. None means half of what the server may use.
     run_memory: int | None
+    most_runs_of_tenant: int | None
 
 
 class Pool:
