@@ -30,6 +30,6 @@ def status_of(error: Refused) -> status_pb2.Status:
     if error.reason == "INVALID_FIELD":
         violation = {"field": error.metadata["field"], "description": error.message}
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
-    if error.reason in ("SERVER_FULL", "QUEUE_FULL"):
+    if error.code == "RESOURCE_EXHAUSTED":
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 1}))
     return status

@@ -18,6 +18,7 @@ _STATUSES: Final = {
     "ABORTED": 409,
     "RESOURCE_EXHAUSTED": 429,
     "INTERNAL": 500,
+    "DATA_LOSS": 500,
     "UNAVAILABLE": 503,
 }
 
