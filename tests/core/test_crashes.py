@@ -132,12 +132,15 @@ def test_folding_a_long_run_lets_other_calls_in():
         ledger = await Ledger.open(db)
         key = (await ledger.session("", "long")).address.key
         record = await ledger.run(key, 1)
-        folding, turns = asyncio.create_task(ledger.transcript(key, record, record.last_sequence)), 0
+        messages, turns = {}, 0
+        folding = asyncio.create_task(
+            ledger.transcript(key, record, record.last_sequence, messages.__setitem__)
+        )
         while not folding.done():
             await asyncio.sleep(0)
             turns += 1
         await ledger.close()
-        return turns, len(folding.result().messages())
+        return turns, len(messages)
 
     with Server(SCRIPTED) as server:
         Api(server.address).run("long", script(["say_long", "x", 6 << 20]))

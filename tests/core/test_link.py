@@ -4,7 +4,7 @@ import socket
 import time
 from queue import SimpleQueue
 
-from runcontrol_server.contract.reports import Record
+from runcontrol_server.contract.storage import Record
 from runcontrol_server.worker import link, wire
 
 

@@ -11,7 +11,8 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.values import Artifact, LimitExceeded, within
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.reports import PutBlob, ReadBlob, ReadVersions, SetArtifact
+from runcontrol_server.contract.reports import SetArtifact
+from runcontrol_server.contract.storage import PutBlob, ReadBlob, ReadVersions, Record
 from runcontrol_server.contract.unicode import printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -22,6 +23,11 @@ def put_blob(host: Host, data: bytes, media_type: str, artifact_name: str = "") 
     blob = pb.Blob(blob_id=uuid4().hex, name=artifact_name, media_type=media_type, size=len(data))
     host.send(PutBlob(blob.blob_id, data, artifact_name), len(data))
     return blob
+
+
+def put_record(host: Host, data: bytes) -> None:
+    within(limits.BLOB, len(data), "A record")
+    host.send(Record(data), len(data))
 
 
 async def read_blob(host: Host, blob_id: str) -> bytes:

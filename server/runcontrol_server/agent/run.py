@@ -13,7 +13,7 @@ from uuid import uuid4
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.agent.files import Artifacts, read_blob
+from runcontrol_server.agent.files import Artifacts, put_record, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
 from runcontrol_server.agent.scope import RunScope, RunStopped, scopes
@@ -24,7 +24,7 @@ from runcontrol_server.agent.tools import ToolUse, send_result
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.agent.values import Blob, File, Input, Message, Outcome, PastRun, ToolResult, within
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.reports import CLIENT_TOOL, DeferredWrite, Emit, Record, Seal, Spent, Start
+from runcontrol_server.contract.reports import CLIENT_TOOL, DeferredWrite, Emit, Seal, Spent, Start
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -115,9 +115,8 @@ class Run:
     def record(self, data: bytes) -> None:
         """Stores a private entry, in order with the run's events. Later runs find it in `past[i].records`."""
         data = bytes(data)
-        within(limits.BLOB, len(data), "A record")
+        put_record(self._host, data)
         self._records.append(data)
-        self._host.send(Record(data), len(data))
 
     # Output
 

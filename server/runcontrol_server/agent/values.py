@@ -11,7 +11,7 @@ import charset_normalizer
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import denials, jsontext, limits
-from runcontrol_server.contract.reports import Past
+from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 Outcome = Literal["succeeded", "failed", "not_run", "unknown"]

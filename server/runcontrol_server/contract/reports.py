@@ -39,16 +39,6 @@ class SetSecret(Report):
     value: str
 
 
-class Record(Report):
-    data: bytes
-
-
-class PutBlob(Report):
-    blob_id: str
-    data: bytes
-    artifact_name: str = ""
-
-
 class SetArtifact(Report):
     """An Artifact; None deletes it."""
 
@@ -98,30 +88,6 @@ class Admit(Question):
 
 class Seal(Question):
     """May the run count as completed, whatever stop comes from now on?"""
-
-
-class ReadBlob(Question):
-    blob_id: str
-
-
-class ReadVersions(Question):
-    name: str
-
-
-class ReadPast(Question):
-    """Asks for the `Past` runs that lead to run `head`, at depths `low` to `high`."""
-
-    head: int
-    low: int
-    high: int
-
-
-class Past(Struct, array_like=True, gc=False):
-    """An ended run, as a worker caches it."""
-
-    record: bytes
-    messages: list[bytes]
-    records: list[bytes]
 
 
 class Start(Struct, tag=True, array_like=True, gc=False):

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-import msgspec
-
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.contract.reports import Done, Past, Question, Report, Start, Text
+from runcontrol_server.contract.reports import Done, Question, Report, Start, Text
+from runcontrol_server.contract.storage import Past
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
+from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.rules import lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
@@ -102,8 +102,9 @@ class RunDriver:
             return None
         if journal.failure or active.record.run.status != status.RUNNING:
             return None
-        messages = active.transcript.messages()
-        opening = [message.SerializeToString() for message in messages if message.role != pb.ROLE_USER]
+        opening = [
+            data for _, data in active.messages or () if pb.Message.FromString(data).role != pb.ROLE_USER
+        ]
         input = pb.RunAccepted(
             text=accepted.text,
             files=accepted.files,
@@ -150,8 +151,9 @@ class RunDriver:
         self.pass_on_stop()
 
     def release(self, ending: Ending | None) -> None:
-        if self._placed and ending and not self._journal.failure:
-            past = Past(ending.record.SerializeToString(), ending.messages, [])
+        messages = self._active.messages
+        if self._placed and ending and messages is not None and not self._journal.failure:
+            past = Past(ending.record.SerializeToString(), [data for _, data in sorted(messages)], [])
             self._placed.release(past, self._active.record_count)
         elif self._placed:
             self._placed.release()
@@ -212,17 +214,10 @@ class RunDriver:
             self._placed.answer(question, None if self._journal.failure else data)
 
     async def _look_up(self, question: Question) -> None:
-        ledger, address, data = self._ledger, self._journal.address, None
+        data = None
         try:
             await self._journal.durable()
-            match question:
-                case reports.ReadPast():
-                    past = await ledger.past(address.key, question.head, question.low, question.high)
-                    data = msgspec.msgpack.encode(past)
-                case reports.ReadVersions():
-                    data = msgspec.msgpack.encode(await ledger.versions(address, question.name))
-                case reports.ReadBlob():
-                    data = b"".join([part async for part in ledger.blob(address, question.blob_id)])
+            data = await look_up(self._ledger, self._journal.address, question)
         except Refused:
             pass
         except Exception as error:

@@ -220,8 +220,8 @@ class Owner:
             log.warning(
                 "Closing a lost run", extra={"session_id": self.address.session_id, "run_id": head.run.run_id}
             )
-            transcript = await self.ledger.transcript(self.address.key, head, session.public.last_sequence)
-            session.active, done = ActiveRun(head, transcript), lifecycle.lost(self.ledger.database.shared)
+            await self._load_active_run(head)
+            done = lifecycle.lost(self.ledger.database.shared)
         for record in session.queue:
             impatient = lifecycle.needs_caller(record) and not record.disconnect_grace
             if impatient and not await self.ledger.read("has_callers", self.address.key, record.number):
@@ -230,6 +230,17 @@ class Owner:
         session.touch()
         await self.advance()
         await self.journal.settled()
+
+    async def _load_active_run(self, record: stored.RunRecord) -> None:
+        session, key = self.session, self.address.key
+        positions, record_count = await self.ledger.stored_so_far(key, record.number)
+
+        def store_if_new(position: int, message: pb.Message) -> None:
+            if position not in positions:
+                session.change.add_message(record, position, message.SerializeToString())
+
+        transcript = await self.ledger.transcript(key, record, session.public.last_sequence, store_if_new)
+        session.active = ActiveRun(record, transcript, messages=None, record_count=record_count)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

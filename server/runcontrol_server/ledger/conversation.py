@@ -72,14 +72,17 @@ class _Listing:
     async def _unstored(self, stored_head: bool) -> list[_Item]:
         """The head's messages that have no rows: all while it is active, or those that a decline adds."""
         head, cursor = self._head, self._cursor
-        messages: list[pb.Message] = []
+        messages: dict[int, pb.Message] = {}
         if not stored_head:
-            messages = (await self._ledger.transcript(self._key, head, cursor.sequence)).messages()
+            transcript = await self._ledger.transcript(self._key, head, cursor.sequence, messages.__setitem__)
+            messages.update(transcript.unsettled())
         elif 0 < head.declined_sequence <= cursor.sequence:
-            messages = declined_messages(head.number, head.run.run_id, list(head.waiting_calls))
+            messages.update(
+                enumerate(declined_messages(head.number, head.run.run_id, list(head.waiting_calls)), 2**40)
+            )
         items = [
             _Item(head.depth, head.number, position, message.ByteSize(), message)
-            for position, message in enumerate(messages, 2**40 if stored_head else 0)
+            for position, message in sorted(messages.items())
         ]
         if cursor.depth != head.depth:
             return items

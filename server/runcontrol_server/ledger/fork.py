@@ -79,6 +79,6 @@ async def _copy_run(
     record.first_sequence, record.last_sequence = first, public.last_sequence
     record.declined_sequence = record.declined_sequence and public.last_sequence
     session.change.accepted.append(record)
-    session.change.endings.append(Ending(record, [], stored.Effects.FromString(effects)))
+    session.change.endings.append(Ending(record, stored.Effects.FromString(effects)))
     session.touch(record)
     return copies

@@ -11,13 +11,13 @@ from typing import Any, Self
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, StartupError
-from runcontrol_server.contract.reports import Past
+from runcontrol_server.contract.storage import Past
 from runcontrol_server.ledger.backends.sqlite import Sqlite
 from runcontrol_server.ledger.database import READS, Database, Row
 from runcontrol_server.ledger.rows import ARTIFACT, BLOB_PART, REWOUND, STATE, Address, Batch
 from runcontrol_server.ledger.writer import Writer
 from runcontrol_server.rules.rewind import Move, MovedRun
-from runcontrol_server.rules.transcript import Transcript
+from runcontrol_server.rules.transcript import Keep, Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _LAST = 2**63 - 1
@@ -127,13 +127,19 @@ class Ledger:
             return Batch(key, *row).events().events[0].run_accepted
         raise Refused("SESSION_NOT_FOUND", "The session was deleted")
 
-    async def transcript(self, key: int, record: stored.RunRecord, until: int) -> Transcript:
-        """Folds the events of a run whose transcript is not stored."""
-        transcript = Transcript(record)
+    async def transcript(self, key: int, record: stored.RunRecord, until: int, keep: Keep) -> Transcript:
+        """Folds the events of a run that has not ended. `keep` gets each message that they settle."""
+        transcript = Transcript(record, keep)
         async for batch in self.batches_of_run(key, record, until):
             for event in batch.events().events[: until + 1 - batch.first]:
                 transcript.apply(event)
         return transcript
+
+    async def stored_so_far(self, key: int, number: int) -> tuple[set[int], int]:
+        """The positions of an active run's stored messages, and the position of its next private record."""
+        messages = await self.read("message_positions", key, number)
+        ((next_record,),) = await self.read("next_record", key, number)
+        return {position for (position,) in messages}, next_record
 
     async def lineage(self, key: int, head: int, low: int, high: int) -> list[int]:
         """The numbers of the runs that lead to run `head`, at depths `low` to `high`."""

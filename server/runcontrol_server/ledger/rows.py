@@ -139,11 +139,8 @@ def transaction_of(
         ]
         rows["insert_caller"] = [(key, *caller) for caller in change.callers]
         rows["delete_callers"] = [(key, ending.record.number) for ending in change.endings]
-        rows["insert_message"] = [
-            (key, ending.record.number, ending.record.depth, *message)
-            for ending in change.endings
-            for message in enumerate(ending.messages)
-        ]
+    if change.messages:
+        rows["insert_message"] = [(key, *message) for message in change.messages]
     if change.moves:
         rows["move_run"] = [(key, run, IN_CONVERSATION if live else REWOUND) for run, live in change.moves]
         rows["move_writes"] = [(key, run, int(live)) for run, live in change.moves]

@@ -5,6 +5,7 @@ from uuid import uuid4
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract import storage
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -48,7 +49,6 @@ class NewBlob:
 @dataclass(frozen=True, slots=True)
 class Ending:
     record: stored.RunRecord
-    messages: list[bytes]
     effects: stored.Effects
 
 
@@ -64,6 +64,8 @@ class Change:
     # Runs that leave the conversation (False) or come back to it (True).
     moves: list[tuple[int, bool]] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
+    # Each is a run's number and depth, a position in that run and a Message.
+    messages: list[tuple[int, int, int, bytes]] = field(default_factory=list)
     # Each is a run's number, a position in that run and the data.
     records: list[tuple[int, int, bytes]] = field(default_factory=list)
     blobs: list[NewBlob] = field(default_factory=list)
@@ -76,5 +78,16 @@ class Change:
         self.size += len(data)
         return pb.Blob(blob_id=self.blobs[-1].blob_id, name=name, media_type=media_type, size=len(data))
 
+    def add_message(self, record: stored.RunRecord, position: int, data: bytes) -> None:
+        self.messages.append((record.number, record.depth, position, data))
+
+    def add_record(self, run: int, position: int, report: storage.Record) -> None:
+        self.records.append((run, position, report.data))
+        self.size += len(report.data) + 1
+
+    def put_blob(self, run: int, report: storage.PutBlob) -> None:
+        self.blobs.append(NewBlob(run, report.blob_id, report.data, report.artifact_name))
+        self.size += len(report.data) + 1
+
     def __bool__(self) -> bool:
-        return bool(self.size or self.summary_changed or self.receipts or self.runs)
+        return bool(self.size or self.summary_changed or self.receipts or self.runs or self.messages)

@@ -10,7 +10,7 @@ from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
 from runcontrol_server.rules.resume import denies, refusal
 from runcontrol_server.rules.session import ActiveRun, Session
-from runcontrol_server.rules.transcript import Transcript, abandoned, closed
+from runcontrol_server.rules.transcript import abandoned, closed
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -44,7 +44,7 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
     session.head, session.summary.head = record, record.number
     public.head_run_id = public.active_run_id = run.run_id
     session.touch(record)
-    active = session.active = ActiveRun(record, Transcript(record))
+    active = session.activate(record)
     active.transcript.begin(accepted)
     session.emit(record, pb.Event(run_started=pb.RunStarted(previous_run_id=run.previous_run_id)))
     if values := jsontext.split(accepted.state_json):
@@ -116,7 +116,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
         run.stop.method, run.stop.rewind = pb.STOP_METHOD_NOT_STARTED, False
         status.advance(run, status.CANCELLED)
         session.set_queue([other for other in session.queue if other is not record])
-        _close(session, record, [], stored.Effects())
+        _close(session, record, stored.Effects())
         session.hold_queue(session.public.queue_held)
     elif run.status == status.RUNNING:
         status.advance(run, status.STOPPING)
@@ -173,8 +173,9 @@ def end(session: Session, active: ActiveRun, done: Done) -> Ending:
         _close_calls(session, active, outcome.interrupts)
     if not cut_off:
         run.output_json = outcome.output_json
+    transcript.settle_last()
     session.active, session.public.active_run_id = None, ""
-    ending = _close(session, record, transcript.messages(), transcript.effects())
+    ending = _close(session, record, transcript.effects())
     if final == status.COMPLETED and record.releases_queue and not session.summary.pending:
         session.hold_queue(False)
     return ending
@@ -221,14 +222,12 @@ def _final_status(active: ActiveRun, outcome: pb.Run) -> "pb.RunStatus.ValueType
     return status.INPUT_REQUIRED if outcome.interrupts else status.COMPLETED
 
 
-def _close(
-    session: Session, record: stored.RunRecord, messages: list[pb.Message], effects: stored.Effects
-) -> Ending:
+def _close(session: Session, record: stored.RunRecord, effects: stored.Effects) -> Ending:
     session.stamp(record.run.end_time)
     session.emit(record, pb.Event(run_ended=record.run)).final = True
     record.last_sequence = session.public.last_sequence
     session.touch(record)
-    ending = Ending(record, [message.SerializeToString() for message in messages], effects)
+    ending = Ending(record, effects)
     session.change.endings.append(ending)
     return ending
 

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract import limits, reports
+from runcontrol_server.contract import limits, reports, storage
 from runcontrol_server.rules import lifecycle, status
-from runcontrol_server.rules.change import NewBlob, Write, is_users
+from runcontrol_server.rules.change import Write, is_users
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -25,13 +25,11 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
                 session.emit_active(active, event)
         case reports.SetState():
             lifecycle.set_state(session, record, report.values)
-        case reports.Record():
-            change.records.append((record.number, active.record_count, report.data))
+        case storage.Record():
+            change.add_record(record.number, active.record_count, report)
             active.record_count += 1
-            change.size += len(report.data) + 1
-        case reports.PutBlob():
-            change.blobs.append(NewBlob(record.number, report.blob_id, report.data, report.artifact_name))
-            change.size += len(report.data) + 1
+        case storage.PutBlob():
+            change.put_blob(record.number, report)
         case reports.SetArtifact():
             _set_artifact(session, record, report)
         case reports.Spent():
@@ -43,6 +41,8 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
 
 def _count_output(session: Session, active: ActiveRun, size: int) -> None:
     active.size += size
+    if active.size > limits.PAGE:
+        active.messages = None
     if active.size > limits.RUN_OUTPUT:
         lifecycle.fail(session, active, f"The run produced over {limits.RUN_OUTPUT // limits.MIB} MiB")
 

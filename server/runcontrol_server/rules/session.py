@@ -17,6 +17,8 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 class ActiveRun:
     record: stored.RunRecord
     transcript: Transcript
+    # Its settled messages by position, for its worker's cache. None once the run is too large to hold.
+    messages: list[tuple[int, bytes]] | None = field(default_factory=list)
     # The calls that a resume denied or cancelled.
     barred: set[str] = field(default_factory=set)
     sealed: bool = False
@@ -80,6 +82,17 @@ class Session:
     @property
     def needs_owner(self) -> bool:
         return bool(self.public.active_run_id or self.summary.pending or self.next_in_queue)
+
+    def activate(self, record: stored.RunRecord) -> ActiveRun:
+        self.active = ActiveRun(record, Transcript(record, self.store_message))
+        return self.active
+
+    def store_message(self, position: int, message: pb.Message) -> None:
+        assert self.active
+        data = message.SerializeToString()
+        self.change.add_message(self.active.record, position, data)
+        if self.active.messages is not None:
+            self.active.messages.append((position, data))
 
     def take_change(self) -> Change:
         change, self.change = self.change, Change()

@@ -1,6 +1,7 @@
 """Folds a run's events into its messages, and keeps track of what is still open."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext, limits
@@ -54,15 +55,30 @@ class OpenCall:
     paused: bool = False
 
 
+# Takes a message that can no longer change, after its position in the run.
+Keep = Callable[[int, pb.Message], None]
+
+
+@dataclass(slots=True)
+class _Unsettled:
+    position: int
+    message: pb.Message
+    pieces: list[str] = field(default_factory=list)
+
+
 class Transcript:
-    def __init__(self, record: stored.RunRecord) -> None:
+    """It holds only the messages that can still change, so its size does not follow the run's."""
+
+    def __init__(self, record: stored.RunRecord, keep: Keep) -> None:
         self.open_calls: dict[str, OpenCall] = {}
         self._record = record
         self._run_id = record.run.run_id
-        self._messages: list[pb.Message] = []
-        self._streaming: dict[str, tuple[pb.Message, list[str]]] = {}
-        # Withdrawn messages still count in the ids of later ones, which keeps those unique.
-        self._withdrawn = 0
+        self._keep = keep
+        # Withdrawn messages count too, so positions can have gaps.
+        self._count = 0
+        self._streaming: dict[str, _Unsettled] = {}
+        # The latest message, if it is the assistant's and has ended. Tool calls can still join it.
+        self._last: _Unsettled | None = None
         self._effects = stored.Effects()
         self._effects_size = 0
 
@@ -73,10 +89,11 @@ class Transcript:
     def text(self, message_id: str, author: str, reasoning: bool, text: str) -> bool:
         """Tells whether this is the message's first text."""
         if entry := self._streaming.get(message_id):
-            entry[1].append(text)
+            entry.pieces.append(text)
             return False
         role = pb.ROLE_REASONING if reasoning else pb.ROLE_ASSISTANT
-        self._streaming[message_id] = self._add(message_id, role, author), [text]
+        entry = self._streaming[message_id] = self._add(message_id, role, author)
+        entry.pieces.append(text)
         return True
 
     def apply(self, event: pb.Event) -> None:
@@ -85,19 +102,15 @@ class Transcript:
                 delta = event.text_delta
                 self.text(delta.message_id, delta.author, delta.reasoning, delta.text)
             case "message_ended":
-                ended = event.message_ended
-                message, pieces = self._streaming.pop(ended.message_id)
-                message.text = ended.text if ended.HasField("text") else "".join(pieces)
-                message.incomplete = ended.incomplete
-                if ended.withdrawn:
-                    self._messages.remove(message)
-                    self._withdrawn += 1
+                self._end_message(event.message_ended)
             case "tool_call":
                 self._call(event.tool_call)
             case "tool_result":
                 self._result(event.tool_result)
             case "run_accepted":
                 self.begin(event.run_accepted)
+            case "run_ended":
+                self.settle_last()
 
     def begin(self, accepted: pb.RunAccepted) -> None:
         record = self._record
@@ -107,23 +120,32 @@ class Transcript:
                 for waiting in record.inherited_calls
             }
             return
-        self._messages += declined_messages(
+        declined = declined_messages(
             record.previous, record.run.previous_run_id, list(record.inherited_calls)
         )
-        message = self._add(accepted.message_id, pb.ROLE_USER, "")
-        message.text = accepted.text
-        message.data_json = accepted.data_json
-        message.files.extend(accepted.files)
+        for position, message in enumerate(declined):
+            self._keep(position, message)
+        self._count = len(declined)
+        entry = self._add(accepted.message_id, pb.ROLE_USER, "")
+        entry.message.text = accepted.text
+        entry.message.data_json = accepted.data_json
+        entry.message.files.extend(accepted.files)
+        self._keep(entry.position, entry.message)
+
+    def settle_last(self) -> None:
+        if last := self._last:
+            self._last = None
+            self._keep(last.position, last.message)
+
+    def unsettled(self) -> list[tuple[int, pb.Message]]:
+        """The messages that `keep` has not had yet, as they stand, after their positions."""
+        for entry in self._streaming.values():
+            entry.message.text = "".join(entry.pieces)
+        return [(entry.position, entry.message) for entry in (*self._streaming.values(), self._last) if entry]
 
     def add_effect(self, effect: pb.Effect) -> None:
         effect.run_id = self._run_id
         self._effects_size = add_effect(self._effects, effect, self._effects_size)
-
-    def messages(self) -> list[pb.Message]:
-        for message, pieces in self._streaming.values():
-            pieces[:] = ["".join(pieces)]
-            message.text = pieces[0]
-        return self._messages
 
     def effects(self) -> stored.Effects:
         """Calls that are still running count too."""
@@ -136,14 +158,26 @@ class Transcript:
                 size = add_effect(effects, effect, size)
         return effects
 
-    def _add(self, message_id: str, role: "pb.Role.ValueType", author: str) -> pb.Message:
-        self._messages.append(
-            pb.Message(message_id=message_id, run_id=self._run_id, role=role, author=author)
-        )
-        return self._messages[-1]
+    def _add(self, message_id: str, role: "pb.Role.ValueType", author: str) -> _Unsettled:
+        self.settle_last()
+        self._count += 1
+        message = pb.Message(message_id=message_id, run_id=self._run_id, role=role, author=author)
+        return _Unsettled(self._count - 1, message)
 
     def _next_id(self) -> str:
-        return f"t{self._record.number}.{len(self._messages) + self._withdrawn}"
+        return f"t{self._record.number}.{self._count}"
+
+    def _end_message(self, ended: pb.MessageEnded) -> None:
+        entry = self._streaming.pop(ended.message_id)
+        if ended.withdrawn:
+            return
+        message = entry.message
+        message.text = ended.text if ended.HasField("text") else "".join(entry.pieces)
+        message.incomplete = ended.incomplete
+        if entry.position == self._count - 1 and message.role == pb.ROLE_ASSISTANT:
+            self._last = _Unsettled(entry.position, message)
+        else:
+            self._keep(entry.position, message)
 
     def _call(self, call: pb.ToolCall) -> None:
         kept = pb.ToolCall()
@@ -152,18 +186,19 @@ class Transcript:
         self.open_calls[call.tool_call_id] = OpenCall(kept, True)
         if known:
             return
-        last = self._messages[-1] if self._messages else None
+        last = self._last
         if not (
             last
-            and (last.role, last.author) == (pb.ROLE_ASSISTANT, call.author)
-            and last.message_id not in self._streaming
-            and last.ByteSize() + call.ByteSize() < limits.PAGE
+            and last.message.author == call.author
+            and last.message.ByteSize() + call.ByteSize() < limits.PAGE
         ):
-            last = self._add(self._next_id(), pb.ROLE_ASSISTANT, call.author)
-        last.tool_calls.append(call)
+            last = self._last = self._add(self._next_id(), pb.ROLE_ASSISTANT, call.author)
+        last.message.tool_calls.append(call)
 
     def _result(self, result: pb.ToolResult) -> None:
         call = self.open_calls.pop(result.tool_call_id)
-        self._add(self._next_id(), pb.ROLE_TOOL, call.call.author).tool_result.CopyFrom(result)
+        entry = self._add(self._next_id(), pb.ROLE_TOOL, call.call.author)
+        entry.message.tool_result.CopyFrom(result)
+        self._keep(entry.position, entry.message)
         if call.started and result.outcome != pb.TOOL_OUTCOME_NOT_RUN:
             self.add_effect(pb.Effect(call=call.call, outcome=result.outcome))

@@ -8,7 +8,8 @@ from math import inf
 from msgspec.structs import replace
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.reports import Done, Past, Question, Report, Shielded, Start
+from runcontrol_server.contract.reports import Done, Question, Report, Shielded, Start
+from runcontrol_server.contract.storage import Past
 from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.worker import wire

@@ -14,7 +14,8 @@ from runcontrol_server.agent.host import Asking, OpenMessage
 from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.contract.reports import Done, Past, Report, Shielded, Start
+from runcontrol_server.contract.reports import Done, Report, Shielded, Start
+from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire

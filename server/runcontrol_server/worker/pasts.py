@@ -9,12 +9,20 @@ import msgspec
 from runcontrol_server.agent import PastRun, RunStopped
 from runcontrol_server.agent.host import Host
 from runcontrol_server.contract import limits
-from runcontrol_server.contract.reports import Past, ReadPast
+from runcontrol_server.contract.storage import Past, ReadPast
 from runcontrol_server.worker import wire
 
 # What a run takes in memory beyond its stored bytes.
 _RUN_OVERHEAD = 600
 _decoder = msgspec.msgpack.Decoder(list[Past])
+
+
+async def read(host: Host, head: int, low: int, high: int) -> list[PastRun]:
+    """The runs that lead to run `head`, at depths `low` to `high`. An active one comes as it stands."""
+    answer = await host.ask(partial(ReadPast, head=head, low=low, high=high))
+    if answer is None:
+        raise RunStopped
+    return [PastRun(past) for past in _decoder.decode(answer)]
 
 
 @dataclass
@@ -41,11 +49,8 @@ class Pasts:
         missing: list[PastRun] = []
         while not known.reaches(head, depth):
             count = min(max(depth - len(known.runs), len(missing), 1), 256)
-            answer = await host.ask(partial(ReadPast, head=head, low=depth - count + 1, high=depth))
-            if answer is None:
-                raise RunStopped
-            for past in reversed(_decoder.decode(answer)):
-                missing.append(PastRun(past))
+            for past in reversed(await read(host, head, depth - count + 1, depth)):
+                missing.append(past)
                 head, depth = missing[-1].previous, depth - 1
         return self._extend(session, known, depth, missing[::-1])
 

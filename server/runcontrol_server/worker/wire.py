@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 from msgspec import Struct
 
-from runcontrol_server.contract import limits
+from runcontrol_server.contract import limits, storage
 from runcontrol_server.contract import reports as r
 from runcontrol_server.system.processes import Process
 
@@ -173,7 +173,7 @@ class Remember(_Order):
     """The run's end is durable. `past` has no records: they are the run's first `record_count`."""
 
     ticket: int
-    past: r.Past | None = None
+    past: storage.Past | None = None
     record_count: int = 0
 
 
@@ -192,8 +192,8 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
     dict[
         int,
         list[
-            r.Text | r.Emit | r.SetState | r.SetSecret | r.Record | r.PutBlob | r.SetArtifact | r.Spent
-            | r.DeferredWrite | r.Shielded | r.Admit | r.Seal | r.ReadBlob | r.ReadVersions | r.ReadPast
+            r.Text | r.Emit | r.SetState | r.SetSecret | r.SetArtifact | r.Spent
+            | r.DeferredWrite | r.Shielded | r.Admit | r.Seal | storage.Reports
             | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]

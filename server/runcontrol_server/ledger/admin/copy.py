@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import closing
 from pathlib import Path
 
+from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Table
 from runcontrol_server.ledger.admin.sqlite import fill_sqlite
-from runcontrol_server.ledger.backends.sqlite import upgrade_of
 from runcontrol_server.ledger.database import Row
 from runcontrol_server.ledger.ledger import is_postgres
 
@@ -19,7 +19,7 @@ _LEFT_OUT = {"runcontrol_format", "replicas", "commits", "mail"}
 def columns_by_table() -> dict[str, list[str]]:
     """The tables that hold a ledger's content, each after those that it refers to."""
     with closing(sqlite3.connect(":memory:")) as fresh:
-        fresh.executescript(upgrade_of(fresh, ""))
+        fresh.executescript(upgrade.of_sqlite(fresh, ""))
         names = fresh.execute("SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid").fetchall()
         return {
             name: [column for (column,) in fresh.execute("SELECT name FROM pragma_table_info(?)", [name])]

@@ -7,6 +7,7 @@ from typing import Any, Self
 import asyncpg
 
 from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
 from runcontrol_server.ledger.backends import postgres
 from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, LedgerFailed, Row, Statements
@@ -44,7 +45,7 @@ class PostgresAdmin(AdminConnection):
             )
             try:
                 if not may_be_empty:
-                    require_current(where, await postgres.upgrade_of(connection, where))
+                    require_current(where, await upgrade.of_postgres(connection, where))
             except BaseException:
                 connection.terminate()
                 raise
@@ -97,7 +98,7 @@ async def fill_postgres(url: str, tables: list[Table]) -> None:
     try:
         with _translated():
             async with connection.transaction(isolation="read_committed"):
-                await postgres.migrate(connection, target.where)
+                await upgrade.migrate_postgres(connection, target.where)
                 if await target.is_served():
                     raise StartupError(f"{target.where} is being served. Stop its replicas first")
                 if await target.fetch(MAINTENANCE["anything"]):

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
-from runcontrol_server.ledger.backends.sqlite import numbered, upgrade_of
+from runcontrol_server.ledger.backends.sqlite import numbered
 from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
 
 _BUSY_SECONDS = 30
@@ -35,7 +36,7 @@ class SqliteAdmin(AdminConnection):
             raise StartupError(f"There is no ledger at {path}")
         try:
             self._connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
-            require_current(self.where, upgrade_of(self._connection, self.where))
+            require_current(self.where, upgrade.of_sqlite(self._connection, self.where))
         except sqlite3.Error as error:
             raise StartupError(f"{path} cannot be opened as a ledger: {error}") from None
         self._connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
@@ -94,7 +95,9 @@ async def fill_sqlite(path: Path, tables: list[Table]) -> None:
         partial = Path(folder, path.name)
         partial.touch(0o600)
         with _translated(), closing(sqlite3.connect(partial, isolation_level=None)) as connection:
-            connection.executescript(f"PRAGMA fullfsync = ON; BEGIN; {upgrade_of(connection, str(path))}")
+            connection.executescript(
+                f"PRAGMA fullfsync = ON; BEGIN; {upgrade.of_sqlite(connection, str(path))}"
+            )
             for table in tables:
                 marks = ", ".join("?" * len(table.columns))
                 insert = f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({marks})"

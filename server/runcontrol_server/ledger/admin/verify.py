@@ -42,6 +42,7 @@ class _Run:
 
     record: stored.RunRecord
     transcript: Transcript
+    messages: dict[int, pb.Message]
     started: bool = False
     # Its last write of each of the session's own keys.
     state: dict[bytes, bytes | None] = field(default_factory=dict)
@@ -138,7 +139,8 @@ class _Replay:
         _require(found, f"the run of event {self.sequence} is missing from the index")
         data, self.places[number], *columns = found[0]
         record, address = stored.RunRecord.FromString(data), self._address
-        run = self._open[number] = _Run(record, Transcript(record))
+        messages: dict[int, pb.Message] = {}
+        run = self._open[number] = _Run(record, Transcript(record, messages.__setitem__), messages)
         self._numbers[record.run.run_id] = number
         expected = [record.run.run_id, record.previous, record.depth, record.run.status]
         run.require(
@@ -172,9 +174,7 @@ class _Replay:
             run.require(not transcript.open_messages, "has a message without an end")
         if waiting:
             self._waiting[record.number] = waiting
-        folded = [
-            (record.depth, *numbered) for numbered in enumerate(transcript.messages() if run.started else [])
-        ]
+        folded = [(record.depth, *numbered) for numbered in sorted(run.messages.items()) if run.started]
         found = await self._read("messages_of_run", record.number)
         run.require(
             [(depth, position, pb.Message.FromString(data)) for depth, position, data in found] == folded,

@@ -14,7 +14,8 @@ from uuid import uuid4
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements, upgrade_script
+from runcontrol_server.ledger import upgrade
+from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
 
 _BUSY_SECONDS = 5
 # Each streaming session rewrites a page of its own, so the stock 1,000 would be reached in every few commits.
@@ -24,14 +25,6 @@ _CHECKPOINT_PAGES = 8000
 @functools.lru_cache(512)
 def numbered(sql: str) -> str:
     return sql.replace("$", "?")
-
-
-def upgrade_of(connection: sqlite3.Connection, where: str) -> str:
-    run = connection.execute
-    tables = {name for (name,) in run("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    ours = "runcontrol_format" in tables
-    version = run("SELECT version FROM runcontrol_format").fetchone()[0] if ours else 0
-    return upgrade_script(where, tables, version, bytes="BLOB", name="TEXT", serial="INTEGER PRIMARY KEY")
 
 
 class Sqlite:
@@ -67,7 +60,7 @@ class Sqlite:
         return sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
 
     def _prepare(self) -> None:
-        script = upgrade_of(self._writer, str(self._path))
+        script = upgrade.of_sqlite(self._writer, str(self._path))
         self._writer.executescript(f"""
             PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
             PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;

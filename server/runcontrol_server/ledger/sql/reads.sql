@@ -92,6 +92,12 @@ SELECT run, data FROM messages WHERE session = $1 AND run IN ({numbers}) ORDER B
 -- name: private_records_of_runs
 SELECT run, data FROM records WHERE session = $1 AND run IN ({numbers}) ORDER BY run, position;
 
+-- name: message_positions
+SELECT position FROM messages WHERE session = $1 AND run = $2;
+
+-- name: next_record
+SELECT coalesce(max(position) + 1, 0) FROM records WHERE session = $1 AND run = $2;
+
 -- name: message_index
 -- The first messages in the page's direction, past position $3 at depth $2.
 SELECT depth, run, position, length(data) FROM messages
