@@ -211,6 +211,12 @@ class ServerFull(ResourceExhausted):
     reason = "SERVER_FULL"
 
 
+class TenantFull(ServerFull):
+    """The server has room only for other tenants' runs."""
+
+    reason = "TENANT_FULL"
+
+
 class LedgerFailed(Unavailable):
     reason = "LEDGER_FAILED"
 

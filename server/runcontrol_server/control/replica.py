@@ -64,11 +64,18 @@ class Replica:
             )
         return name or next(iter(agents))
 
-    def check_room(self) -> None:
+    def check_room(self, tenant: str = "") -> None:
         if self.draining:
             raise Refused("SHUTTING_DOWN", "The server is shutting down")
-        if len(self.running) + len(self.pool.queued) >= self.policy.most_active:
-            raise Refused("SERVER_FULL", f"The server has its limit of {self.policy.most_active} active runs")
+        most = self.policy.most_active
+        free = most - len(self.running) - len(self.pool.queued)
+        if free < 1:
+            raise Refused("SERVER_FULL", f"The server has its limit of {most} active runs")
+        if not self.pool.shares.leaves_room(active := self.pool.claims.active_runs(tenant), free):
+            raise Refused(
+                "TENANT_FULL",
+                f"The tenant has {active} active runs, and the rest of the server's {most} are for others",
+            )
 
     async def check_schemas(self, checks: list[tuple[str, str, bool]]) -> list[str]:
         """The problem with each (schema, payload, secret), or an empty string."""

@@ -1,7 +1,8 @@
 """Which of the existing workers a run should get."""
 
 import asyncio
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from runcontrol_server.supervisor.states import WorkerState
@@ -33,10 +34,14 @@ class Claim:
 class Placement:
     """A session's home is the worker of its last run, which has its history."""
 
-    def __init__(self, workers: WorkersByState, isolated: bool, shared_workers: int) -> None:
+    def __init__(
+        self, workers: WorkersByState, isolated: bool, shared_workers: int, may_spread: Callable[[int], bool]
+    ) -> None:
         self._workers = workers
         self._isolated = isolated
         self._shared_workers = shared_workers
+        # Whether a tenant that has this many shared workers may take another.
+        self._may_spread = may_spread
         self._homes: dict[int, Worker] = {}
 
     def reserved_for(self, claim: Claim) -> Worker | None:
@@ -50,7 +55,7 @@ class Placement:
         if self._isolated:
             return idle
         busy = [worker for worker in self._workers[WorkerState.BUSY] if worker.tenant == claim.tenant]
-        if not busy or (idle and len(busy) < self._shared_workers):
+        if not busy or (idle and len(busy) < self._shared_workers and self._may_spread(len(busy))):
             return idle
         idlest, home = min(busy, key=lambda worker: len(worker.runs)), self._homes.get(claim.session_key)
         return home if home in busy and len(home.runs) <= 2 * len(idlest.runs) + 8 else idlest
@@ -62,6 +67,16 @@ class Placement:
             del self._homes[next(iter(self._homes))]
         claim.worker, claim.ticket = worker, worker.take_run(claim.tenant, claim.session_key)
         claim.settled.set_result(None)
+
+    def vacate(self) -> None:
+        """Makes room for a claim that can use none of the workers, since they are other tenants'."""
+        busy = self._workers[WorkerState.BUSY]
+        if idle := next(iter(self._workers[WorkerState.IDLE]), None):
+            idle.dismiss()
+        elif busy and not (self._isolated or self._workers[WorkerState.DRAINING]):
+            # A shared worker that keeps getting runs would never be idle.
+            held = Counter(worker.tenant for worker in busy)
+            max(busy, key=lambda worker: (held[worker.tenant], -len(worker.runs))).enter(WorkerState.DRAINING)
 
     def forget(self, worker: Worker) -> None:
         for session_key in worker.sessions:

@@ -1,17 +1,21 @@
-"""Queues the runs that need a worker, and starts workers as there is room for them."""
+"""Gives runs their workers, and starts workers as there is room for them."""
 
 import asyncio
 import logging
 import time
+from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from math import inf
 
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.supervisor.backoff import Backoff
 from runcontrol_server.supervisor.capacity import Capacity
+from runcontrol_server.supervisor.claims import Claims
 from runcontrol_server.supervisor.forks import Forks
 from runcontrol_server.supervisor.placement import Claim, Placement, WorkersByState
+from runcontrol_server.supervisor.shares import Shares
 from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import processes
@@ -25,6 +29,7 @@ _LOG_SHORTAGE_EVERY_SECONDS = 600
 # Libraries leave threads and tasks too, once in each worker, and nothing tells those from a session's.
 # Without a bound, an agent with such a library would take a new worker for every session.
 _MOST_RESERVED_FOR_TASKS = 16
+_MOST_TENANTS_PASSED_OVER = 100
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,11 @@ class Pool:
         run_memory = settings.run_memory or self.capacity.memory.limit // 2
         self.forks = Forks(config, run_memory, self._on_out_of_memory)
         self.workers: WorkersByState = {state: {} for state in WorkerState if state is not WorkerState.GONE}
-        # Claims go from the first of these to the last.
-        self.queued: dict[Claim, None] = {}
-        self._granted: dict[Claim, None] = {}
-        self._ready: dict[Claim, None] = {}
+        self.shares = Shares(settings.most_runs_of_tenant)
+        self.claims = Claims(self.shares)
+        self.queued = self.claims.queued
         self.isolated = config.isolated
-        self._placement = Placement(self.workers, self.isolated, settings.size)
+        self._placement = Placement(self.workers, self.isolated, settings.size, self._may_spread)
         self._backoff = Backoff()
         self._next_shortage_log = 0.0
         self._serving = False
@@ -66,7 +70,11 @@ class Pool:
 
     @property
     def is_short_of_workers(self) -> bool:
-        return bool(self.queued or self._ready) and not self.count(WorkerState.STARTING) and self._room() < 1
+        if self.count(WorkerState.STARTING):
+            return False
+        held = self.claims.least_held
+        is_held_back = held is not None and not self.shares.may_take_worker(held, self._grantable())
+        return is_held_back or (bool(self.claims.ready) and self._room() < 1)
 
     def count(self, *states: WorkerState) -> int:
         return sum(len(self.workers[state]) for state in states)
@@ -121,43 +129,36 @@ class Pool:
 
     def claim(self, tenant: str, session_key: int) -> Claim:
         claim = Claim(tenant, session_key)
-        self.queued[claim] = None
-        if self._placement.reserved_for(claim):
-            self._grant(claim)
+        self.claims.add(claim)
+        if self._placement.reserved_for(claim) and not self.shares.is_at_cap(tenant):
+            self.claims.grant(claim)
         self.dispatch()
         return claim
 
     async def place(self, claim: Claim) -> Worker | None:
         """It need not be granted yet. None means that it was withdrawn, or that no worker can start."""
         if not claim.settled.done():
-            if claim in self.queued:
-                self._grant(claim)
-            del self._granted[claim]
-            if worker := self._placement.reserved_for(claim):
+            if claim.granted.done() and (worker := self._placement.reserved_for(claim)):
                 self._assign(claim, worker)
             else:
-                self._ready[claim] = None
-                self.dispatch()
+                self.claims.make_ready(claim)
+            self.dispatch()
             await claim.settled
         return claim.worker
 
     def withdraw(self, claim: Claim) -> None:
         if not claim.settled.done():
-            for claims in self.queued, self._granted, self._ready:
-                claims.pop(claim, None)
+            self.claims.remove(claim)
             claim.granted.cancel()
             claim.settled.set_result(None)
             self.dispatch()
 
-    def _grant(self, claim: Claim) -> None:
-        del self.queued[claim]
-        self._granted[claim] = None
-        claim.granted.set_result(None)
-
     def _assign(self, claim: Claim, worker: Worker) -> None:
         if worker.tenant is None:
             self.capacity.warming.add(worker)
+        self.claims.remove(claim)
         self._placement.assign(claim, worker)
+        self.claims.recount(worker)
 
     def dispatch(self) -> None:
         """Does whatever has become possible. Call it after any change."""
@@ -165,8 +166,8 @@ class Pool:
             return
         self._dispatching = True
         try:
-            self._place_ready_claims()
             self._grant_queued_claims()
+            self._place_ready_claims()
             self._start_missing_workers()
         finally:
             self._dispatching = False
@@ -179,22 +180,37 @@ class Pool:
         self.dispatch()
 
     def _place_ready_claims(self) -> None:
-        for claim in list(islice(self._ready, 100)):
-            if worker := self._placement.choose(claim):
-                del self._ready[claim]
+        """Tenants take turns, so that a newcomer does not wait for all the workers of a flood to start."""
+        ready = self.claims.ready
+        turns = deque(islice(ready.tenants, _MOST_TENANTS_PASSED_OVER))
+        while turns:
+            claim = ready.first_of(tenant := turns.popleft())
+            if claim and (worker := self._placement.reserved_for(claim) or self._placement.choose(claim)):
+                ready.tenants.move_to_end(tenant)
+                turns.append(tenant)
                 self._assign(claim, worker)
-            elif self.isolated and not self.workers[WorkerState.IDLE]:
-                return
 
     def _grant_queued_claims(self) -> None:
-        if not self.queued:
+        if self.claims.least_held is None:
             return
-        unclaimed = self.count(WorkerState.IDLE, WorkerState.STARTING) - len(self._granted) - len(self._ready)
-        places = unclaimed + self._room() if self.isolated else len(self.queued)
-        for claim in list(islice(self.queued, max(int(places), 0))):
-            self._grant(claim)
-        if self.queued and not (self.capacity.warming or self._granted or self._ready):
+        free = self._grantable()
+        while self.claims.grant_next(free):
+            free -= 1
+        is_settled = not (self.capacity.warming or self.claims.granted or self.claims.ready)
+        if is_settled and self.claims.least_held is not None:
             self._log_shortage()
+
+    def _free_workers(self) -> float:
+        return self.count(WorkerState.IDLE, WorkerState.STARTING) + self._room()
+
+    def _grantable(self) -> float:
+        if not self.isolated:
+            return inf
+        return self._free_workers() - len(self.claims.granted) - len(self.claims.ready)
+
+    def _may_spread(self, workers_held: int) -> bool:
+        # A cap on runs does not limit shared workers, so this holds with a cap too.
+        return self.shares.leaves_room(workers_held, self._free_workers())
 
     def _log_shortage(self) -> None:
         if time.monotonic() >= self._next_shortage_log:
@@ -217,18 +233,18 @@ class Pool:
         if not self._serving or self._backoff.is_pausing:
             return
         idle, starting = self.count(WorkerState.IDLE), self.count(WorkerState.STARTING)
+        ready = self.claims.ready
         if self.isolated:
             # A claim that is ready and has no worker can use none of the idle ones.
-            needed = len(self._ready) + max(len(self._granted) - idle, 0) - starting
+            needed = len(ready) + max(len(self.claims.granted) - idle, 0) - starting
             wanted = max(needed, self.settings.size - idle - starting)
         else:
-            needed = len({claim.tenant for claim in self._ready}) - starting
+            needed = len(ready.tenants) - starting
             wanted = max(needed, self.settings.size - self.count(WorkerState.BUSY) - idle - starting)
         if wanted <= 0:
             return
-        if needed > 0 and idle and self._ready and self._room() < 1:
-            # The idle workers are other tenants'.
-            next(iter(self.workers[WorkerState.IDLE])).dismiss()
+        if needed > 0 and ready and self._room() < 1:
+            self._placement.vacate()
         pace = (
             1 - starting
             if self._backoff.failures
@@ -259,6 +275,7 @@ class Pool:
             self._placement.forget(worker)
         else:
             self.workers[worker.state][worker] = None
+        self.claims.recount(worker)
         if earlier is WorkerState.STARTING and worker.state is WorkerState.IDLE:
             self._backoff.succeed()
         if worker.state is WorkerState.IDLE and worker.retires <= worker.since:
@@ -270,13 +287,27 @@ class Pool:
             self.end_reservations(keep=_MOST_RESERVED_FOR_TASKS)
         self.dispatch()
 
+    def run_released(self, worker: Worker) -> None:
+        self.claims.recount(worker)
+        self.dispatch()
+
+    def give_way(self) -> list[Worker]:
+        """Frees the reserved workers that keep runs waiting. Gives those that would have to be ended for it.
+
+        No reservation gives way to a tenant that already holds more than its own does.
+        """
+        least = 0 if self.claims.ready else self.claims.least_held or 0
+        reserved = self.all(WorkerState.RESERVED)
+        in_the_way = [worker for worker in reserved if self.shares.held(worker.tenant or "") >= least]
+        for worker in in_the_way:
+            _unreserve(worker)
+        return [worker for worker in in_the_way if worker.state is WorkerState.RESERVED]
+
     def end_reservations(self, keep: int) -> None:
-        """Frees the oldest of the workers that are reserved only for tasks and threads. Those go on."""
+        """Frees the oldest of the workers that are reserved only for tasks and threads."""
         reserved = [worker for worker in self.workers[WorkerState.RESERVED] if not worker.leftovers.processes]
         for worker in reserved[: max(len(reserved) - keep, 0)]:
-            if worker.state is WorkerState.RESERVED:
-                worker.leftovers.give_way()
-                worker.enter(WorkerState.IDLE)
+            _unreserve(worker)
 
     def worker_died(self, worker: Worker) -> None:
         self.forks.hear_watchdogs()
@@ -300,5 +331,12 @@ class Pool:
         if self._serving:
             log.error("%s", problem)
         if not self.healthy:
-            for claim in list(self._ready):
+            for claim in list(self.claims.ready):
                 self.withdraw(claim)
+
+
+def _unreserve(worker: Worker) -> None:
+    """Frees a worker that is reserved only for tasks and threads. Those go on."""
+    if worker.state is WorkerState.RESERVED and not worker.leftovers.processes:
+        worker.leftovers.give_way()
+        worker.enter(WorkerState.IDLE)
