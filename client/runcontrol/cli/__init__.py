@@ -1,11 +1,11 @@
 """The `runcontrol` command. Each subcommand is imported only when it is asked for."""
 
-import io
-import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
+from runcontrol.cli import streams
 from runcontrol.cli.parameters import trim_environment
 
 _MODULES = {
@@ -29,6 +29,10 @@ _PLUGINS = "runcontrol.commands"
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        streams.guard()
+        return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         from importlib.metadata import entry_points
 
@@ -53,5 +57,5 @@ class _Commands(click.Group):
 def main() -> None:
     """Start, stop and rewind AI-agent runs."""
     trim_environment()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if click.get_current_context().invoked_subcommand == "serve":
+        streams.expect_a_server()
