@@ -27,11 +27,17 @@ def test_every_variable_is_an_option():
     assert used <= {parameter.envvar for parameter in serve.params}
 
 
-def test_the_pod_and_its_sidecar_outlast_the_drain():
+def test_the_pod_outlasts_the_drain():
     sleep = float(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
     needed = sleep + float(ENV["RUNCONTROL_DRAIN"]) + wire.SHIELD + wire.CLEAN_UP
-    sidecar = re.search(r"terminationDrainDuration: (\d+)s", (EXAMPLES / "istio/sidecar.yaml").read_text())
-    assert needed < int(sidecar[1]) <= POD["terminationGracePeriodSeconds"]
+    assert needed < POD["terminationGracePeriodSeconds"]
+
+
+def test_the_sidecar_ends_with_the_server_rather_than_after_a_fixed_time():
+    patch = yaml.safe_load((EXAMPLES / "istio/sidecar.yaml").read_text())
+    annotations = patch["spec"]["template"]["metadata"]["annotations"]
+    assert annotations["sidecar.istio.io/nativeSidecar"] == "true"
+    assert "terminationDrainDuration" not in str(annotations)
 
 
 def test_a_draining_pod_is_alive_but_not_ready(serve_agents, tmp_path):

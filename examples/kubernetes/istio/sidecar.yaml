@@ -8,10 +8,10 @@ spec:
       labels:
         sidecar.istio.io/inject: "true"
       annotations:
-        # The sidecar carries the streams and the database's connections, so it must outlive the drain.
-        proxy.istio.io/config: |
-          holdApplicationUntilProxyStarts: true
-          terminationDrainDuration: 325s
+        # The sidecar carries the streams and the database's connections. As a native sidecar it starts before
+        # the server and is ended as soon as the server has exited, however long or short the drain was.
+        # This needs Istio 1.24 and Kubernetes 1.29, or later ones.
+        sidecar.istio.io/nativeSidecar: "true"
     spec:
       containers:
         - name: runcontrol
