@@ -15,7 +15,7 @@ from runcontrol_server.supervisor.shares import Shares
 from tests.agents.scripted import script
 from tests.auth.support import token_of, write_callers
 from tests.core.conftest import SCRIPTED
-from tests.harness import AGENTS, Api, answer, new_id
+from tests.harness import AGENTS, Api, answer, eventually, new_id
 
 MIXED = f"mixed={AGENTS}/mixed.py:agent"
 
@@ -106,6 +106,7 @@ def test_a_flood_leaves_a_worker_for_a_newcomer(four_workers, tenants):
     end(flood[0])
     worker_of(first)
     assert a.status(second) == pb.RUN_STATUS_QUEUED
+    eventually(lambda: "more than 4 workers. Raise --max-workers" in four_workers.log)
 
 
 def test_a_free_worker_goes_to_the_tenant_that_holds_least(four_workers, tenants):

@@ -1,5 +1,6 @@
 """How many more workers the memory has room for, and how quickly they may be started."""
 
+import logging
 import os
 import time
 from math import inf
@@ -9,6 +10,9 @@ from runcontrol_server.supervisor.states import WorkerState
 from runcontrol_server.supervisor.worker import Worker
 from runcontrol_server.system import memory
 
+log = logging.getLogger("runcontrol.workers")
+
+_LOG_SHORTAGE_EVERY_SECONDS = 600
 # What a worker is taken to need until one has been measured.
 _FIRST_GUESS = 64 * limits.MIB
 # Workers are measured early in their first run. This share of that size is set aside for the rest of it.
@@ -31,6 +35,7 @@ class Capacity:
         self.most_warming = 4 * len(os.sched_getaffinity(0))
         self._worker_size = 0.0
         self._measured = 0.0
+        self._next_shortage_log = 0.0
         self._free = self.memory.free()
 
     def spare_memory(self, workers: int) -> float:
@@ -43,6 +48,21 @@ class Capacity:
         size = (self._worker_size or _FIRST_GUESS) * (1 + _GROWTH)
         fitting = max(self.spare_memory(workers) // size, 0 if workers else 1)
         return min(fitting, self.most_workers - workers)
+
+    def log_shortage(self, workers: int) -> None:
+        if time.monotonic() < self._next_shortage_log:
+            return
+        self._next_shortage_log = time.monotonic() + _LOG_SHORTAGE_EVERY_SECONDS
+        # A tenant's runs are queued while there is still room, which is for the other tenants.
+        most = workers + self.room(workers)
+        log.warning(
+            "Runs are queued, since there is no room for more than %d workers. %s, add replicas, or use "
+            "--isolation shared if the agents only await",
+            most,
+            "Raise --max-workers"
+            if most >= self.most_workers
+            else f"Give the server more than its {self.memory.limit >> 20} MiB of memory",
+        )
 
     def refresh(self) -> None:
         now = time.monotonic()

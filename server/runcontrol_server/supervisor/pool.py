@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
@@ -25,7 +24,6 @@ from runcontrol_server.worker import wire
 
 log = logging.getLogger("runcontrol.workers")
 
-_LOG_SHORTAGE_EVERY_SECONDS = 600
 # Libraries leave threads and tasks too, once in each worker, and nothing tells those from a session's.
 # Without a bound, an agent with such a library would take a new worker for every session.
 _MOST_RESERVED_FOR_TASKS = 16
@@ -55,7 +53,6 @@ class Pool:
         self.isolated = config.isolated
         self._placement = Placement(self.workers, self.isolated, settings.size, self._may_spread)
         self._backoff = Backoff()
-        self._next_shortage_log = 0.0
         self._serving = False
         self._dispatching = False
         self._recheck: asyncio.TimerHandle | None = None
@@ -198,7 +195,7 @@ class Pool:
             free -= 1
         is_settled = not (self.capacity.warming or self.claims.granted or self.claims.ready)
         if is_settled and self.claims.least_held is not None:
-            self._log_shortage()
+            self.capacity.log_shortage(self.count(*LIVE))
 
     def _free_workers(self) -> float:
         return self.count(WorkerState.IDLE, WorkerState.STARTING) + self._room()
@@ -211,18 +208,6 @@ class Pool:
     def _may_spread(self, workers_held: int) -> bool:
         # A cap on runs does not limit shared workers, so this holds with a cap too.
         return self.shares.leaves_room(workers_held, self._free_workers())
-
-    def _log_shortage(self) -> None:
-        if time.monotonic() >= self._next_shortage_log:
-            self._next_shortage_log = time.monotonic() + _LOG_SHORTAGE_EVERY_SECONDS
-            log.warning(
-                "Runs are queued, since there is no room for more than %d workers. %s, add replicas, or use "
-                "--isolation shared if the agents only await",
-                self.count(*LIVE),
-                "Raise --max-workers"
-                if self.count(*LIVE) >= self.capacity.most_workers
-                else f"Give the server more than its {self.capacity.memory.limit >> 20} MiB of memory",
-            )
 
     # Starting workers
 
