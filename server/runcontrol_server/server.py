@@ -24,7 +24,7 @@ from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool, PoolSettings
 from runcontrol_server.system import garbage
-from runcontrol_server.telemetry import observer
+from runcontrol_server.telemetry import observer, variables
 from runcontrol_server.worker import wire
 
 if TYPE_CHECKING:
@@ -103,6 +103,7 @@ def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> Non
 
 async def serve(settings: Settings) -> None:
     """Returns after a SIGTERM or SIGINT, once the runs are drained. A second signal cuts the drain short."""
+    settings = replace(settings, otlp_endpoint=variables.destination(settings.otlp_endpoint))
     authenticator = Authenticator(settings)
     for address in filter(None, (settings.listen, settings.http)):
         authenticator.check_address(address)

@@ -66,7 +66,13 @@ db_option = option(
     "--health", "Also serve gRPC health checks here, without TLS.", type=Listen.parse, metavar="HOST:PORT"
 )
 @option("--metrics", "Serve Prometheus metrics here.", type=Listen.parse, metavar="HOST:PORT")
-@option("--otlp-endpoint", "Send traces here, by OTLP over HTTP.", default="", type=http_url, metavar="URL")
+@option(
+    "--otlp-endpoint",
+    "Send traces here, by OTLP. The standard OTEL_* variables apply.",
+    default="",
+    type=http_url,
+    metavar="URL",
+)
 @option(
     "--log-format",
     "With auto, text on a terminal and JSON elsewhere.",
@@ -132,7 +138,7 @@ db_option = option(
 @option("--max-active-runs", "Refuse new runs past this many.", default=10_000, type=_POSITIVE)
 @option(
     "--max-tenant-runs",
-    "Active runs of one tenant. Unless it is set, tenants share the workers and none can take them all.",
+    "Queue a tenant's runs past this many at once. Unless it is set, each leaves room for the others.",
     type=_POSITIVE,
 )
 @option("--max-queue", "Queued runs in one session.", default=100, type=click.IntRange(0, 200))
