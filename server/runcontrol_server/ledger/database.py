@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, Protocol
 
-from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.contract.errors import Refused, StartupError
 
 Row = Sequence[Any]
 # A statement from writes.sql, with the rows of parameters to run it for.
@@ -60,6 +60,14 @@ class Conflict(Exception):
 
 class LedgerFailed(Exception):
     """The database could not be read or written."""
+
+
+class Damaged(Refused):
+    """A row of one session fails its checksum, or is not where it must be. Trying again does not help."""
+
+    def __init__(self, what: str) -> None:
+        advice = "Restore the ledger from a backup, or delete the session"
+        super().__init__("SESSION_DAMAGED", f"The ledger has damage in {what}. {advice}")
 
 
 class Database(Protocol):

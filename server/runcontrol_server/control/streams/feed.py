@@ -34,9 +34,10 @@ class Subscription:
         self._timer: asyncio.TimerHandle | None = None
 
     def follow(self, key: int, run: int, after: int, replay: bool) -> None:
+        """It can be called again, to go back to an earlier event."""
         self._key, self._run, self._cursor = key, run, after
         self._behind |= replay
-        self._timer = asyncio.get_running_loop().call_later(self._feed.heartbeat, self._beat)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(self._feed.heartbeat, self._beat)
 
     def close(self) -> None:
         if self._timer:
