@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import logging
+import os
 import signal
 import threading
 import time
@@ -52,10 +53,15 @@ async def agent(run):
         await asyncio.sleep(0)
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         time.sleep(600)
+    elif how == "fork":
+        if not (child := os.fork()):
+            os._exit(0)
+        run.say(json.dumps([os.getpid(), os.waitpid(child, 0)[1]]))
     elif how == "hang":
         run.say("hanging")
         await asyncio.Event().wait()
     else:
         with tracer.start_as_current_span("answer"):
             await asyncio.sleep(0)
+            run.add_usage(3, 5)
             run.say(json.dumps(f"{trace.get_current_span().get_span_context().trace_id:032x}"))

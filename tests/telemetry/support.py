@@ -1,9 +1,15 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+import grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import add_TraceServiceServicer_to_server
 
 from tests.harness import eventually
 
@@ -26,17 +32,27 @@ def attributes(holder):
 
 
 class Collector(ThreadingHTTPServer):
-    """An OTLP receiver."""
+    """An OTLP receiver, over HTTP at `url` and over gRPC at `grpc_address`."""
 
-    def __init__(self):
+    def __init__(self, path="/v1/traces"):
         super().__init__(("127.0.0.1", 0), self.Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests = []
+        self.path, self.requests, self.headers = path, [], []
+        self._grpc = grpc.server(ThreadPoolExecutor(2))
+        add_TraceServiceServicer_to_server(self, self._grpc)
+        self.grpc_address = f"127.0.0.1:{self._grpc.add_insecure_port('127.0.0.1:0')}"
+        self._grpc.start()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
+        self._grpc.stop(None).wait()
         self.shutdown()
         self.server_close()
+
+    def Export(self, request, context):
+        self.headers.append(dict(context.invocation_metadata()))
+        self.requests.append(request)
+        return ExportTraceServiceResponse()
 
     def all_spans(self, trace_id):
         return [
@@ -58,7 +74,8 @@ class Collector(ThreadingHTTPServer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            if self.path == "/v1/traces":
+            if self.path == self.server.path:
+                self.server.headers.append(self.headers)
                 self.server.requests.append(ExportTraceServiceRequest.FromString(body))
             self.send_response(200)
             self.send_header("content-length", "0")

@@ -55,6 +55,14 @@ def test_an_agents_span_nests_under_the_run_and_that_under_the_caller(server, cl
     )
     ids = {"session_id": result.session_id, "run_id": result.run_id, "status": "completed"}
     assert attributes(run).items() >= {f"runcontrol.{name}": value for name, value in ids.items()}.items()
+    assert {name: value for name, value in attributes(run).items() if not name.startswith("runcontrol.")} == {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.provider.name": "runcontrol",
+        "gen_ai.agent.name": "agent",
+        "gen_ai.conversation.id": result.session_id,
+        "gen_ai.usage.input_tokens": 3,
+        "gen_ai.usage.output_tokens": 5,
+    }
     assert attributes(collector.requests[0].resource_spans[0].resource)["service.name"] == "runcontrol"
     assert records(server, trace_id=trace_id, **ids)
 
@@ -83,7 +91,7 @@ def test_a_failure_is_marked_without_the_exceptions_text(server, client, collect
         client.run(f"raise {PRIVATE}", metadata=traced(trace_id))
     run, own = collector.wait_for(trace_id, "run agent", "look up")
     assert run.status.code == own.status.code == run.status.STATUS_CODE_ERROR
-    assert attributes(run)["runcontrol.failure"] == "AGENT_ERROR"
+    assert attributes(run)["runcontrol.failure"] == attributes(run)["error.type"] == "AGENT_ERROR"
     assert attributes(own.events[0])["exception.type"] == "LookupError"
     assert PRIVATE not in str(collector.requests)
     assert records(server, trace_id=trace_id, message="The agent failed")
@@ -117,9 +125,10 @@ def test_the_spans_of_a_crash_and_of_the_last_run_before_a_shutdown_arrive(serve
     assert not records(server, logger="runcontrol.pool")
 
 
-def test_without_an_endpoint_the_callers_trace_still_reaches_the_agent(serve_agents, trace_id):
+@pytest.mark.parametrize("off", [{"OTEL_SDK_DISABLED": "True"}, {"OTEL_TRACES_EXPORTER": "none"}])
+def test_with_tracing_off_the_callers_trace_still_reaches_the_agent(serve_agents, trace_id, off):
     with Collector() as collector:
-        server = serve_agents(AGENT, env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url})
+        server = serve_agents(AGENT, "--otlp-endpoint", collector.url, env=off)
         with Client(server.address) as client:
             assert json.loads(client.run("hi", metadata=traced(trace_id)).text) == trace_id
         server.stop()

@@ -27,9 +27,26 @@ def _span_context(carrier: Mapping[str, str]) -> trace.SpanContext:
     return trace.get_current_span(_W3C.extract(carrier)).get_span_context()
 
 
+def _attributes(tenant: str, run: pb.Run) -> dict[str, Any]:
+    """Those that are not `runcontrol.*` follow OpenTelemetry's conventions for invoking an agent."""
+    return {
+        **{f"runcontrol.{key}": value for key, value in facts.of(tenant, run).items()},
+        "runcontrol.input_tokens": run.usage.input_tokens,
+        "runcontrol.output_tokens": run.usage.output_tokens,
+        "gen_ai.operation.name": "invoke_agent",
+        # This is who provides the agent. One run can use the models of several providers.
+        "gen_ai.provider.name": "runcontrol",
+        "gen_ai.agent.name": run.agent,
+        "gen_ai.conversation.id": run.session_id,
+        "gen_ai.usage.input_tokens": run.usage.input_tokens,
+        "gen_ai.usage.output_tokens": run.usage.output_tokens,
+        **({"error.type": run.failure.code} if run.status == pb.RUN_STATUS_FAILED else {}),
+    }
+
+
 class RunSpans:
-    def __init__(self, endpoint: str) -> None:
-        self._provider, self._processor = export.pipeline(endpoint)
+    def __init__(self, destination: str) -> None:
+        self._provider, self._processor = export.pipeline(destination)
         self._tracer = self._provider.get_tracer(_SCOPE.name)
 
     def begin(self, callers_context: Mapping[str, str]) -> Mapping[str, str]:
@@ -43,11 +60,6 @@ class RunSpans:
         run, carrier = record.run, dict(record.trace)
         if _CALLER not in carrier or not (own := _span_context(carrier)).trace_flags.sampled:
             return
-        attributes: dict[str, Any] = {
-            f"runcontrol.{key}": value for key, value in facts.of(tenant, run).items()
-        }
-        attributes["runcontrol.input_tokens"] = run.usage.input_tokens
-        attributes["runcontrol.output_tokens"] = run.usage.output_tokens
         started = [Event("started", timestamp=run.start_time.ToNanoseconds())] if record.depth else []
         failed = run.status == pb.RUN_STATUS_FAILED
         span = ReadableSpan(
@@ -55,7 +67,7 @@ class RunSpans:
             own,
             _span_context({"traceparent": carrier[_CALLER]}) if carrier[_CALLER] else None,
             self._provider.resource,
-            attributes,
+            _attributes(tenant, run),
             started,
             kind=trace.SpanKind.SERVER,
             status=trace.Status(trace.StatusCode.ERROR if failed else trace.StatusCode.UNSET),

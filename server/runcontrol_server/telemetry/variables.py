@@ -31,19 +31,26 @@ _ATTRIBUTE = re.compile(r"\s*[^=\s][^=]*=.*")
 
 def destination(option: str) -> str:
     """The whole URL to send spans to, or nothing if tracing is off. `option` is --otlp-endpoint."""
+    # The specification counts an empty variable as unset, but parts of the SDK fail on one.
+    for name in [name for name in os.environ if name.startswith("OTEL_") and not _value(name)]:
+        del os.environ[name]
     if _choice("OTEL_SDK_DISABLED", "false", "true") == "true":
         return _turned_off("OTEL_SDK_DISABLED", option)
     if _choice("OTEL_TRACES_EXPORTER", "otlp", "none") == "none":
         return _turned_off("OTEL_TRACES_EXPORTER", option)
-    if not (option or _value(exporter_variable("ENDPOINT")) or _value("OTEL_TRACES_EXPORTER")):
+    if not (option or exporter_setting("ENDPOINT") or _value("OTEL_TRACES_EXPORTER")):
         return ""
-    by_grpc = _choice(exporter_variable("PROTOCOL"), "http/protobuf", "grpc") == "grpc"
-    _choice(exporter_variable("COMPRESSION"), "none", "gzip", *(() if by_grpc else ("deflate",)))
+    by_grpc = _choice(_exporter_variable("PROTOCOL"), "http/protobuf", "grpc") == "grpc"
+    _choice(_exporter_variable("COMPRESSION"), "none", "gzip", *(() if by_grpc else ("deflate",)))
     _check_the_rest()
     return GRPC + _grpc_url(option) if by_grpc else _http_url(option)
 
 
-def exporter_variable(setting: str) -> str:
+def exporter_setting(setting: str) -> str:
+    return _value(_exporter_variable(setting))
+
+
+def _exporter_variable(setting: str) -> str:
     """The name of the variable that decides: the one for traces if it is set, or else the general one."""
     for_traces = f"OTEL_EXPORTER_OTLP_TRACES_{setting}"
     return for_traces if _value(for_traces) else f"OTEL_EXPORTER_OTLP_{setting}"
@@ -56,7 +63,7 @@ def _turned_off(name: str, option: str) -> str:
 
 
 def _http_url(option: str) -> str:
-    name = exporter_variable("ENDPOINT")
+    name = _exporter_variable("ENDPOINT")
     url = option or _checked_url(name, _value(name) or "http://localhost:4318")
     if not option and "_TRACES_" in name:
         return url
@@ -64,10 +71,10 @@ def _http_url(option: str) -> str:
 
 
 def _grpc_url(option: str) -> str:
-    name = exporter_variable("ENDPOINT")
+    name = _exporter_variable("ENDPOINT")
     url = option or _value(name) or "http://localhost:4317"
     # As the specification has it, this variable counts only for an endpoint that has no scheme.
-    scheme = "http" if _choice(exporter_variable("INSECURE"), "false", "true") == "true" else "https"
+    scheme = "http" if _choice(_exporter_variable("INSECURE"), "false", "true") == "true" else "https"
     return _checked_url(name, url if "://" in url else f"{scheme}://{url}")
 
 
@@ -75,14 +82,18 @@ def _check_the_rest() -> None:
     sampler = _choice("OTEL_TRACES_SAMPLER", *(f"parentbased_{name}" for name in _SAMPLERS), *_SAMPLERS)
     if sampler.endswith("traceidratio"):
         _check_number("OTEL_TRACES_SAMPLER_ARG", float, 0, 1, "a number from 0 to 1")
-    _check_number(exporter_variable("TIMEOUT"), float, 0.001, inf, "a positive number")
+    _check_number(_exporter_variable("TIMEOUT"), float, 0.001, inf, "a positive number")
     for name in _COUNTS:
         _check_number(name, int, 1, inf, "a positive whole number")
-    for name, pair in (exporter_variable("HEADERS"), _HEADER), ("OTEL_RESOURCE_ATTRIBUTES", _ATTRIBUTE):
+    # The numbers are the SDK's defaults.
+    batch, queue = "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "OTEL_BSP_MAX_QUEUE_SIZE"
+    if int(_value(batch) or 512) > int(_value(queue) or 2048):
+        raise StartupError(f"{batch}, which is 512 by default, must not be more than {queue}")
+    for name, pair in (_exporter_variable("HEADERS"), _HEADER), ("OTEL_RESOURCE_ATTRIBUTES", _ATTRIBUTE):
         # The value is not quoted, since headers hold credentials.
         if not all(pair.fullmatch(part) for part in _value(name).split(",") if part.strip()):
             raise StartupError(f"{name} must be KEY=VALUE pairs with commas between them")
-    for name in map(exporter_variable, ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")):
+    for name in map(_exporter_variable, ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")):
         if (path := _value(name)) and not os.access(path, os.R_OK):
             raise _unsupported(name, "a file that can be read")
 

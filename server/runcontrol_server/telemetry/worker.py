@@ -19,10 +19,10 @@ def _run_fields() -> dict[str, str]:
     return {name: value for name, value in {**fields, "trace_id": _trace_id.get()}.items() if value}
 
 
-def start(otlp_endpoint: str) -> None:
+def start(destination: str) -> None:
     """Call it after the agents are imported: a tracer provider that they have set up is kept."""
     logs.run_fields = _run_fields
-    if not otlp_endpoint:
+    if not destination:
         return
     from opentelemetry import trace
 
@@ -31,7 +31,7 @@ def start(otlp_endpoint: str) -> None:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         # By default ADK puts whole prompts and tool arguments into its spans.
         os.environ.setdefault("ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS", "false")
-        provider, _ = export.pipeline(otlp_endpoint)
+        provider, _ = export.pipeline(destination)
         trace.set_tracer_provider(provider)
         _flushes.append(partial(export.flush, provider))
 
