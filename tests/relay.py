@@ -7,8 +7,7 @@ import threading
 
 class Relay:
     def __init__(self, address):
-        host, port = address.rsplit(":", 1)
-        self._target = host, int(port)
+        self.lead_to(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -19,7 +18,15 @@ class Relay:
         self.connections = 0
         # The connection is cut, once, in place of passing on the bytes for which this is true.
         self.cut_when = lambda data: False
+        # The first bytes for which this is true, in either direction, wait until `release` is set.
+        self.hold_when = lambda data: False
+        self.holding, self.release = threading.Event(), threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def lead_to(self, address):
+        """For the connections that are made from now on."""
+        host, port = address.rsplit(":", 1)
+        self._target = host, int(port)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -44,6 +51,9 @@ class Relay:
                 if from_server and self.cut_when(data):
                     self.cut_when = lambda data: False
                     break
+                if not self.holding.is_set() and self.hold_when(data):
+                    self.holding.set()
+                    self.release.wait()
                 if source not in self._silenced:
                     sink.sendall(data)
         if source not in self._silenced:
@@ -60,6 +70,7 @@ class Relay:
         return self
 
     def __exit__(self, *_):
+        self.release.set()
         _shut(self._listener, *self._sockets)
         for each in self._listener, *self._sockets:
             each.close()

@@ -1,9 +1,28 @@
 import pytest
+from grpc_health.v1 import health_pb2
 
-from tests.harness import AGENTS, Postgres
+from tests.agents.scripted import script
+from tests.harness import AGENTS, Postgres, health
+from tests.relay import Relay
 from tests.robustness.cluster import Database, replicas
 
 AGENT = f"{AGENTS / 'scripted.py'}:agent"
+TALK = script(["say", "word ", 100_000, 0.002])
+
+
+def serving(api):
+    return health(api) == health_pb2.HealthCheckResponse.SERVING
+
+
+def talking(api, session, text=TALK, **fields):
+    stream = api.start(session, text, **fields)
+    stream.until("text_delta")
+    return stream
+
+
+def worker_of(stream):
+    """For a script that begins with the step "pid"."""
+    return int(stream.of("custom")[0].value_json)
 
 
 @pytest.fixture(scope="module")
@@ -28,3 +47,14 @@ def here(pair):
 @pytest.fixture
 def there(pair):
     return pair[1].api
+
+
+@pytest.fixture
+def relayed(database):
+    """Another replica, and the relay through which it reaches the database."""
+    direct = f"127.0.0.1:{database.postgres.port}"
+    with (
+        Relay(direct) as relay,
+        replicas(1, AGENT, db=database.url.replace(direct, relay.address)) as (replica,),
+    ):
+        yield replica, relay

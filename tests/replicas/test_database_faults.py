@@ -1,29 +1,16 @@
 import signal
+from contextlib import suppress
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from tests.acts import gone
 from tests.agents.scripted import script
 from tests.harness import eventually, refused
-from tests.relay import Relay
-from tests.replicas.conftest import AGENT
-from tests.robustness.cluster import replicas
-
-TALK = script(["say", "word ", 100_000, 0.002])
-
-
-def serving(replica):
-    response = health_pb2_grpc.HealthStub(replica.channel).Check(health_pb2.HealthCheckRequest())
-    return response.status == health_pb2.HealthCheckResponse.SERVING
-
-
-def talking(replica, session, text=TALK, **fields):
-    stream = replica.start(session, text, **fields)
-    stream.until("text_delta")
-    return stream
+from tests.replicas.conftest import AGENT, serving, talking, worker_of
+from tests.robustness.cluster import cannot_act, replicas
 
 
 @pytest.mark.parametrize("mode", ["immediate", "fast"])
@@ -80,16 +67,15 @@ def test_an_owner_gets_the_cancel_whose_notice_was_lost(pair, session, database)
     assert cancel.result().run.stop.method == pb.STOP_METHOD_COOPERATIVE
 
 
-def test_an_outage_longer_than_the_lease_stops_the_runs_and_the_replicas_come_back(
-    here, there, session, database, tmp_path
+def test_an_outage_of_over_15_seconds_stops_the_runs_and_the_replicas_come_back(
+    here, there, session, database
 ):
-    stopped = tmp_path / "stopped"
-    text = script(["say", "a"], ["shield", ["wait_for_signal"], ["note", str(stopped)]])
+    text = script(["pid"], ["say", "a"], ["shield", ["hang"]])
     stream = talking(here, session, text)
     database.postgres.stop()
     try:
         assert refused(stream.finish).reason == "LEDGER_FAILED"
-        eventually(stopped.exists)
+        eventually(lambda: gone(worker_of(stream)))
         eventually(lambda: not (serving(here) or serving(there)))
         assert refused(there.Cancel, session_id=session).reason == "LEDGER_FAILED"
     finally:
@@ -101,19 +87,8 @@ def test_an_outage_longer_than_the_lease_stops_the_runs_and_the_replicas_come_ba
     assert here.run(session, "again").text == "echo: again"
 
 
-@pytest.fixture
-def relayed(database):
-    """A third replica, and the relay through which it reaches the database."""
-    direct = f"127.0.0.1:{database.postgres.port}"
-    with (
-        Relay(direct) as relay,
-        replicas(1, AGENT, db=database.url.replace(direct, relay.address)) as (replica,),
-    ):
-        yield replica.api, relay
-
-
 def test_connections_that_go_silent_are_replaced_and_the_run_goes_on(relayed, there, session):
-    far, relay = relayed
+    far, relay = relayed[0].api, relayed[1]
     stream = talking(far, session)
     relay.silence()
     assert there.Cancel(session_id=session).run.stop.method == pb.STOP_METHOD_COOPERATIVE
@@ -123,20 +98,23 @@ def test_connections_that_go_silent_are_replaced_and_the_run_goes_on(relayed, th
 
 
 def test_a_replica_that_is_cut_off_stops_its_run_before_another_closes_it(relayed, there, session, tmp_path):
-    far, relay = relayed
-    stopped = tmp_path / "stopped"
-    watch = ["shield", ["wait_for_signal"], ["note", str(stopped)]]
-    stream = talking(far, session, script(["together", watch, ["say", "word ", 100_000, 0.002]]))
+    far, relay = relayed[0].api, relayed[1]
+    go, acted = tmp_path / "go", tmp_path / "acted"
+    tool = ["shield", ["wait_for", str(go)], ["note", str(acted)]]
+    stream = talking(far, session, script(["pid"], ["together", tool, ["say", "word ", 100_000, 0.002]]))
     relay.deaf = True
     relay.silence()
     stored = there.watch(session, stream.run_id)
     assert stored.finish().failure.code == "SERVER_LOST"
-    assert stopped.exists()
-    assert refused(stream.finish).reason == "LEDGER_FAILED"
-    assert stored.events[: len(stream.events)] == stream.events
+    assert cannot_act(worker_of(stream))
+    go.touch()
     assert not serving(far)
     relay.deaf = False
-    eventually(lambda: serving(far))
+    with suppress(grpc.RpcError):
+        stream.finish()
+    assert stored.events[: len(stream.events)] == stream.events
+    eventually(lambda: serving(far) and gone(worker_of(stream)))
+    assert not acted.exists()
     assert far.run(session, "again").text == "echo: again"
 
 

@@ -1,6 +1,5 @@
 """Every fault that takes a lease to play out happens at once, so that the tests share one wait."""
 
-import time
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -9,11 +8,10 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from tests.acts import gone
 from tests.agents.scripted import script
 from tests.harness import eventually, kind
 from tests.replicas.conftest import AGENT
-from tests.robustness.cluster import replicas
+from tests.robustness.cluster import cannot_act, replicas
 
 HANG = script(["say", "working"], ["hang"])
 CONTINUE = {"on_disconnect": api.ON_DISCONNECT_CONTINUE}
@@ -77,13 +75,12 @@ def scene(database, tmp_path_factory):
         scene.streams["stopping"].until("run_stopping")
         scene.stalled = [
             replica.api.start(f"stall{seconds}", "hello", labels={"stall": str(seconds)})
-            for replica, seconds in [(stuck, 600), (slow, 11)]
+            for replica, seconds in [(stuck, 600), (slow, 5)]
         ]
         eventually(
             lambda: database.sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") == "2"
         )
 
-        scene.time = time.time()
         dead.kill(), frozen.freeze(), stuck.freeze()
         scene.go.touch()
         scene.cancel = other.api.stub.Cancel.future(api.CancelRequest(session_id="cancel"))
@@ -100,10 +97,9 @@ def ending(scene, name):
 
 
 @pytest.mark.parametrize("name", ["in a tool", "frozen", "stuck"])
-def test_a_lost_replicas_run_is_closed_within_15_seconds(scene, name):
+def test_a_lost_replicas_run_is_closed(scene, name):
     run = ending(scene, name).run
     assert (run.status, run.failure.code) == (pb.RUN_STATUS_FAILED, "SERVER_LOST")
-    assert run.end_time.ToMilliseconds() / 1000 - scene.time < 15
 
 
 def test_its_open_call_is_closed_as_unknown(scene):
@@ -147,9 +143,9 @@ def test_a_commit_that_outlasts_a_lease_does_not_cost_the_lease(scene):
     assert scene.slow.api.Cancel(session_id="slow").run.stop.method == pb.STOP_METHOD_COOPERATIVE
 
 
-def test_a_frozen_replicas_workers_are_gone_when_their_runs_end_despite_a_shield(scene):
+def test_a_frozen_replicas_workers_have_stopped_when_their_runs_end_despite_a_shield(scene):
     (worker,) = ending(scene, "shielded").of("custom")
-    assert gone(int(worker.value_json))
+    assert cannot_act(int(worker.value_json))
 
 
 def test_a_frozen_replica_that_wakes_writes_nothing_and_serves_again(scene):

@@ -1,19 +1,31 @@
 """Real servers on one ledger, and the faults that can befall them."""
 
 import math
+import resource
 import signal
+import sqlite3
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
 from runcontrol_server.testing import Server
-from tests.harness import Api
+from tests.harness import Api, eventually
+from tests.robustness.postgres import configure
 
 _LISTENERS = (
     "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'runcontrol lease'"
 )
+
+# Every commit and every renewal of a lease updates one of these tables.
+_REFUSE_WRITES = """
+CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN RAISE 'could not extend file: No space left on device' USING ERRCODE = '{code}'; END $$;
+CREATE TRIGGER refuse BEFORE UPDATE ON replicas EXECUTE FUNCTION refuse();
+CREATE TRIGGER refuse BEFORE UPDATE ON commits EXECUTE FUNCTION refuse();
+"""
 
 
 class Replica:
@@ -36,11 +48,30 @@ class Replica:
         self.api = Api(self.server.address)
 
     def freeze(self):
-        """Its workers go on, until its lease runs out."""
+        """Its workers go on, until its lease is about to pass."""
         self.server.process.send_signal(signal.SIGSTOP)
 
     def wake(self):
         self.server.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def full_disk(self):
+        """The kernel refuses the server's writes to its SQLite file."""
+        process = psutil.Process(self.server.process.pid)
+        limits = process.rlimit(resource.RLIMIT_FSIZE)
+        # A template that starts meanwhile keeps the limit, so nothing should make the server start one.
+        process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        try:
+            yield
+        finally:
+            process.rlimit(resource.RLIMIT_FSIZE, limits)
+
+    @contextmanager
+    def locked(self):
+        """Another program writes to its SQLite file."""
+        with closing(sqlite3.connect(self.server.db, timeout=30, isolation_level=None)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield
 
     def children(self):
         return psutil.Process(self.server.process.pid).children(recursive=True)
@@ -53,6 +84,14 @@ class Replica:
                     child.kill()
                     return True
         return False
+
+
+def cannot_act(pid):
+    """Whether the process is paused or gone."""
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager
@@ -74,16 +113,59 @@ class Database:
     def __init__(self, postgres):
         self.postgres = postgres
         self.url = postgres.new_database()
+        self.name = self.url.rpartition("/")[2]
 
     def sql(self, statement):
-        return self.postgres.sql(self.url, statement)
+        return self.postgres.sql(self.postgres.url(self.name), statement)
 
     def leases(self):
         return set(self.sql("SELECT id FROM replicas").split())
 
+    def owner(self, session_id):
+        return self.sql(f"SELECT owner FROM sessions WHERE session_id = '{session_id}'")
+
     def crash_and_restart(self):
         self.postgres.stop("immediate")
         self.postgres.start()
+
+    @contextmanager
+    def full_disk(self, code="disk_full"):
+        """A trigger raises the error that the server would, since a test cannot fill a real disk."""
+        self._alter(_REFUSE_WRITES.format(code=code))
+        try:
+            yield
+        finally:
+            self._alter("DROP FUNCTION refuse CASCADE")
+
+    def _alter(self, statements):
+        """Taking both locks at once, or neither, keeps it out of a deadlock with the replicas."""
+
+        def attempt():
+            with suppress(subprocess.CalledProcessError):
+                return self.sql(f"SET lock_timeout = 100; LOCK replicas, commits; {statements}")
+
+        eventually(attempt)
+
+    def io_error(self):
+        return self.full_disk("io_error")
+
+    @contextmanager
+    def locked(self, statement="LOCK commits IN EXCLUSIVE MODE"):
+        """Another client holds a lock that commits need."""
+        command = [self.postgres.bin / "psql", self.postgres.url(self.name), "-XAtq"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
+            print(f"BEGIN; {statement}; SELECT 'locked';", file=client.stdin, flush=True)
+            assert "locked\n" in client.stdout
+            yield
+
+    @contextmanager
+    def read_only(self):
+        """As a provider makes a database whose disk is nearly full."""
+        configure(self.postgres, default_transaction_read_only="on")
+        try:
+            yield
+        finally:
+            configure(self.postgres, default_transaction_read_only="off")
 
     def listeners(self):
         return int(self.sql(f"SELECT count(*) {_LISTENERS}"))

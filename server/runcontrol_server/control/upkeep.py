@@ -2,21 +2,26 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
+from math import inf
 from typing import Any, NoReturn
 
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presences
-from runcontrol_server.ledger.database import LEASE_MARGIN, Conflict, LedgerFailed
+from runcontrol_server.ledger.database import Conflict, LedgerFailed, Row
+from runcontrol_server.ledger.writer import ORPHANS, Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
-from runcontrol_server.worker import wire
 
 log = logging.getLogger("runcontrol.control")
 
 _SWEEP_SECONDS = 1.0
+_PROBE_SECONDS = 0.25
+# A ledger that has taken no write for so long is tried. On PostgreSQL the lease's renewals are writes.
+_LONGEST_SILENCE, _LONGEST_SILENCE_SHARED = 5.0, 0.75
 
 
 class Upkeep:
@@ -27,23 +32,29 @@ class Upkeep:
         self._ledger = router.replica.ledger
         self._tasks: list[asyncio.Task[Any]] = []
         self._sweeping_fails = False
+        self._sweep_wanted = asyncio.Event()
+        self._started = False
+        self._renewal_time = 0.0
+        self._safe_until = inf
         # Sessions whose recovery raised. Trying again would only fill the log.
         self._damaged: set[SessionName] = set()
 
     @property
     def healthy(self) -> bool:
         replica = self._replica
-        has_lease = bool(self._ledger.database.replica)
-        return replica.pool.healthy and has_lease and not (replica.draining or self._sweeping_fails)
+        has_lease = bool(self._ledger.database.replica) and time.monotonic() < self._safe_until
+        can_commit = has_lease and self._ledger.writer.can_commit
+        return can_commit and replica.pool.healthy and not (replica.draining or self._sweeping_fails)
 
     async def start(self) -> None:
-        database = self._ledger.database
+        database, self._started = self._ledger.database, True
         self._ledger.writer.throttle = self._replica.pool.throttle
         if database.shared:
             self._tasks.append(spawn(self._router.forwarder.collect()))
         while await self._sweep() and not self._sweeping_fails:
             pass
-        self._tasks.append(spawn(self._sweep_forever()))
+        for work in self._sweep_forever, self._check_holdings_forever, self._probe_forever:
+            self._tasks.append(spawn(work()))
         self._tasks.append(spawn(self._replica.holdings.retirement.sweep_forever()))
 
     def hold_lease(self) -> None:
@@ -58,10 +69,33 @@ class Upkeep:
 
     async def _sweep_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._sweep_wanted.wait()
+            self._sweep_wanted.clear()
             await self._sweep()
+
+    async def _check_holdings_forever(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
             with suppress(LedgerFailed):
                 await self._replica.holdings.check()
+
+    async def _probe_forever(self) -> NoReturn:
+        """Keeps health true while there are no calls, as there are none to a server that is not ready."""
+        writer = self._ledger.writer
+        longest = _LONGEST_SILENCE_SHARED if self._ledger.database.shared else _LONGEST_SILENCE
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            silence = time.monotonic() - max(writer.last_commit_time, self._renewal_time)
+            if silence > longest or not writer.can_commit:
+                me = self._ledger.database.replica
+                rows: dict[str, list[Row]] = {
+                    "insert_mail": [("probe", me, "", b"")],
+                    "delete_mail": [(me, "probe")],
+                }
+                with suppress(Conflict, LedgerFailed):
+                    await writer.write(Transaction(rows))
 
     async def _sweep(self) -> bool:
         """Recovers sessions that have lost their owner. Tells whether there were any."""
@@ -100,6 +134,8 @@ class Upkeep:
         sender, *words = notice.split(" ")
         if not notice or lease in words:
             self._router.forwarder.arrived.set()
+        if not notice or ORPHANS in words:
+            self._sweep_wanted.set()
         if not notice:
             feed.nudge(None)
         elif sender != lease:
@@ -108,10 +144,12 @@ class Upkeep:
                 self._replica.holdings.note_change_elsewhere(topic)
 
     def _on_renewed(self, safe_until: float) -> None:
-        """The watchdog gives the server time to stop its runs, and is done before the lease ends."""
-        self._replica.pool.forks.set_deadline(safe_until + LEASE_MARGIN - 2 * wire.SERVER_LOST_PATIENCE)
+        self._renewal_time, self._safe_until = time.monotonic(), safe_until
+        self._replica.pool.forks.set_deadline(safe_until)
 
     def _on_expelled(self) -> None:
-        self._replica.pool.cut_runs_short()
+        """Another replica may be going on with the runs already, so they get no time to clean up."""
+        if self._started:
+            self._replica.pool.forks.end_all()
         for owner in list(self._router.owners.values()):
             owner.journal.fail(LedgerFailed("this replica has lost its lease"))

@@ -31,6 +31,8 @@ class Forks:
         # It also has those that are dead, or are yet to be prepared.
         self._templates: list[Template] = []
         self._deadline = inf
+        self._has_lease = asyncio.Event()
+        self._has_lease.set()
         self._preparing = asyncio.Lock()
         self._checks = asyncio.Semaphore(8)
 
@@ -52,8 +54,16 @@ class Forks:
 
     def set_deadline(self, deadline: float) -> None:
         self._deadline = deadline
+        self._has_lease.set()
         for template in self._templates:
             template.set_deadline(deadline)
+
+    def end_all(self) -> None:
+        """Ends every worker, without waking those that are paused. None starts until the next deadline."""
+        self._has_lease.clear()
+        self._current = None
+        for template in self._templates:
+            template.end()
 
     def hear_watchdogs(self) -> None:
         for template in self._templates:
@@ -64,6 +74,7 @@ class Forks:
 
     async def _template(self) -> Template:
         async with self._preparing:
+            await self._has_lease.wait()
             if not (self._current and self._current.is_alive and self._current.has_watchdog):
                 for template in list(self._templates):
                     if not template.has_watchdog:

@@ -5,10 +5,8 @@ import logging
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from math import inf
 
 import msgspec
 
@@ -100,19 +98,24 @@ class Template:
                 self._learnt.update(modules, models)
 
     def set_deadline(self, deadline: float) -> None:
-        """Unless this is called again by then, the watchdog ends the template and all its workers."""
+        """From that moment until a later one is set, the watchdog keeps all the workers paused."""
         with suppress(OSError):
-            self._to_watchdog.send(wire.DEADLINE.pack(deadline if deadline > time.monotonic() else inf))
+            self._to_watchdog.send(wire.DEADLINE.pack(deadline))
 
     def hear_watchdog(self) -> None:
         with suppress(OSError):
             while message := self._to_watchdog.recv(4 * limits.KIB):
                 self._on_out_of_memory(msgspec.msgpack.decode(message, type=wire.OutOfMemory))
 
+    def end(self) -> None:
+        """Has the watchdog end every process below it."""
+        self._to_watchdog.close()
+        self._requests.close()
+
     async def close(self) -> None:
-        """Returns when the watchdog has ended every process below it."""
-        for connection in self._to_watchdog, self._requests, self._recipe:
-            connection.close()
+        """Returns when they are gone."""
+        self.end()
+        self._recipe.close()
         while self.has_watchdog:
             await asyncio.sleep(0.005)
 

@@ -9,12 +9,12 @@ import asyncpg
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
-from runcontrol_server.ledger.backends import postgres
-from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.backends.postgres_connections import ERRORS, Connector, cause
+from runcontrol_server.ledger.database import MAINTENANCE, WRITES, Conflict, Row, Statements
+from runcontrol_server.ledger.writer import Unstorable
 
 # An admin command reads whole tables, and may leave its snapshot idle while it writes elsewhere.
 _SETTINGS = {
-    "application_name": "runcontrol ledger",
     "idle_in_transaction_session_timeout": "0",
     "statement_timeout": "0",
 }
@@ -25,9 +25,10 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (asyncpg.IntegrityConstraintViolationError, asyncpg.TransactionRollbackError) as error:
-        raise Conflict(postgres.cause(error)) from error
-    except postgres.ERRORS as error:
-        raise LedgerFailed(postgres.cause(error)) from error
+        raise Conflict(cause(error)) from error
+    except ERRORS as error:
+        # A command has one connection, and does not replace it.
+        raise Unstorable(cause(error)) from error
 
 
 class PostgresAdmin(AdminConnection):
@@ -39,17 +40,13 @@ class PostgresAdmin(AdminConnection):
 
     @classmethod
     async def open(cls, url: str, may_be_empty: bool = False) -> Self:
-        with postgres.opening(url) as where:
-            connection = await asyncpg.connect(
-                url, server_settings=_SETTINGS, timeout=postgres.CONNECT_SECONDS
-            )
-            try:
-                if not may_be_empty:
-                    require_current(where, await upgrade.of_postgres(connection, where))
-            except BaseException:
-                connection.terminate()
-                raise
-        return cls(connection, where)
+        connector = Connector(url, _SETTINGS, must_write=False)
+        with connector.starting():
+            await connector.refuse_transaction_pooling()
+            connection = await connector.connect("ledger")
+            if not may_be_empty:
+                require_current(connector.where, await upgrade.of_postgres(connection, connector.where))
+        return cls(connection, connector.where)
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         with _translated():

@@ -1,21 +1,24 @@
 """The PostgreSQL back end. Replicas share it, and each holds a lease on the database's clock."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
-from uuid import uuid4
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any, Self
 
 import asyncpg
 
-from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
+from runcontrol_server.ledger.backends import postgres_url
+from runcontrol_server.ledger.backends.postgres_connections import (
+    ERRORS,
+    TRANSIENT,
+    Connector,
+    cause,
+    terminate,
+)
+from runcontrol_server.ledger.backends.postgres_lease import Lease
 from runcontrol_server.ledger.database import (
-    CHANNEL,
-    LEASE_MARGIN,
     REPLICAS,
     WRITES,
     Conflict,
@@ -23,16 +26,12 @@ from runcontrol_server.ledger.database import (
     Row,
     Statements,
 )
+from runcontrol_server.ledger.writer import LONGEST_OUTAGE, Unstorable
 
-T = TypeVar("T")
-log = logging.getLogger("runcontrol.ledger")
-
-_LEASE = 10.0
-_RENEW_EVERY = 1.0
 _LONGEST_CALL = 60
-CONNECT_SECONDS = 5
-SETTINGS = {
-    "application_name": "runcontrol",
+# With the writer's and the lease's connections, three replicas fit into PgBouncer's default pool of 20.
+_READERS = 4
+_SETTINGS = {
     # The check of the lease in each commit must see the change of any transaction that it waited for.
     "default_transaction_isolation": "read committed",
     # A frozen replica must not keep its locks.
@@ -41,134 +40,136 @@ SETTINGS = {
     "enable_seqscan": "off",
     "jit": "off",
 }
-_LEASE_SETTINGS = SETTINGS | {"application_name": "runcontrol lease"}
-_TRANSIENT = (
-    OSError,
-    asyncpg.InterfaceError,
-    asyncpg.InternalClientError,
-    asyncpg.PostgresConnectionError,
-    asyncpg.OperatorInterventionError,
-    asyncpg.IdleInTransactionSessionTimeoutError,
-    asyncpg.TooManyConnectionsError,
-    asyncpg.TransactionRollbackError,
+# These are about what a transaction holds, and not about the state of the database.
+_UNSTORABLE = (
+    asyncpg.DataError,
+    asyncpg.ProgramLimitExceededError,
+    asyncpg.DataCorruptedError,
+    asyncpg.IndexCorruptedError,
 )
-ERRORS = (*_TRANSIENT, asyncpg.PostgresError)
-
-
-def cause(error: Exception) -> str:
-    """One line, without the server's detail, which can quote a row."""
-    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
-
-
-@contextmanager
-def opening(url: str) -> Iterator[str]:
-    """Gives words for the database that leave its password out, and turns errors into one StartupError."""
-    malformed = StartupError("The PostgreSQL URL is malformed. Percent-encode any @ / ? or # in its password")
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        raise malformed from None
-    # These would make a part of the password pass for the host, the port or the database.
-    if parts.netloc.count("@") > 1 or "@" in (parts.path or parts.query) + parts.fragment:
-        raise malformed
-    where = f"The database {parts.path[1:]!r} at {parts.netloc.rpartition('@')[2] or 'the local socket'}"
-    try:
-        yield where
-    except ERRORS as error:
-        raise StartupError(f"{where} cannot be opened as a ledger: {cause(error)}") from None
-    except (ValueError, OverflowError):
-        raise malformed from None
 
 
 async def _skip_reset(connection: Any) -> None:
     """No query leaves anything on its connection, so the pool's round trip to reset it is waste."""
 
 
-def _terminate(connection: Any) -> None:
-    # The pool may already have taken a broken connection back, and then this raises.
-    with suppress(asyncpg.InterfaceError):
-        connection.terminate()
+async def _pool(connector: Connector, size: int) -> "asyncpg.Pool[Any]":
+    async def connect(*_: Any, **__: Any) -> Any:
+        return await connector.connect()
+
+    return await asyncpg.create_pool(min_size=1, max_size=size, connect=connect, reset=_skip_reset)
+
+
+@asynccontextmanager
+async def _borrowed(pool: "asyncpg.Pool[Any]") -> AsyncIterator[Any]:
+    async with pool.acquire() as connection:
+        # Cancelling the call would wait for an answer from the very server that gives none.
+        timer = asyncio.get_running_loop().call_later(_LONGEST_CALL, terminate, connection)
+        try:
+            yield connection
+        except asyncpg.ReadOnlySQLTransactionError:
+            # The next connection may lead to the node that takes writes now.
+            terminate(connection)
+            raise
+        finally:
+            timer.cancel()
+
+
+def _continued(statements: Statements) -> tuple[list[int], list[int]]:
+    """The sessions whose summaries change, and for each the event that its new events follow.
+
+    A session that has just been read may show events that a fail-over has lost since. Whatever continues
+    it first changes its summary, and from then on the numbers of this replica's commits reveal a loss.
+    """
+    rows = dict(statements)
+    changed = {row[0] for row in rows.get("update_session", ())}
+    last = {row[0]: row[1] - 1 for row in reversed(rows.get("insert_batch", ())) if row[0] in changed}
+    return list(last), list(last.values())
 
 
 class Postgres:
     shared = True
 
-    def __init__(self, url: str, pool: "asyncpg.Pool[Any]", writer: "asyncpg.Pool[Any]") -> None:
-        self.replica = ""
-        self._url = url
-        self._pool = pool
+    def __init__(
+        self, connector: Connector, readers: "asyncpg.Pool[Any]", writer: "asyncpg.Pool[Any]"
+    ) -> None:
+        self._lease = Lease(connector)
+        self._readers = readers
+        self._long_reads = asyncio.Semaphore(_READERS // 2)
         self._writer = writer
-        self._in_use: set[Any] = set()
-        self._commits = 0
-        self._safe_until = 0.0
+        self._number = 0
+        # What was given that number, for as long as it is not known to be stored.
+        self._in_doubt: Statements | None = None
+
+    @property
+    def replica(self) -> str:
+        return self._lease.replica
+
+    @replica.setter
+    def replica(self, replica: str) -> None:
+        self._lease.replica = replica
 
     @classmethod
     async def open(cls, url: str) -> Self:
-        options: dict[str, Any] = {
-            "min_size": 1,
-            "server_settings": SETTINGS,
-            "reset": _skip_reset,
-            "timeout": CONNECT_SECONDS,
-        }
-        with opening(url) as where, ExitStack() as on_error:
-            pool = await asyncpg.create_pool(url, max_size=8, **options)
-            on_error.callback(pool.terminate)
-            writer = await asyncpg.create_pool(url, max_size=1, **options)
-            on_error.callback(writer.terminate)
-            async with writer.acquire() as connection, connection.transaction():
-                await upgrade.migrate_postgres(connection, where)
-            self = cls(url, pool, writer)
-            await self._join(pool)
-            on_error.pop_all()
+        connector = Connector(url, _SETTINGS)
+        for name, value in _SETTINGS.items():
+            if connector.url.settings.get(name, value) != value:
+                raise postgres_url.refusal(name, f"can only be {value!r}")
+        with connector.starting():
+            await connector.refuse_transaction_pooling()
+            self = cls(connector, await _pool(connector, _READERS), await _pool(connector, 1))
+            async with self._writer.acquire() as connection:
+                async with connection.transaction():
+                    await upgrade.migrate_postgres(connection, connector.where)
+                await self._lease.take(connection)
         return self
 
-    async def _join(self, connection: Any) -> None:
-        replica, asked = uuid4().hex, time.monotonic()
-        await connection.execute(REPLICAS["join"], replica, _LEASE)
-        self.replica, self._safe_until = replica, asked + _LEASE - LEASE_MARGIN
-
-    async def _retrying(self, pool: "asyncpg.Pool[Any]", attempt: Callable[[Any], Awaitable[T]]) -> T:
-        """Rides out a restart of the database, for as long as the lease lasts."""
-        replica, give_up = self.replica, time.monotonic() + _LONGEST_CALL
+    async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
+        """Rides out a restart or a fail-over, unless the lease has been lost to it."""
+        give_up = time.monotonic() + LONGEST_OUTAGE
         while True:
             try:
-                async with pool.acquire() as connection:
-                    # Cancelling the call would wait for an answer from the very server that gives none.
-                    timer = asyncio.get_running_loop().call_later(_LONGEST_CALL, _terminate, connection)
-                    self._in_use.add(connection)
-                    try:
-                        return await attempt(connection)
-                    finally:
-                        self._in_use.remove(connection)
-                        timer.cancel()
-            except asyncpg.IntegrityConstraintViolationError as error:
-                raise Conflict(cause(error)) from error
-            except _TRANSIENT as error:
-                if replica != self.replica or time.monotonic() > min(self._safe_until, give_up):
-                    raise LedgerFailed(f"the database is unreachable ({type(error).__name__})") from error
-                await asyncio.sleep(0.05)
-            except asyncpg.PostgresError as error:
+                async with (
+                    self._long_reads if long else nullcontext(),
+                    _borrowed(self._readers) as connection,
+                ):
+                    rows: Sequence[Row] = await connection.fetch(sql, *parameters)
+                    return rows
+            except _UNSTORABLE as error:
                 raise LedgerFailed(cause(error)) from error
-
-    async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
-        rows: Sequence[Row] = await self._retrying(
-            self._pool, lambda connection: connection.fetch(sql, *parameters)
-        )
-        return rows
+            except ERRORS as error:
+                if not (isinstance(error, TRANSIENT) and self.replica and time.monotonic() < give_up):
+                    raise _failure(error) from error
+            await asyncio.sleep(0.05)
 
     async def commit(self, statements: Statements, size: int) -> None:
-        self._commits += 1
-        replica, number = self.replica, self._commits
-
-        async def attempt(connection: Any) -> None:
-            async with connection.transaction():
-                if await connection.fetchval(REPLICAS["fence"], replica, number):
+        """Called again with the same list after a failure, it stores it only if the first call did not."""
+        if statements is not self._in_doubt:
+            self._number += 1
+        self._in_doubt = statements
+        lease, replica, number = self._lease, self.replica, self._number
+        try:
+            async with _borrowed(self._writer) as connection, connection.transaction():
+                whole = await connection.fetchval(
+                    REPLICAS["fence"], replica, number, lease.committed, *_continued(statements)
+                )
+                if whole:
                     for name, rows in statements:
                         await connection.executemany(WRITES[name], rows)
-                elif await connection.fetchval(REPLICAS["commits"], replica) != number:
-                    raise LedgerFailed("this replica has lost its lease")
-
-        await self._retrying(self._writer, attempt)
+                elif whole is not None:
+                    raise Conflict("the session lacks events that were read from it")
+                elif (stored := await connection.fetchval(REPLICAS["commits"], replica)) != number:
+                    lease.check(replica, stored, lease.committed)
+                    raise Unstorable("this replica has lost its lease")
+        except asyncpg.IntegrityConstraintViolationError as error:
+            raise Conflict(cause(error)) from error
+        except _UNSTORABLE as error:
+            raise Unstorable(cause(error)) from error
+        except ERRORS as error:
+            raise _failure(error) from error
+        self._in_doubt = None
+        if replica == lease.replica:
+            lease.committed = number
 
     async def watch(
         self,
@@ -176,60 +177,16 @@ class Postgres:
         on_renewed: Callable[[float], None],
         on_expelled: Callable[[], None],
     ) -> None:
-        """Renewals go over the connection that listens, so that its silent loss is noticed too."""
-        listener: asyncpg.Connection[Any] | None = None
-        try:
-            while True:
-                if self.replica and time.monotonic() > self._safe_until:
-                    log.error("This replica could not renew its lease, and is stopping its runs")
-                    self.replica = ""
-                    on_expelled()
-                left = max(self._safe_until - time.monotonic(), 0.05) if self.replica else CONNECT_SECONDS
-                try:
-                    async with asyncio.timeout(min(left, 3)):
-                        if listener is None:
-                            listener = await asyncpg.connect(self._url, server_settings=_LEASE_SETTINGS)
-                            await listener.add_listener(CHANNEL, lambda *notice: on_notice(notice[3]))
-                            on_notice("")
-                        await self._renew(listener, on_renewed)
-                    await asyncio.sleep(min(_RENEW_EVERY, max(self._safe_until - time.monotonic(), 0)))
-                except ERRORS as error:
-                    if listener:
-                        log.warning("The connection to the database was lost: %s", cause(error))
-                        listener.terminate()
-                    if isinstance(error, TimeoutError):
-                        await self._drop_connections()
-                    listener = None
-                    await asyncio.sleep(0.1)
-        finally:
-            if listener:
-                listener.terminate()
-
-    async def _drop_connections(self) -> None:
-        """After a fail-over the open connections may all be dead, and a call on one would only hang."""
-        for connection in list(self._in_use):
-            _terminate(connection)
-        await self._pool.expire_connections()
-        await self._writer.expire_connections()
-
-    async def _renew(
-        self, connection: "asyncpg.Connection[Any]", on_renewed: Callable[[float], None]
-    ) -> None:
-        asked = time.monotonic()
-        if not self.replica:
-            await self._join(connection)
-        elif await connection.fetchval(REPLICAS["renew"], self.replica, _LEASE):
-            self._safe_until = asked + _LEASE - LEASE_MARGIN
-        else:
-            self._safe_until = 0
-        if self._safe_until:
-            on_renewed(self._safe_until)
-        await connection.execute(REPLICAS["unlock"])
-        await connection.execute(REPLICAS["expel"], "")
+        await self._lease.keep(on_notice, on_renewed, on_expelled)
 
     async def close(self) -> None:
-        with suppress(*ERRORS):
-            async with asyncio.timeout(2):
-                await self._pool.execute(REPLICAS["expel"], self.replica)
-        self._pool.terminate()
+        await self._lease.give_up(self._readers)
+        self._readers.terminate()
         self._writer.terminate()
+
+
+def _failure(error: Exception) -> LedgerFailed:
+    """Callers are told of it, and an error of the network would give them the database's address."""
+    if isinstance(error, asyncpg.PostgresError | asyncpg.TargetServerAttributeNotMatched):
+        return LedgerFailed(cause(error))
+    return LedgerFailed(f"the database is unreachable ({type(error).__name__})")

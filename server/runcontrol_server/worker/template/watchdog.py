@@ -1,6 +1,7 @@
 """Ends workers when the server cannot: because it has died, has frozen, or would be too slow.
 
-It runs no agent's code and nothing else, so it is never busy.
+It also pauses them while the server cannot be sure of its lease. It runs no agent's code and
+nothing else, so it is never busy.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ _FASTEST_GROWTH = 4096 * limits.MIB
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 0.1
 # So many workers are measured at each look, in rotation, which bounds the cost of having thousands.
 _WORKERS_AT_A_LOOK = 25
+# Paused tools keep their locks. A server that is not frozen has given its lease up before this many seconds.
+_LONGEST_PAUSE = 15.0
 
 
 class _MemoryGuard:
@@ -90,7 +93,23 @@ class _MemoryGuard:
             )
 
 
-def _end_everything() -> None:
+def _pause(parent: Process) -> None:
+    """A parent is stopped before its children are listed, so that it neither adds one nor sees one stop."""
+    found = parent.children()
+    for process in found:
+        process.send(signal.SIGSTOP)
+        found += process.children()
+
+
+def _resume(parent: Process) -> None:
+    for process in reversed(parent.descendants()):
+        process.send(signal.SIGCONT)
+
+
+def _end_everything(deadline: float) -> None:
+    """Nothing may act after the deadline, not even to clean up."""
+    patience = min(deadline - time.monotonic(), wire.SERVER_LOST_PATIENCE)
+
     def find() -> list[Process]:
         processes.collect_ended_children()
         return processes.current().descendants()
@@ -99,29 +118,37 @@ def _end_everything() -> None:
     # Being forks of this process, they have its command line.
     ours = processes.current().command_line()
     for process in reversed(find()):
-        if process.command_line() == ours:
+        if patience <= 0 or process.command_line() == ours:
             process.send(signal.SIGKILL)
-    asyncio.run(processes.end(find, wire.SERVER_LOST_PATIENCE))
+    asyncio.run(processes.end(find, max(patience, 0)))
 
 
 def watch(server: socket.socket, template_pid: int, run_memory: int) -> NoReturn:
-    """The server sends the moment at which its lease runs out, whenever it has renewed it."""
+    """The server sends the moment until which its workers may act, whenever it has renewed its lease."""
     template = Process.find(template_pid)
     assert template
     guard, deadline = _MemoryGuard(server, template, run_memory), inf
+    watchdog, paused = processes.current(), False
     server.setblocking(False)
     waiting = select.poll()
     waiting.register(server, select.POLLIN)
     try:
         while processes.collect_ended_children():
-            if waiting.poll(1000 * guard.look()):
+            if waiting.poll(1000 * (_LONGEST_SLEEP if paused else guard.look())):
                 if not (message := server.recv(wire.DEADLINE.size)):
                     break
                 (deadline,) = wire.DEADLINE.unpack(message)
-            elif time.monotonic() > deadline:
+            overdue = time.monotonic() - deadline
+            if overdue > _LONGEST_PAUSE:
                 break
+            if overdue > 0:
+                # Doing it at every look catches a process that was being forked during the last.
+                _pause(watchdog)
+            elif paused:
+                _resume(watchdog)
+            paused = overdue > 0
     except ConnectionError:
         pass
     finally:
-        _end_everything()
+        _end_everything(deadline)
     os._exit(0)
