@@ -121,8 +121,7 @@ class Retirement:
         pool = self._pool
         if not pool.is_short_of_workers:
             return
-        pool.end_reservations(keep=0)
-        for worker in pool.all(WorkerState.RESERVED)[:1]:
+        for worker in pool.give_way()[:1]:
             if (
                 not pool.count(WorkerState.BUSY, WorkerState.IDLE)
                 or now - worker.since > _RESERVED_DESPITE_SHORTAGE_SECONDS
