@@ -26,6 +26,8 @@ _MARGIN = 1.0
 # A renewal that takes longer shows that the connections are dead, or that the database has stalled.
 _SLOWEST_RENEWAL = 2.0
 _RECONNECT_SECONDS = 0.1
+# So much of the time between two renewals counts against the other replicas, at most.
+_LONGEST_COUNTED = 0.75
 
 
 class Lease:
@@ -37,6 +39,9 @@ class Lease:
         self._connector = connector
         # When the latest renewal that succeeded was sent.
         self._renewed = 0.0
+        # For each other replica's latest renewal, the seconds that it has gone without another.
+        self._silences: dict[tuple[str, float], float] = {}
+        self._last_look = 0.0
         self._on_lost: Callable[[], None] = lambda: None
 
     async def take(self, connection: Any) -> None:
@@ -86,23 +91,31 @@ class Lease:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _renew_forever(self, connection: Any, on_renewed: Callable[[float], None]) -> NoReturn:
-        """Whatever has held this replica up may have held the others up too.
-
-        So it expels nobody until its own renewals have gone through, without a break, for a lease's length.
-        """
-        unbroken_since = last = time.monotonic()
         while True:
             async with asyncio.timeout(_SLOWEST_RENEWAL):
                 await self._renew(connection)
-                if self.replica:
-                    on_renewed(self._renewed + _SECONDS - _MARGIN)
-                if (now := time.monotonic()) - last > _SLOWEST_RENEWAL:
-                    unbroken_since = now
-                last = now
-                if now - unbroken_since > _SECONDS:
-                    await connection.execute(REPLICAS["unlock"])
-                    await connection.execute(REPLICAS["expel"], None, CHANNEL, f"{self.replica} {ORPHANS}")
+                on_renewed(self._renewed + _SECONDS - _MARGIN)
+                await self._expel_the_silent(connection)
             await asyncio.sleep(_RENEW_EVERY)
+
+    async def _expel_the_silent(self, connection: Any) -> None:
+        """It goes by this machine's clock, since the database's can jump, and is another after a fail-over.
+
+        Whatever has kept this replica from renewing may have kept the others too, so that time is left out.
+        """
+        leases = map(tuple, await connection.fetch(REPLICAS["other_leases"], self.replica))
+        now = time.monotonic()
+        passed, self._last_look = min(now - self._last_look, _LONGEST_COUNTED), now
+        self._silences = {
+            lease: self._silences[lease] + passed if lease in self._silences else 0.0 for lease in leases
+        }
+        for lease, silence in self._silences.items():
+            if silence >= _SECONDS:
+                await connection.execute(REPLICAS["unlock"], *lease)
+                await self._expel(connection, *lease)
+
+    async def _expel(self, connection: Any, replica: str, expires: float | None) -> None:
+        await connection.execute(REPLICAS["expel"], replica, expires, CHANNEL, f"{self.replica} {ORPHANS}")
 
     async def _renew(self, connection: Any) -> None:
         replica, acknowledged, asked = self.replica, self.committed, time.monotonic()
@@ -116,6 +129,4 @@ class Lease:
         """Lets the others take over at once. Call it when no worker is left."""
         with suppress(*ERRORS):
             async with asyncio.timeout(_SLOWEST_RENEWAL):
-                await connection.execute(
-                    REPLICAS["expel"], self.replica, CHANNEL, f"{self.replica} {ORPHANS}"
-                )
+                await self._expel(connection, self.replica, None)

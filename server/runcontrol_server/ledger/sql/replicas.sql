@@ -32,6 +32,10 @@ RETURNING NOT EXISTS (
 -- name: commits
 SELECT number FROM commits WHERE replica = $1;
 
+-- name: other_leases
+WITH undeliverable AS (DELETE FROM mail WHERE recipient NOT IN (SELECT id FROM replicas))
+SELECT id, expires FROM replicas WHERE id <> $1;
+
 -- name: unlock
 -- Ends the open transaction of a replica whose lease has passed. No timeout of the server's does,
 -- if the replica froze or was cut off in the middle of sending a statement.
@@ -39,19 +43,16 @@ SELECT (
     SELECT pg_terminate_backend(a.pid) FROM pg_stat_activity a
     WHERE a.backend_xid = c.xmax AND a.usename = current_user
 )
-FROM replicas r JOIN commits c ON c.replica = r.id WHERE r.expires < extract(epoch FROM clock_timestamp());
+FROM replicas r JOIN commits c ON c.replica = r.id WHERE r.id = $1 AND r.expires = $2;
 
 -- name: expel
--- The replica $1, or else all whose leases have passed.
+-- With $2, only if the replica has not renewed its lease since that was read.
 WITH expelled AS (
     DELETE FROM replicas WHERE id IN (
-        SELECT id FROM replicas WHERE coalesce(id = $1, expires < extract(epoch FROM clock_timestamp()))
-        FOR UPDATE SKIP LOCKED
+        SELECT id FROM replicas WHERE id = $1 AND expires = coalesce($2, expires) FOR UPDATE SKIP LOCKED
     ) RETURNING id
-), undeliverable AS (
-    DELETE FROM mail WHERE recipient NOT IN (SELECT id FROM replicas)
 )
-SELECT pg_notify($2, $3) FROM expelled;
+SELECT pg_notify($3, $4) FROM expelled;
 
 -- name: other_callers
 -- Those of a lost replica count, since their grace has yet to begin.
