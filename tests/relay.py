@@ -38,7 +38,11 @@ class Relay:
                 if self.deaf:
                     self._sockets.append(near)
                     continue
-                far = socket.create_connection(self._target)
+                try:
+                    far = socket.create_connection(self._target)
+                except ConnectionError:
+                    near.close()
+                    continue
                 self.connections += 1
                 self._sockets += near, far
                 for ends in (near, far, False), (far, near, True):
