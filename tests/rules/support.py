@@ -34,7 +34,7 @@ def enqueue(session, run_id):
 
 def add_successor(session, run_id):
     session.set_queue([accept(session, run_id), *session.queue])
-    session.summary.successor = True
+    session.summary.successors = 1
     return session.queue[0]
 
 

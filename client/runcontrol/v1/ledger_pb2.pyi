@@ -138,6 +138,53 @@ RESUME_STATUS_RESOLVED: ResumeStatus.ValueType  # 1
 RESUME_STATUS_CANCELLED: ResumeStatus.ValueType  # 2
 global___ResumeStatus = ResumeStatus
 
+class _ContinueCause:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ContinueCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ContinueCause.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONTINUE_CAUSE_UNSPECIFIED: _ContinueCause.ValueType  # 0
+    CONTINUE_CAUSE_HANDED_OVER: _ContinueCause.ValueType  # 1
+    """Its server shut down, and stopped it between two steps."""
+    CONTINUE_CAUSE_WORKER_LOST: _ContinueCause.ValueType  # 2
+    CONTINUE_CAUSE_SERVER_LOST: _ContinueCause.ValueType  # 3
+    """Its server died, lost the ledger, or shut down in the middle of a step."""
+
+class ContinueCause(_ContinueCause, metaclass=_ContinueCauseEnumTypeWrapper): ...
+
+CONTINUE_CAUSE_UNSPECIFIED: ContinueCause.ValueType  # 0
+CONTINUE_CAUSE_HANDED_OVER: ContinueCause.ValueType  # 1
+"""Its server shut down, and stopped it between two steps."""
+CONTINUE_CAUSE_WORKER_LOST: ContinueCause.ValueType  # 2
+CONTINUE_CAUSE_SERVER_LOST: ContinueCause.ValueType  # 3
+"""Its server died, lost the ledger, or shut down in the middle of a step."""
+global___ContinueCause = ContinueCause
+
+class _ToolSafety:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolSafetyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolSafety.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_SAFETY_UNSPECIFIED: _ToolSafety.ValueType  # 0
+    """A call that is cut off is in doubt, and the server never repeats it."""
+    TOOL_SAFETY_SAFE_TO_REPEAT: _ToolSafety.ValueType  # 1
+    """A second call with the same arguments changes nothing more."""
+    TOOL_SAFETY_READ_ONLY: _ToolSafety.ValueType  # 2
+    """It changes nothing outside the session. It is safe to repeat, and is not listed as an effect."""
+
+class ToolSafety(_ToolSafety, metaclass=_ToolSafetyEnumTypeWrapper):
+    """What is known of a tool, from a mark on its function or from MCP's hints."""
+
+TOOL_SAFETY_UNSPECIFIED: ToolSafety.ValueType  # 0
+"""A call that is cut off is in doubt, and the server never repeats it."""
+TOOL_SAFETY_SAFE_TO_REPEAT: ToolSafety.ValueType  # 1
+"""A second call with the same arguments changes nothing more."""
+TOOL_SAFETY_READ_ONLY: ToolSafety.ValueType  # 2
+"""It changes nothing outside the session. It is safe to repeat, and is not listed as an effect."""
+global___ToolSafety = ToolSafety
+
 class _ToolOutcome:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -285,6 +332,8 @@ class Run(google.protobuf.message.Message):
     TURN_RUN_ID_FIELD_NUMBER: builtins.int
     OUTPUT_JSON_FIELD_NUMBER: builtins.int
     USER_ID_FIELD_NUMBER: builtins.int
+    PROCEEDS_FIELD_NUMBER: builtins.int
+    CONTINUATIONS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     run_id: builtins.str
     previous_run_id: builtins.str
@@ -294,11 +343,15 @@ class Run(google.protobuf.message.Message):
     rewound: builtins.bool
     """The run is no longer part of the conversation."""
     turn_run_id: builtins.str
-    """A turn is a user message's run plus the runs that resume it. This is its first run."""
+    """A turn is a user message's run plus the runs that resume it or proceed with it. This is its first run."""
     output_json: builtins.str
     """The agent's structured output, if it gave one. At most 1 MiB."""
     user_id: builtins.str
     """The session's end user."""
+    proceeds: builtins.bool
+    """It was started with `Input.proceed`."""
+    continuations: builtins.int
+    """How many times it has gone on in another process."""
     @property
     def stop(self) -> global___Stop:
         """Set when STOPPING or CANCELLED."""
@@ -341,9 +394,11 @@ class Run(google.protobuf.message.Message):
         turn_run_id: builtins.str = ...,
         output_json: builtins.str = ...,
         user_id: builtins.str = ...,
+        proceeds: builtins.bool = ...,
+        continuations: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "start_time", b"start_time", "stop", b"stop", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "interrupts", b"interrupts", "labels", b"labels", "output_json", b"output_json", "previous_run_id", b"previous_run_id", "rewound", b"rewound", "run_id", b"run_id", "session_id", b"session_id", "start_time", b"start_time", "status", b"status", "stop", b"stop", "turn_run_id", b"turn_run_id", "usage", b"usage", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "continuations", b"continuations", "create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "interrupts", b"interrupts", "labels", b"labels", "output_json", b"output_json", "previous_run_id", b"previous_run_id", "proceeds", b"proceeds", "rewound", b"rewound", "run_id", b"run_id", "session_id", b"session_id", "start_time", b"start_time", "status", b"status", "stop", b"stop", "turn_run_id", b"turn_run_id", "usage", b"usage", "user_id", b"user_id"]) -> None: ...
 
 global___Run = Run
 
@@ -358,6 +413,7 @@ class Stop(google.protobuf.message.Message):
     REQUESTED_BY_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
     REWIND_FIELD_NUMBER: builtins.int
+    AFTER_STEP_FIELD_NUMBER: builtins.int
     cause: global___StopCause.ValueType
     reason: builtins.str
     requested_by: builtins.str
@@ -365,6 +421,8 @@ class Stop(google.protobuf.message.Message):
     method: global___StopMethod.ValueType
     rewind: builtins.bool
     """The turn is rewound once the run has stopped."""
+    after_step: builtins.bool
+    """The step under way may finish. If that was the run's last, the run is COMPLETED."""
     def __init__(
         self,
         *,
@@ -373,8 +431,9 @@ class Stop(google.protobuf.message.Message):
         requested_by: builtins.str = ...,
         method: global___StopMethod.ValueType = ...,
         rewind: builtins.bool = ...,
+        after_step: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "method", b"method", "reason", b"reason", "requested_by", b"requested_by", "rewind", b"rewind"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "cause", b"cause", "method", b"method", "reason", b"reason", "requested_by", b"requested_by", "rewind", b"rewind"]) -> None: ...
 
 global___Stop = Stop
 
@@ -441,7 +500,7 @@ global___Usage = Usage
 
 @typing.final
 class Input(google.protobuf.message.Message):
-    """A user message, or the answers to the open interrupts."""
+    """A user message, the answers to the open interrupts, or the word to proceed."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -453,6 +512,7 @@ class Input(google.protobuf.message.Message):
     MESSAGE_ID_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_JSON_FIELD_NUMBER: builtins.int
+    PROCEED_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Text that is only white space counts as none."""
     state_json: builtins.str
@@ -466,6 +526,11 @@ class Input(google.protobuf.message.Message):
     not state. A resume that gives none has those of the run that it resumes. Keys that name a user,
     a session or a checkpoint are refused, and a caller that is tied to an end user may set only the
     keys that the server lists with --user-setting.
+    """
+    proceed: builtins.bool
+    """Goes on with the turn that the head run left unfinished, as a new run of that turn, with no new message.
+    The head must be CANCELLED or FAILED. A finished tool call does not run again, and the model is told
+    of one that was cut off. Without settings or tools of its own, the run has those of the head.
     """
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]: ...
@@ -490,8 +555,9 @@ class Input(google.protobuf.message.Message):
         message_id: builtins.str = ...,
         tools: collections.abc.Iterable[global___ClientTool] | None = ...,
         settings_json: builtins.str = ...,
+        proceed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "proceed", b"proceed", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
 
 global___Input = Input
 
@@ -662,6 +728,7 @@ class Event(google.protobuf.message.Message):
     REWOUND_FIELD_NUMBER: builtins.int
     QUEUE_CHANGED_FIELD_NUMBER: builtins.int
     INTERRUPTS_DECLINED_FIELD_NUMBER: builtins.int
+    RUN_CONTINUED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -675,7 +742,7 @@ class Event(google.protobuf.message.Message):
     @property
     def tool_call(self) -> global___ToolCall:
         """Durable before the tool starts. A run that resumes an approved call stores it again, with the
-        same id and its final arguments.
+        same id and its final arguments. So does one that goes on with a call that is safe to repeat.
         """
 
     @property
@@ -696,7 +763,7 @@ class Event(google.protobuf.message.Message):
     def run_started(self) -> global___RunStarted: ...
     @property
     def run_stopping(self) -> global___Stop:
-        """Repeated only when a later request adds `rewind` to the stop."""
+        """Repeated only when a later request adds `rewind` to the stop, or takes `after_step` away."""
 
     @property
     def run_ended(self) -> global___Run:
@@ -708,6 +775,8 @@ class Event(google.protobuf.message.Message):
     def queue_changed(self) -> global___QueueChanged: ...
     @property
     def interrupts_declined(self) -> global___InterruptsDeclined: ...
+    @property
+    def run_continued(self) -> global___RunContinued: ...
     def __init__(
         self,
         *,
@@ -728,10 +797,11 @@ class Event(google.protobuf.message.Message):
         rewound: global___Rewound | None = ...,
         queue_changed: global___QueueChanged | None = ...,
         interrupts_declined: global___InterruptsDeclined | None = ...,
+        run_continued: global___RunContinued | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued"] | None: ...
 
 global___Event = Event
 
@@ -748,15 +818,17 @@ class RunAccepted(google.protobuf.message.Message):
     MESSAGE_ID_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_JSON_FIELD_NUMBER: builtins.int
+    PROCEED_FIELD_NUMBER: builtins.int
     text: builtins.str
     queued: builtins.bool
     """It waits for another run of its session, or for room for a worker."""
     state_json: builtins.str
     data_json: builtins.str
     message_id: builtins.str
-    """The id of the user's message. Empty for a resume."""
+    """The id of the user's message. Empty for a run that resumes or proceeds."""
     settings_json: builtins.str
     """The run's settings, whether given or inherited."""
+    proceed: builtins.bool
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Blob]: ...
     @property
@@ -777,8 +849,9 @@ class RunAccepted(google.protobuf.message.Message):
         message_id: builtins.str = ...,
         tools: collections.abc.Iterable[global___ClientTool] | None = ...,
         settings_json: builtins.str = ...,
+        proceed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "queued", b"queued", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "proceed", b"proceed", "queued", b"queued", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
 
 global___RunAccepted = RunAccepted
 
@@ -796,6 +869,23 @@ class RunStarted(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["previous_run_id", b"previous_run_id"]) -> None: ...
 
 global___RunStarted = RunStarted
+
+@typing.final
+class RunContinued(google.protobuf.message.Message):
+    """The run goes on in another process, from its last finished step. Its open message has ended as incomplete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAUSE_FIELD_NUMBER: builtins.int
+    cause: global___ContinueCause.ValueType
+    def __init__(
+        self,
+        *,
+        cause: global___ContinueCause.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause"]) -> None: ...
+
+global___RunContinued = RunContinued
 
 @typing.final
 class TextDelta(google.protobuf.message.Message):
@@ -831,15 +921,18 @@ class MessageEnded(google.protobuf.message.Message):
     INCOMPLETE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     WITHDRAWN_FIELD_NUMBER: builtins.int
+    RESTARTED_FIELD_NUMBER: builtins.int
     message_id: builtins.str
     incomplete: builtins.bool
-    """The run ended before the message did."""
+    """The run ended, or lost its process, before the message did."""
     text: builtins.str
     """Set when the final text differs from the deltas, as after a guardrail. It replaces them."""
     withdrawn: builtins.bool
     """The agent discarded the message, as when a validator has the model try again. It is in neither the
     answer nor the conversation, so remove what was shown of it. `text` is set, and empty.
     """
+    restarted: builtins.bool
+    """It is incomplete, and the run goes on and takes its step again. It is no part of the run's answer."""
     def __init__(
         self,
         *,
@@ -847,9 +940,10 @@ class MessageEnded(google.protobuf.message.Message):
         incomplete: builtins.bool = ...,
         text: builtins.str | None = ...,
         withdrawn: builtins.bool = ...,
+        restarted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_text", b"_text", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_text", b"_text", "incomplete", b"incomplete", "message_id", b"message_id", "text", b"text", "withdrawn", b"withdrawn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_text", b"_text", "incomplete", b"incomplete", "message_id", b"message_id", "restarted", b"restarted", "text", b"text", "withdrawn", b"withdrawn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_text", b"_text"]) -> typing.Literal["text"] | None: ...
 
 global___MessageEnded = MessageEnded
@@ -862,10 +956,12 @@ class ToolCall(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ARGS_JSON_FIELD_NUMBER: builtins.int
     AUTHOR_FIELD_NUMBER: builtins.int
+    SAFETY_FIELD_NUMBER: builtins.int
     tool_call_id: builtins.str
     name: builtins.str
     args_json: builtins.str
     author: builtins.str
+    safety: global___ToolSafety.ValueType
     def __init__(
         self,
         *,
@@ -873,8 +969,9 @@ class ToolCall(google.protobuf.message.Message):
         name: builtins.str = ...,
         args_json: builtins.str = ...,
         author: builtins.str = ...,
+        safety: global___ToolSafety.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["args_json", b"args_json", "author", b"author", "name", b"name", "tool_call_id", b"tool_call_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["args_json", b"args_json", "author", b"author", "name", b"name", "safety", b"safety", "tool_call_id", b"tool_call_id"]) -> None: ...
 
 global___ToolCall = ToolCall
 
@@ -974,8 +1071,8 @@ class Rewound(google.protobuf.message.Message):
     def restored_run_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def effects(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Effect]:
-        """Tool calls of the rewound runs that ran or may have run. A rewind does not take back what they
-        did outside the session.
+        """Tool calls of the rewound runs that ran or may have run, but for read-only ones. A rewind does not
+        take back what they did outside the session.
         """
 
     @property
@@ -1079,6 +1176,7 @@ class Message(google.protobuf.message.Message):
     TOOL_RESULT_FIELD_NUMBER: builtins.int
     INCOMPLETE_FIELD_NUMBER: builtins.int
     DATA_JSON_FIELD_NUMBER: builtins.int
+    RESTARTED_FIELD_NUMBER: builtins.int
     message_id: builtins.str
     run_id: builtins.str
     role: global___Role.ValueType
@@ -1087,6 +1185,8 @@ class Message(google.protobuf.message.Message):
     incomplete: builtins.bool
     data_json: builtins.str
     """A user message's `Input.data_json`."""
+    restarted: builtins.bool
+    """As in MessageEnded. The agent's later runs do not see such a message."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Blob]: ...
     @property
@@ -1106,8 +1206,9 @@ class Message(google.protobuf.message.Message):
         tool_result: global___ToolResult | None = ...,
         incomplete: builtins.bool = ...,
         data_json: builtins.str = ...,
+        restarted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tool_result", b"tool_result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["author", b"author", "data_json", b"data_json", "files", b"files", "incomplete", b"incomplete", "message_id", b"message_id", "role", b"role", "run_id", b"run_id", "text", b"text", "tool_calls", b"tool_calls", "tool_result", b"tool_result"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "data_json", b"data_json", "files", b"files", "incomplete", b"incomplete", "message_id", b"message_id", "restarted", b"restarted", "role", b"role", "run_id", b"run_id", "text", b"text", "tool_calls", b"tool_calls", "tool_result", b"tool_result"]) -> None: ...
 
 global___Message = Message

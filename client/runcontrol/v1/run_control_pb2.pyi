@@ -21,6 +21,30 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _OnCrash:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _OnCrashEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_OnCrash.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ON_CRASH_UNSPECIFIED: _OnCrash.ValueType  # 0
+    """Goes on, unless a tool call is in doubt. Then it fails as WORKER_LOST or SERVER_LOST."""
+    ON_CRASH_CONTINUE: _OnCrash.ValueType  # 1
+    """Goes on even then. The model is told that the call may or may not have had its effect."""
+    ON_CRASH_FAIL: _OnCrash.ValueType  # 2
+
+class OnCrash(_OnCrash, metaclass=_OnCrashEnumTypeWrapper):
+    """What a run does when its worker or its server dies. It goes on only if its agent `can_continue`, and it
+    still has a caller or needs none. It goes on at most three times; hand-overs at shutdown do not count.
+    """
+
+ON_CRASH_UNSPECIFIED: OnCrash.ValueType  # 0
+"""Goes on, unless a tool call is in doubt. Then it fails as WORKER_LOST or SERVER_LOST."""
+ON_CRASH_CONTINUE: OnCrash.ValueType  # 1
+"""Goes on even then. The model is told that the call may or may not have had its effect."""
+ON_CRASH_FAIL: OnCrash.ValueType  # 2
+global___OnCrash = OnCrash
+
 class _Streaming:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -90,6 +114,11 @@ class _OnBusyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """Stops the active run, or declines the open interrupts, and keeps what was done."""
     ON_BUSY_REWIND: _OnBusy.ValueType  # 4
     """The same, and rewinds that turn."""
+    ON_BUSY_STEER: _OnBusy.ValueType  # 5
+    """Lets the step under way finish, ends the active run, and starts this one. Calls that had not begun are
+    NOT_RUN. Of several such messages that wait, each becomes a turn in its order, and the last is answered.
+    On a session that waits for input, it declines the open interrupts.
+    """
 
 class OnBusy(_OnBusy, metaclass=_OnBusyEnumTypeWrapper):
     """What a new run does when the session has an active one."""
@@ -105,6 +134,11 @@ ON_BUSY_CANCEL: OnBusy.ValueType  # 3
 """Stops the active run, or declines the open interrupts, and keeps what was done."""
 ON_BUSY_REWIND: OnBusy.ValueType  # 4
 """The same, and rewinds that turn."""
+ON_BUSY_STEER: OnBusy.ValueType  # 5
+"""Lets the step under way finish, ends the active run, and starts this one. Calls that had not begun are
+NOT_RUN. Of several such messages that wait, each becomes a turn in its order, and the last is answered.
+On a session that waits for input, it declines the open interrupts.
+"""
 global___OnBusy = OnBusy
 
 @typing.final
@@ -141,6 +175,7 @@ class StartRunRequest(google.protobuf.message.Message):
     AFTER_SEQUENCE_FIELD_NUMBER: builtins.int
     EXPECTED_HEAD_RUN_ID_FIELD_NUMBER: builtins.int
     STREAMING_FIELD_NUMBER: builtins.int
+    ON_CRASH_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Created if it does not exist; generated if empty."""
     run_id: builtins.str
@@ -164,6 +199,7 @@ class StartRunRequest(google.protobuf.message.Message):
     """Refuses the request if the session's head is another run."""
     streaming: global___Streaming.ValueType
     """It holds for this run, queued or not. A resume chooses afresh, and joining a run changes nothing."""
+    on_crash: global___OnCrash.ValueType
     @property
     def input(self) -> runcontrol.v1.ledger_pb2.Input: ...
     @property
@@ -191,9 +227,10 @@ class StartRunRequest(google.protobuf.message.Message):
         after_sequence: builtins.int = ...,
         expected_head_run_id: builtins.str | None = ...,
         streaming: global___Streaming.ValueType = ...,
+        on_crash: global___OnCrash.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "streaming", b"streaming", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "streaming", b"streaming", "user_id", b"user_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_expected_head_run_id", b"_expected_head_run_id"]) -> typing.Literal["expected_head_run_id"] | None: ...
 
 global___StartRunRequest = StartRunRequest
@@ -214,7 +251,7 @@ class Limits(google.protobuf.message.Message):
     """The run fails if it uses a model whose price is unknown."""
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
-        """Counted from RunStarted."""
+        """Counted from RunStarted, through every RunContinued."""
 
     def __init__(
         self,
@@ -263,6 +300,7 @@ class CancelRequest(google.protobuf.message.Message):
     GRACE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    AFTER_STEP_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     run_id: builtins.str
     """Empty means whatever the session is doing now. Set it so that a late Cancel cannot hit a later run."""
@@ -273,6 +311,10 @@ class CancelRequest(google.protobuf.message.Message):
     reason: builtins.str
     request_id: builtins.str
     """A repeated request with the same id gets the first answer and changes nothing."""
+    after_step: builtins.bool
+    """Lets the step under way finish, for at most `grace` if that is set. A later plain Cancel stops it at once.
+    `Input.proceed` goes on from there.
+    """
     @property
     def grace(self) -> google.protobuf.duration_pb2.Duration:
         """Time for the agent to notice the signal and finish its current step before it is made to stop.
@@ -288,9 +330,10 @@ class CancelRequest(google.protobuf.message.Message):
         grace: google.protobuf.duration_pb2.Duration | None = ...,
         reason: builtins.str = ...,
         request_id: builtins.str = ...,
+        after_step: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grace", b"grace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["grace", b"grace", "reason", b"reason", "request_id", b"request_id", "rewind", b"rewind", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "grace", b"grace", "reason", b"reason", "request_id", b"request_id", "rewind", b"rewind", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
 
 global___CancelRequest = CancelRequest
 
@@ -932,6 +975,7 @@ class Agent(google.protobuf.message.Message):
     FRAMEWORK_FIELD_NUMBER: builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: builtins.int
     DEFAULT_STREAMING_FIELD_NUMBER: builtins.int
+    CAN_CONTINUE_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     framework: builtins.str
@@ -941,6 +985,8 @@ class Agent(google.protobuf.message.Message):
     """What StartRun gives when `streaming` is unset. Unless the server's --streaming says otherwise, it is
     messages for an agent that can check or rewrite its replies, and tokens for any other.
     """
+    can_continue: builtins.bool
+    """Whether its runs can go on from their last finished step: after a hand-over, a crash or `Input.proceed`."""
     def __init__(
         self,
         *,
@@ -949,7 +995,8 @@ class Agent(google.protobuf.message.Message):
         framework: builtins.str = ...,
         client_tools: builtins.bool = ...,
         default_streaming: global___Streaming.ValueType = ...,
+        can_continue: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_continue", b"can_continue", "client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
 
 global___Agent = Agent

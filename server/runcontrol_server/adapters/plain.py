@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from runcontrol_server.agent import Agent, AgentError, Run
+from runcontrol_server.agent import Agent, AgentError, Run, is_replayable
 
 # How long a generator that never awaits may keep the loop from other runs, and from its own stop.
 _SLICE_SECONDS = 0.005
@@ -20,6 +20,8 @@ def adapt(function: Callable[[Run], Any]) -> Agent:
     )
 
     async def run_agent(run: Run) -> None:
+        if run.attempts:
+            run.omit_repeats(message for attempt in run.attempts for message in attempt.messages)
         result = function(run) if on_loop else await asyncio.to_thread(_run_blocking, function, run)
         if inspect.isawaitable(result):
             result = await result
@@ -30,7 +32,8 @@ def adapt(function: Callable[[Run], Any]) -> Agent:
         elif result is not None:
             run.set_output(result)
 
-    return Agent(run_agent, "plain", (inspect.getdoc(function) or "").partition("\n")[0], client_tools=True)
+    description = (inspect.getdoc(function) or "").partition("\n")[0]
+    return Agent(run_agent, "plain", description, client_tools=True, can_continue=is_replayable(function))
 
 
 async def _stream(tokens: AsyncGenerator[Any, Any], run: Run) -> None:

@@ -4,9 +4,18 @@ from runcontrol_server.agent.copies import Copies, clone
 from runcontrol_server.agent.document import Document
 from runcontrol_server.agent.importing import import_source
 from runcontrol_server.agent.interrupts import NO_EDITS
+from runcontrol_server.agent.marks import (
+    Safety,
+    is_replayable,
+    read_only,
+    replayable,
+    safe_to_repeat,
+    safety_of,
+)
 from runcontrol_server.agent.provider_errors import ProviderError
 from runcontrol_server.agent.run import Agent, Run, current_run
 from runcontrol_server.agent.scope import RunStopped, shared
+from runcontrol_server.agent.steps import Step
 from runcontrol_server.agent.tools import ToolUse
 from runcontrol_server.agent.values import (
     AgentError,
@@ -22,6 +31,7 @@ from runcontrol_server.agent.values import (
     Outcome,
     PastRun,
     ToolCall,
+    ToolFailed,
     ToolResult,
 )
 from runcontrol_server.contract.jsontext import describe as json_text
@@ -50,13 +60,21 @@ __all__ = [
     "ProviderError",
     "Run",
     "RunStopped",
+    "Safety",
+    "Step",
     "ToolCall",
+    "ToolFailed",
     "ToolResult",
     "ToolUse",
     "clone",
     "current_run",
     "encodable",
     "import_source",
+    "is_replayable",
     "json_text",
+    "read_only",
+    "replayable",
+    "safe_to_repeat",
+    "safety_of",
     "shared",
 ]

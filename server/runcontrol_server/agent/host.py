@@ -1,6 +1,7 @@
 """What a `Run` needs from the worker that hosts it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +26,9 @@ class Host(Protocol):
         """Queues a report of about `size` bytes. `now` sends it without waiting for company."""
 
     def send_text(self, message: OpenMessage, text: str) -> None: ...
+
+    def together(self) -> AbstractContextManager[None]:
+        """What is sent in this block is stored in one commit, unless a question is asked in it."""
 
     async def ask(self, question: Asking) -> bytes | None: ...
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -13,20 +13,56 @@ from uuid import uuid4
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.agent.earlier import EarlierCalls, whole_result
 from runcontrol_server.agent.files import Artifacts, put_record, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
-from runcontrol_server.agent.scope import RunScope, RunStopped, scopes
+from runcontrol_server.agent.marks import Safety, safety_of
+from runcontrol_server.agent.scope import RunStopped, scopes
 from runcontrol_server.agent.secrets import Secrets
-from runcontrol_server.agent.speech import HeldSpeech, Speech
+from runcontrol_server.agent.speech import FreshSpeech, HeldSpeech, Speech
 from runcontrol_server.agent.state import State
+from runcontrol_server.agent.steps import Step, Steps
 from runcontrol_server.agent.tools import ToolUse, send_result
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.agent.values import Blob, File, Input, Message, Outcome, PastRun, ToolResult, within
+from runcontrol_server.agent.values import (
+    Blob,
+    File,
+    Input,
+    Message,
+    Outcome,
+    PastRun,
+    ToolFailed,
+    ToolResult,
+    within,
+)
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.reports import CLIENT_TOOL, DeferredWrite, Emit, Seal, Spent, Start
+from runcontrol_server.contract.reports import (
+    CLIENT_TOOL,
+    BoundToWorker,
+    DeferredWrite,
+    Emit,
+    Seal,
+    Spent,
+    Start,
+)
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+_SAFETIES = {
+    None: None,
+    "read_only": pb.TOOL_SAFETY_READ_ONLY,
+    "safe_to_repeat": pb.TOOL_SAFETY_SAFE_TO_REPEAT,
+}
+
+
+def _attempts(past: Sequence[PastRun], record: stored.RunRecord) -> Sequence[PastRun]:
+    first = record.depth - 1
+    if record.run.proceeds:
+        first -= 1
+        while past[first].proceeds:
+            first -= 1
+    return past[first:]
 
 
 class Run:
@@ -35,7 +71,7 @@ class Run:
     def __init__(
         self,
         host: Host,
-        scope: RunScope,
+        steps: Steps,
         start: Start,
         record: stored.RunRecord,
         input: Input,
@@ -54,6 +90,9 @@ class Run:
         self.answers = [answer_of(*answer) for answer in start.answers]
         # The conversation's earlier runs, oldest first. Rewound runs are not among them.
         self.past = past
+        # The earlier attempts at this run's `input` and `answers`, which are the last of `past`. It is empty
+        # unless the run goes on after a hand-over or a crash, or was started with `proceed`.
+        self.attempts = _attempts(past, record)
         self.signal = signal
         # False if the caller gets whole messages. An adapter then calls the model without streaming.
         self.streams_tokens = record.streaming != api.STREAMING_MESSAGES
@@ -61,10 +100,14 @@ class Run:
         self.artifacts = Artifacts(host, start.artifacts)
         self.secrets = Secrets(host, start.secrets)
         self._host = host
-        self._scope = scope
+        self._steps = steps
+        self._scope = steps.scope
+        self._earlier = EarlierCalls()
         self._opening = [Message.of(data) for data in start.opening]
-        speech = Speech(host, record.number)
-        self._speech = speech if self.streams_tokens else HeldSpeech(speech)
+        speech = Speech(host, record.number, record.run.continuations)
+        self._speech: Speech | HeldSpeech | FreshSpeech = (
+            speech if self.streams_tokens else HeldSpeech(speech)
+        )
         self._raised = Raised()
         self._output = ""
         self._records: list[bytes] = []
@@ -75,28 +118,28 @@ class Run:
     @cached_property
     def history(self) -> list[Message]:
         """The conversation before `input`. Every call in it has a result, unless `answers` holds the call."""
-        return [message for past in self.past for message in past.lend_messages()] + self._opening
+        before = self.past[: len(self.past) - len(self.attempts)]
+        opening = self.attempts[0].opening if self.attempts else self._opening
+        return [message for past in before for message in past.lend_messages()] + opening
 
     async def result_of(self, past: PastRun, call_id: str) -> ToolResult | None:
         """The ledger's result for a call that `past` made, with a large value read back in.
 
-        A call that waited for an answer gets its result in a later run. None means that the ledger
-        never saw the call, or that this run is to give the result.
+        A call that waited for an answer, or that a later run proceeded with, gets its result in that run.
+        None means that the ledger never saw the call, or that this run is to give the result.
         """
         messages = list(past.messages)
-        while past.status == "input_required":
-            if past.index + 1 == len(self.past):
-                messages += self._opening
+        for later in map(self.past.__getitem__, range(past.index + 1, len(self.past))):
+            if not (past.status == "input_required" or later.proceeds):
                 break
-            past = self.past[past.index + 1]
+            past = later
             messages += past.messages
+        else:
+            messages += self._opening if past.status == "input_required" else []
         found = [
             result for message in messages if (result := message.tool_result) and result.call_id == call_id
         ]
-        if found and (blob := found[-1].blob):
-            value = jsontext.loads((await self.read_blob(blob)).decode())
-            return ToolResult(call_id, found[-1].outcome, value, blob)
-        return found[-1] if found else None
+        return await whole_result(self._host, found[-1]) if found else None
 
     async def input_of(self, past: PastRun) -> Input | None:
         """The user message that `past` began with, with its files read back in. A resume has none."""
@@ -117,6 +160,23 @@ class Run:
         data = bytes(data)
         put_record(self._host, data)
         self._records.append(data)
+
+    def together(self) -> AbstractContextManager[None]:
+        """What the run says and records in this block is stored whole or not at all. Keep it short."""
+        return self._host.together()
+
+    # Steps
+
+    def step(self, *, within: Step | None = None) -> Step:
+        """A model call or a graph's node: a pause lets it finish, and comes before the next one begins.
+
+        `within` names the step that it is part of, where it does not begin in that step's context.
+        """
+        return Step(self._steps, within=within)
+
+    def omit_repeats(self, earlier: Iterable[Message]) -> None:
+        """For code that is run again: a message that equals one of these is not sent a second time."""
+        self._speech = FreshSpeech(self._speech, earlier)
 
     # Output
 
@@ -183,14 +243,31 @@ class Run:
 
     # Tools
 
-    def tool(self, name: str, args: Any = None, *, id: str = "", author: str = "") -> ToolUse:
+    def tool(
+        self,
+        name: str,
+        args: Any = None,
+        *,
+        id: str = "",
+        author: str = "",
+        safety: Safety | None = None,
+        within: Step | None = None,
+    ) -> ToolUse:
         """Ends the author's open message and prepares a call. Pass the id of an approved call to run it."""
-        return ToolUse(self._host, self._scope, self.state, self._call(name, args, id, author))
+        call = self._call(name, args, id, author, safety)
+        step = Step(self._steps, call.tool_call_id, within)
+        return ToolUse(self._host, step, self.state, self._earlier, call, has_id=bool(id))
 
     async def call(self, function: Callable[..., Any], /, **args: Any) -> Any:
-        """Runs a function as a tool; a plain `def` runs in a thread."""
-        name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
-        async with self.tool(name, args) as use:
+        """Runs a function as a tool; a plain `def` runs in a thread. A finished call is not repeated."""
+        inner = getattr(function, "func", type(function))
+        name = getattr(function, "__name__", None) or inner.__name__
+        use = self.tool(name, args, safety=safety_of(function, inner))
+        if earlier := use.recall():
+            if earlier.outcome != "succeeded":
+                raise ToolFailed(name, earlier)
+            return use.result
+        async with use:
             on_loop = inspect.iscoroutinefunction(function)
             result = function(**args) if on_loop else await asyncio.to_thread(function, **args)
             use.result = await result if inspect.isawaitable(result) else result
@@ -201,13 +278,14 @@ class Run:
         send_result(self._host, call_id, value, outcome)
         self._host.end_call(call_id)
 
-    def _call(self, name: str, args: Any, id: str, author: str) -> pb.ToolCall:
+    def _call(self, name: str, args: Any, id: str, author: str, safety: Safety | None) -> pb.ToolCall:
         self.end_message(author=author)
         call = pb.ToolCall(
             tool_call_id=id or f"call_{uuid4().hex[:24]}",
             name=name,
             args_json=jsontext.describe({} if args is None else args),
             author=author or self.agent,
+            safety=_SAFETIES[safety],
         )
         within(limits.EVENT, call.ByteSize(), "A tool call")
         return call
@@ -235,6 +313,8 @@ class Run:
         if call:
             interrupt.tool_call.CopyFrom(call._call)
         self._raised.add(interrupt, schema, metadata, expires, context)
+        if call:
+            call.step.end()
 
     def request_approval(
         self, call: ToolUse, *, parameters: dict[str, Any] | None = None, message: str = "", **options: Any
@@ -279,6 +359,9 @@ class Run:
         call = pb.ToolCall(name=name, args_json=jsontext.describe(args or {}), author=self.agent)
         within(limits.EVENT, call.ByteSize(), "A deferred action")
         self._on_complete.append((call, action))
+        if self._steps.current():
+            # A finished step is not taken again, so no later attempt would have the action.
+            self._host.send(BoundToWorker())
 
     async def _complete(self) -> None:
         self._speech.finish()
@@ -308,6 +391,8 @@ class Agent:
     # Whether it can check or rewrite a reply after the model has written it. Callers then get whole messages,
     # unless they or the operator ask for tokens.
     checks_replies: bool = False
+    # Whether it can go on from `run.attempts`. If not, a run that loses its process fails.
+    can_continue: bool = False
 
 
 def current_run() -> Run:

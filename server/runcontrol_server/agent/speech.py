@@ -1,13 +1,13 @@
 """The messages that a run has begun and not yet ended."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from operator import itemgetter
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent.host import Host, OpenMessage
-from runcontrol_server.agent.values import within
+from runcontrol_server.agent.values import Message, within
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Emit
 from runcontrol_server.contract.unicode import printable
@@ -18,9 +18,9 @@ _LONGEST_DELTA = 64 * limits.KIB
 class Speech:
     """Sends text as it is said."""
 
-    def __init__(self, host: Host, run_number: int) -> None:
+    def __init__(self, host: Host, run: int, attempt: int) -> None:
         self._host = host
-        self._run_number = run_number
+        self._prefix = f"m{run}.{attempt}." if attempt else f"m{run}."
         self._numbers = count(1)
         self._open: dict[Hashable, OpenMessage] = {}
 
@@ -38,7 +38,7 @@ class Speech:
             # A message that would not fit a response goes on as another.
             if message is None or message.reasoning != reasoning or message.size + size > limits.EVENT:
                 self.end(key, author, None)
-                message_id = f"m{self._run_number}.{next(self._numbers)}"
+                message_id = f"{self._prefix}{next(self._numbers)}"
                 message = self._open[key] = OpenMessage(message_id, printable(author)[: limits.ID], reasoning)
             message.size += size
             self._host.send_text(message, text)
@@ -102,3 +102,56 @@ class HeldSpeech:
         """The agent has returned, so what it left open stands."""
         for key in list(self._drafts):
             self.end(key, "", None)
+
+
+class FreshSpeech:
+    """For code that is run again. It keeps text back for as long as that repeats an earlier message."""
+
+    def __init__(self, speech: "Speech | HeldSpeech | FreshSpeech", earlier: Iterable[Message]) -> None:
+        self._speech = speech
+        self._earlier = [
+            (message.author, message.role == "reasoning", message.text)
+            for message in earlier
+            if message.role in ("assistant", "reasoning") and message.text and not message.incomplete
+        ]
+        # Each is an author, whether it is reasoning, and the text so far.
+        self._held: dict[Hashable, tuple[str, bool, str]] = {}
+        self._new: set[Hashable] = set()
+
+    def say(self, text: str, author: str, reasoning: bool, key: Hashable) -> None:
+        if key in self._held and self._held[key][1] != reasoning:
+            self.end(key, author, None)
+        if self._earlier and key not in self._new:
+            text = self._held.pop(key, (author, reasoning, ""))[2] + printable(text)
+            if any(said[:2] == (author, reasoning) and said[2].startswith(text) for said in self._earlier):
+                self._held[key] = author, reasoning, text
+                return
+        self._new.add(key)
+        self._speech.say(text, author, reasoning, key)
+
+    def end(self, key: Hashable, author: str, text: str | None) -> None:
+        self._release(key, unless_replaced=text is not None)
+        if text is not None and key not in self._new and (author, False, text) in self._earlier:
+            self._earlier.remove((author, False, text))
+            text = None
+        self._new.discard(key)
+        self._speech.end(key, author, text)
+
+    def withdraw(self, key: Hashable) -> None:
+        self._held.pop(key, None)
+        self._new.discard(key)
+        self._speech.withdraw(key)
+
+    def finish(self) -> None:
+        for key in list(self._held):
+            self._release(key, unless_replaced=False)
+        self._speech.finish()
+
+    def _release(self, key: Hashable, unless_replaced: bool) -> None:
+        held = self._held.pop(key, None)
+        if held is None or (unless_replaced and not held[1]):
+            return
+        if held in self._earlier:
+            self._earlier.remove(held)
+        else:
+            self._speech.say(held[2], held[0], held[1], key)

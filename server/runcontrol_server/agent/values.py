@@ -17,7 +17,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 Outcome = Literal["succeeded", "failed", "not_run", "unknown"]
 Role = Literal["user", "assistant", "tool", "reasoning"]
 
-Status = Literal["completed", "input_required", "cancelled", "failed"]
+Status = Literal["completed", "input_required", "cancelled", "failed", "running"]
 
 _TEXT_TYPE = re.compile(
     r"text/|application/([\w.-]+\+|x-)?(json|jsonl|ndjson|xml|yaml|toml|csv|markdown|sql|javascript|sh)\b",
@@ -43,6 +43,8 @@ _STATUSES: dict[int, Status] = {
     pb.RUN_STATUS_INPUT_REQUIRED: "input_required",
     pb.RUN_STATUS_CANCELLED: "cancelled",
     pb.RUN_STATUS_FAILED: "failed",
+    pb.RUN_STATUS_RUNNING: "running",
+    pb.RUN_STATUS_STOPPING: "running",
 }
 
 
@@ -52,6 +54,15 @@ class AgentError(Exception):
 
 class LimitExceeded(AgentError):
     """The agent gave a value that is over a limit."""
+
+
+class ToolFailed(AgentError):
+    """A call that an earlier attempt made has failed or was cut off, as its `result` says."""
+
+    def __init__(self, name: str, result: "ToolResult") -> None:
+        problem = result.value.get("error", result.value) if isinstance(result.value, dict) else result.value
+        super().__init__(f"The earlier call of {name!r} did not succeed: {problem}")
+        self.result = result
 
 
 def within(limit: int, size: int, what: str) -> None:
@@ -233,7 +244,10 @@ class Failure:
 
 
 class PastRun:
-    """An ended run of the conversation. It never changes, so `memo` can keep what is derived from message."""
+    """An earlier run of the conversation. It never changes, so `memo` can keep what is derived from it.
+
+    One with the status "running" is the present run, as far as it had come in other processes.
+    """
 
     def __init__(self, past: Past) -> None:
         record = stored.RunRecord.FromString(past.record)
@@ -241,6 +255,8 @@ class PastRun:
         self.status = _STATUSES[record.run.status]
         failure = record.run.failure
         self.failure = Failure(failure.code, failure.message, failure.reason) if failure.code else None
+        # It had no message or answers of its own, and went on with those of the run before it.
+        self.proceeds = record.run.proceeds
         self.number = record.number
         self.previous = record.previous
         # Its index in `run.past`.
@@ -249,7 +265,10 @@ class PastRun:
         self.records = past.records
         self.memo: dict[str, Any] = {}
         self.size = sum(map(len, past.messages)) + sum(map(len, past.records))
+        self._opening_count = record.opening_count
         self._messages = past.messages
+        if record.run.continuations:
+            self._messages = [data for data in past.messages if not pb.Message.FromString(data).restarted]
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -264,6 +283,11 @@ class PastRun:
         return any(
             message.tool_calls or message.tool_result or message.data is not None for message in self.messages
         )
+
+    @property
+    def opening(self) -> list[Message]:
+        """The results that closed earlier calls as it began."""
+        return [message for message in self.lend_messages()[: self._opening_count] if message.role != "user"]
 
     @property
     def unfinished(self) -> list[Message]:

@@ -2,11 +2,15 @@
 
 from msgspec import Struct
 
+from runcontrol.v1 import ledger_pb2 as pb
+
 CLIENT_TOOL = "runcontrol:client_tool"
 DECLINED = "The user declined this call, so it did not run."
 DECLINED_INSIDE = "The user declined a step of this call, so it stopped there. Its earlier steps stand."
 NOT_BEGUN = "The run ended before this call began, so it did not run."
 CUT_OFF = "This call was cut off before it returned. It may or may not have had its effect."
+# The answer to `Admit` while the run is to stop at its next step boundary.
+NOT_NOW = b"\0"
 
 
 class Report(Struct, tag=True, array_like=True, gc=False):
@@ -65,6 +69,14 @@ class Shielded(Report):
     active: bool
 
 
+class AtBoundary(Report):
+    """The run was told to pause. No step is under way now, and another waits to begin."""
+
+
+class BoundToWorker(Report):
+    """A step has deferred an action, which would be lost if the run went on in another process."""
+
+
 class Done(Struct, array_like=True, gc=False):
     """The run's code has ended. `outcome` is a Run with its failure, interrupts and output."""
 
@@ -72,6 +84,11 @@ class Done(Struct, array_like=True, gc=False):
     contexts: list[bytes] = []
     # A StopMethod, once the run was told to stop.
     method: int = 0
+
+
+def lost(code: str, message: str, method: int = 0) -> Done:
+    """How a run ends whose agent could not say so itself."""
+    return Done(pb.Run(failure=pb.Failure(code=code, message=message)).SerializeToString(), method=method)
 
 
 class Question(Report):
@@ -84,6 +101,8 @@ class Admit(Question):
     """May this ToolCall start?"""
 
     call: bytes
+    # It is part of a step that is under way, and so may start while the run is pausing.
+    nested: bool
 
 
 class Seal(Question):

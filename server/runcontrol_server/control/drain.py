@@ -5,22 +5,34 @@ import time
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
+from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.worker import wire
 
 
 async def drain(replica: Replica, presences: Presences, seconds: float, hurry: asyncio.Event) -> None:
-    """Lets runs finish for `seconds`, or until `hurry`, and stops the rest. Then ends every stream."""
+    """Hands runs over, and lets those finish that cannot move. Then ends every stream.
+
+    After `seconds`, or at `hurry`, whatever is still running is stopped.
+    """
     deadline = time.monotonic() + seconds
     replica.draining = True
-    # A caller here may be following a run on another replica, which its leaving would stop.
-    while replica.running or (replica.ledger.database.shared and presences.connected):
-        if time.monotonic() >= deadline or hurry.is_set():
+    while True:
+        impatient = presences.impatient
+        moving = {driver for driver in replica.running if _can_move(replica, driver, impatient)}
+        for driver in moving:
+            driver.hand_over()
+        # A caller here may be following a run on another replica, which its leaving would stop.
+        is_done = not (replica.running or (replica.ledger.database.shared and impatient))
+        if is_done or time.monotonic() >= deadline or hurry.is_set():
             break
         await asyncio.sleep(0.02)
     for driver in list(replica.running):
-        driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
+        if driver in moving:
+            driver.cut_off()
+        else:
+            driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
     deadline = time.monotonic() + wire.SHIELD + wire.CLEAN_UP + 1
     while replica.running and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
@@ -28,3 +40,10 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
     presences.closed = True
     for subscription in replica.feed.of(None):
         subscription.fail(0, Refused("SHUTTING_DOWN", "The server is shutting down"))
+
+
+def _can_move(replica: Replica, driver: RunDriver, impatient: set[tuple[int, int]]) -> bool:
+    record = driver.record
+    if (driver.session_key, record.number) in impatient or record.secret_interrupt_ids:
+        return False
+    return replica.pool.agents[record.run.agent].can_continue and not record.bound_to_worker

@@ -1,4 +1,4 @@
-"""Takes one active run through a worker: hands it over, stores its reports and answers its questions."""
+"""Takes one attempt of a run through a worker: starts it, stores its reports and answers its questions."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,21 +7,22 @@ from functools import partial
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.contract.reports import Done, Question, Report, Start, Text
+from runcontrol_server.contract.reports import Done, Question, Report, Start, Text, lost
 from runcontrol_server.contract.storage import Past
+from runcontrol_server.control.briefing import Briefing
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
-from runcontrol_server.rules import lifecycle, progress, status
+from runcontrol_server.rules import continuing, lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
-from runcontrol_server.supervisor.placed import PlacedRun, lost
+from runcontrol_server.stored.v1 import stored_pb2 as stored
+from runcontrol_server.supervisor.placed import PlacedRun
 from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.system.tasks import spawn
 
-Answers = list[tuple[bytes, bytes, bytes]]
 _MOST_HELD_CHARACTERS = 4096
 
 
@@ -47,15 +48,25 @@ class RunDriver:
         self._placed: PlacedRun | None = None
         self._held: Text | None = None
         self._held_size = 0
+        self._told_to_pause = False
+        self._timers: list[asyncio.TimerHandle] = []
+
+    @property
+    def record(self) -> stored.RunRecord:
+        return self._active.record
+
+    @property
+    def session_key(self) -> int:
+        return self._journal.address.key
 
     @property
     def launched(self) -> bool:
         return self._placed is not None
 
-    async def run(self, accepted: pb.RunAccepted, answers: Answers) -> Done:
+    async def run(self, briefing: Briefing) -> Done:
         """Returns when the run's code has stopped."""
         try:
-            start = await self._prepare(accepted, answers)
+            start = await self._prepare(briefing)
             worker = await self._pool.place(self._claim) if start else None
         finally:
             self._pool.withdraw(self._claim)
@@ -63,20 +74,26 @@ class RunDriver:
             start.ticket = self._claim.ticket
             self._placed = PlacedRun(worker, start, self._active.record.number, self._receive)
             return await self._follow(self._placed)
-        if self._active.record.run.status == status.RUNNING:
-            return lost("No worker process could be started")
+        if self._active.handing_over:
+            continuing.hand_over(self._active, between_steps=True)
+        elif self._active.record.run.status == status.RUNNING:
+            return lost("WORKER_LOST", "No worker process could be started")
         return Done(method=pb.STOP_METHOD_NOT_STARTED)
 
     async def _follow(self, placed: PlacedRun) -> Done:
-        timeout = self._active.record.limits.timeout
-        seconds = timeout.seconds + timeout.nanos / 1e9
-        timer = asyncio.get_running_loop().call_later(seconds, self._time_out, seconds)
+        seconds, left = continuing.timeout(self.record, self.session.clock())
+        self._stop_after(left, pb.STOP_CAUSE_TIMEOUT, f"The run reached its timeout of {seconds:g} s")
         self.pass_on_stop()
         try:
-            return await placed.wait()
+            done = await placed.wait()
         finally:
-            timer.cancel()
             self._apply()
+            for timer in self._timers:
+                timer.cancel()
+        if self._active.loss and done.method == pb.STOP_METHOD_FENCED:
+            # It must not go on elsewhere while something of it may still act in a shared worker.
+            await placed.wait_for_workers_end()
+        return done
 
     async def end_leftovers_if_stopped(self) -> None:
         """A stop can be accepted after the agent has completed, and before the run's end is stored."""
@@ -84,12 +101,12 @@ class RunDriver:
         if (
             self._placed
             and self._placed.has_left_something
-            and (record.run.status == status.STOPPING or self._journal.failure)
+            and (not status.may_work(record.run) or self._journal.failure)
         ):
             self._holdings.retirement.end_leftovers(key, [record.number])
             await self._holdings.retirement.ended(key)
 
-    async def _prepare(self, accepted: pb.RunAccepted, answers: Answers) -> Start | None:
+    async def _prepare(self, briefing: Briefing) -> Start | None:
         """No agent code runs before the run is durable, or a retry after a crash would run it twice."""
         journal, active = self._journal, self._active
         try:
@@ -100,28 +117,21 @@ class RunDriver:
         except Exception as error:
             journal.fail(error)
             return None
-        if journal.failure or active.record.run.status != status.RUNNING:
+        if journal.failure or active.record.run.status != status.RUNNING or active.pausing:
             return None
         opening = [
             data for _, data in active.messages or () if pb.Message.FromString(data).role != pb.ROLE_USER
         ]
-        input = pb.RunAccepted(
-            text=accepted.text,
-            files=accepted.files,
-            data_json=accepted.data_json,
-            tools=accepted.tools,
-            settings_json=accepted.settings_json,
-        )
         record, address = active.record.SerializeToString(), journal.address
         secrets = self._holdings.secrets.of_run(address, active.record.number)
         return Start(
             address.key,
             record,
-            input.SerializeToString(),
+            briefing.input.SerializeToString(),
             state,
             artifacts,
             opening,
-            answers,
+            briefing.answers,
             secrets,
             address.tenant,
         )
@@ -132,18 +142,44 @@ class RunDriver:
         self._journal.submit()
         self.pass_on_stop()
 
-    def pass_on_stop(self) -> None:
-        """Tells the worker of a stop that the rules have recorded, if there is a new one."""
+    def hand_over(self) -> None:
+        """Has the run stop at its next step boundary, to go on at another server."""
+        self._active.handing_over = True
+        self.pass_on_stop()
+
+    def cut_off(self) -> None:
+        """Stops a run that is being handed over in the middle of its step, which counts as a crash."""
+        self._halt(between_steps=False)
+
+    def _halt(self, between_steps: bool) -> None:
         active = self._active
-        if active.grace is None:
-            return
-        if self._placed is None:
-            self._pool.withdraw(self._claim)
-            return
-        stop = active.record.run.stop
-        cause = pb.StopCause.Name(stop.cause).removeprefix("STOP_CAUSE_").lower()
-        grace, active.grace = active.grace, None
-        self._placed.stop(grace, stop.reason or cause)
+        if self.record.run.status == status.RUNNING and not active.loss:
+            continuing.hand_over(active, between_steps)
+        if between_steps or active.loss:
+            active.grace = 0
+            self.pass_on_stop()
+        else:
+            self.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
+
+    def pass_on_stop(self) -> None:
+        """Tells the worker of a stop or a pause that the rules have recorded, if there is a new one."""
+        active, placed = self._active, self._placed
+        if placed is None:
+            if active.grace is not None or active.pausing:
+                self._pool.withdraw(self._claim)
+        elif active.grace is not None:
+            stop = active.record.run.stop
+            cause = (
+                pb.StopCause.Name(stop.cause or pb.STOP_CAUSE_SHUTDOWN).removeprefix("STOP_CAUSE_").lower()
+            )
+            grace, active.grace = active.grace, None
+            placed.stop(grace, stop.reason or cause)
+        elif active.pausing and not self._told_to_pause:
+            self._told_to_pause = True
+            placed.pause(True)
+        if placed and active.step_grace is not None:
+            seconds, active.step_grace = active.step_grace, None
+            self._stop_after(seconds, pb.STOP_CAUSE_REQUESTED)
 
     def abandon(self) -> None:
         """Stops the code of a run that can no longer be stored."""
@@ -158,10 +194,9 @@ class RunDriver:
         elif self._placed:
             self._placed.release()
 
-    def _time_out(self, seconds: float) -> None:
-        self.stop(
-            pb.Stop(cause=pb.STOP_CAUSE_TIMEOUT, reason=f"The run reached its timeout of {seconds:g} s")
-        )
+    def _stop_after(self, seconds: float, cause: "pb.StopCause.ValueType", reason: str = "") -> None:
+        why = pb.Stop(cause=cause, reason=reason)
+        self._timers.append(asyncio.get_running_loop().call_later(seconds, self.stop, why))
 
     def _receive(self, received: list[Report]) -> None:
         if len(received) != 1 or not self._hold(received[0]):
@@ -194,18 +229,34 @@ class RunDriver:
                 self._consider(report)
             elif type(report) is reports.SetSecret:
                 self._holdings.secrets.set(journal.address, active.record.number, report.name, report.value)
+            elif type(report) is reports.AtBoundary:
+                self._on_boundary()
             elif not journal.failure:
                 progress.apply(session, active, report)
         journal.submit()
         self.pass_on_stop()
 
+    def _on_boundary(self) -> None:
+        active = self._active
+        if self.record.bound_to_worker and self.record.run.status == status.RUNNING and self._placed:
+            # Its last step has tied it to this worker, so it is left to finish here.
+            active.handing_over = self._told_to_pause = False
+            self._placed.pause(False)
+        elif active.pausing and status.may_work(self.record.run):
+            self._halt(between_steps=True)
+
     def _consider(self, question: Question) -> None:
         match question:
             case reports.Admit():
-                verdict = progress.admit(self.session, self._active, pb.ToolCall.FromString(question.call))
+                call = pb.ToolCall.FromString(question.call)
+                verdict = progress.admit(self.session, self._active, call, question.nested)
+                # The worker must know of a pause before it hears that the call has to wait.
+                self.pass_on_stop()
                 self._journal.after_commit(partial(self._answer, question, verdict))
             case reports.Seal():
-                self._journal.after_commit(partial(self._answer, question, progress.seal(self._active)))
+                self._journal.after_commit(
+                    partial(self._answer, question, progress.seal(self.session, self._active))
+                )
             case _:
                 spawn(self._look_up(question))
 

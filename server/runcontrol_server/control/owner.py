@@ -10,13 +10,15 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, no_run
 from runcontrol_server.contract.reports import Done
-from runcontrol_server.control.driver import Answers, RunDriver
+from runcontrol_server.control import recovery
+from runcontrol_server.control.briefing import Briefing, read_briefing
+from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import lifecycle, stopping
+from runcontrol_server.rules import continuing, lifecycle, stopping
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import ActiveRun, Session
@@ -49,6 +51,8 @@ class Owner:
         self._lock = lock
         # The next run's, until it begins.
         self._claim: Claim | None = None
+        # The active run's, if it began here. The ledger does not have the secrets in it.
+        self._briefing: Briefing | None = None
         self._later_answers: list[tuple[stored.Pending, LaterAnswer]] = []
 
     @property
@@ -98,18 +102,32 @@ class Owner:
 
     async def advance(self) -> None:
         """Acts on what the rules have decided: passes on a stop, or starts the next run if one may start."""
+        session = self.session
+        if session.active and not self.driver:
+            await self._go_on_or_end(session.active)
         if self.driver:
             self.driver.pass_on_stop()
-        record = self.session.next_in_queue
+        while session.summary.successors > 1 and (record := session.next_in_queue):
+            # Another steering message has followed it, and one run answers them both.
+            active = self._start(record, await self._accepted(record))
+            lifecycle.end_unstarted(session, active, pb.STOP_CAUSE_SUPERSEDED)
+        record = session.next_in_queue
         if record and self.replica.draining:
-            self.journal.disowned = True
-            self.session.touch()
+            self._disown()
         elif record and self.claim_worker():
-            await self.journal.settled()
-            self.begin(record, await self.ledger.accepted(self.address.key, record), [])
+            accepted = await self._accepted(record)
+            self.begin(record, accepted, Briefing.of(accepted))
         if not record or self.replica.draining:
             self._withdraw_claim()
         self.journal.submit()
+
+    async def _accepted(self, record: stored.RunRecord) -> pb.RunAccepted:
+        await self.journal.settled()
+        return await self.ledger.accepted(self.address.key, record)
+
+    def _disown(self) -> None:
+        self.journal.disowned = True
+        self.session.touch()
 
     def claim_worker(self) -> bool:
         """Tells whether there is room for the next run. If not, the session advances when there is."""
@@ -139,39 +157,70 @@ class Owner:
             self.replica.pool.withdraw(self._claim)
             self._claim = None
 
-    def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, answers: Answers) -> None:
+    def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, briefing: Briefing) -> None:
+        if not lifecycle.end_if_declined(self.session, self._start(record, accepted), accepted):
+            self._launch(briefing)
+
+    def _start(self, record: stored.RunRecord, accepted: pb.RunAccepted) -> ActiveRun:
         active = lifecycle.start(self.session, record, accepted)
         self.replica.holdings.note_run(self.address, record)
-        if lifecycle.end_if_declined(self.session, active, accepted):
-            return
+        return active
+
+    def _launch(self, briefing: Briefing) -> None:
         replica, address = self.replica, self.address
         claim, self._claim = self._claim or replica.pool.claim(address.tenant, address.key), None
         self.driver = RunDriver(
             replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session
         )
+        self._briefing = briefing
         self.quiet.clear()
-        self.replica.running.add(self.driver)
+        replica.running.add(self.driver)
         self._lock.add_user()
-        spawn(self._run_to_its_end(self.driver, accepted, answers))
+        spawn(self._see_attempt_through(self.driver, briefing))
 
-    async def _run_to_its_end(self, driver: RunDriver, accepted: pb.RunAccepted, answers: Answers) -> None:
-        """A run lives in this task, which no caller's departure can interrupt."""
+    async def _see_attempt_through(self, driver: RunDriver, briefing: Briefing) -> None:
+        """An attempt lives in this task, which no caller's departure can interrupt."""
         try:
-            done = await driver.run(accepted, answers)
+            done = await driver.run(briefing)
             async with self._lock:
                 await driver.end_leftovers_if_stopped()
                 self.driver = None
-                self.replica.running.discard(driver)
                 self.quiet.set()
                 with self.guarded():
-                    ending = await self._end_run_and_answer(done)
-                    self.journal.after_commit(partial(driver.release, ending))
+                    if continuing.note_loss(self.session, done):
+                        driver.release(None)
+                    else:
+                        ending = await self._end_run_and_answer(done)
+                        self.journal.after_commit(partial(driver.release, ending))
                     await self.advance()
+                self.replica.running.discard(driver)
             await self.journal.durable()
         except (Conflict, LedgerFailed):
             driver.release(None)
         finally:
+            self.replica.running.discard(driver)
             self._lock.remove_user()
+
+    async def _go_on_or_end(self, active: ActiveRun) -> None:
+        """Decides about an active run that has no process."""
+        record, replica = active.record, self.replica
+        briefing = None if active.handing_over else self._briefing
+        has_caller = bool(briefing) or await recovery.has_caller(self.ledger, self.address.key, record)
+        briefing = briefing or await read_briefing(self.ledger, self.address.key, record)
+        agent = replica.pool.agents.get(self.address.agent)
+        if ending := continuing.ending(active, agent, has_caller, briefing is not None):
+            await self._end_run_and_answer(ending)
+        elif self.journal.failure:
+            raise self.journal.failure
+        elif active.handing_over:
+            self._disown()
+        elif briefing:
+            log.info(
+                "A run goes on", extra={"session_id": self.address.session_id, "run_id": record.run.run_id}
+            )
+            continuing.go_on(self.session, active)
+            replica.holdings.note_run(self.address, record)
+            self._launch(briefing)
 
     def answer_when_stopped(self, pending: stored.Pending) -> LaterAnswer:
         """The answer to a request that is stored in the session until the active run has ended."""
@@ -195,7 +244,7 @@ class Owner:
             if self.journal.failure:
                 raise self.journal.failure
             if done and session.active:
-                ending = lifecycle.end(session, session.active, done)
+                ending, self._briefing = lifecycle.end(session, session.active, done), None
             done = None
             if pending:
                 response = stopping.answer_pending(session, pending, record, move)
@@ -214,33 +263,16 @@ class Owner:
     # Failures
 
     async def recover(self) -> None:
-        """Ends what a lost server left active, completes what it had accepted, and lets the queue go on."""
-        session, head, done = self.session, self.session.head, None
-        if head and session.public.active_run_id:
-            log.warning(
-                "Closing a lost run", extra={"session_id": self.address.session_id, "run_id": head.run.run_id}
-            )
-            await self._load_active_run(head)
-            done = lifecycle.lost(self.ledger.database.shared)
-        for record in session.queue:
-            impatient = lifecycle.needs_caller(record) and not record.disconnect_grace
-            if impatient and not await self.ledger.read("has_callers", self.address.key, record.number):
-                lifecycle.stop(session, record, pb.Stop(cause=pb.STOP_CAUSE_DISCONNECTED))
-        await self._end_run_and_answer(done)
+        """Takes up what a lost or departed server left: its active run, its stored requests and its queue."""
+        session = self.session
+        await recovery.load(self.ledger, self.address.key, session)
+        if session.active:
+            session.active.handing_over = self.replica.draining
+        else:
+            await self._end_run_and_answer(None)
         session.touch()
         await self.advance()
         await self.journal.settled()
-
-    async def _load_active_run(self, record: stored.RunRecord) -> None:
-        session, key = self.session, self.address.key
-        positions, record_count = await self.ledger.stored_so_far(key, record.number)
-
-        def store_if_new(position: int, message: pb.Message) -> None:
-            if position not in positions:
-                session.change.add_message(record, position, message.SerializeToString())
-
-        transcript = await self.ledger.transcript(key, record, session.public.last_sequence, store_if_new)
-        session.active = ActiveRun(record, transcript, messages=None, record_count=record_count)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

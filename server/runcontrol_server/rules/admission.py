@@ -16,6 +16,8 @@ class Admission(Enum):
     ENQUEUE = auto()
     # Stops what the session is doing, and then starts.
     SUPERSEDE = auto()
+    # Starts once the active run has finished its step.
+    STEER = auto()
 
 
 def fingerprint(request: api.StartRunRequest, secret_ids: Collection[str]) -> bytes:
@@ -55,17 +57,27 @@ def decide(session: Session, request: api.StartRunRequest, queue_limit: int) -> 
         return Admission.SUPERSEDE
     if request.input.resume or not (session.run_under_way or public.open_interrupts):
         return Admission.START
-    if request.on_busy in (api.ON_BUSY_CANCEL, api.ON_BUSY_REWIND):
+    # There is no telling what a run that waited could proceed with.
+    on_busy = api.ON_BUSY_REJECT if request.input.proceed else request.on_busy
+    if on_busy == api.ON_BUSY_STEER and session.run_under_way:
+        if session.successors:
+            _check_queue(session, queue_limit)
+        return Admission.STEER
+    if on_busy in (api.ON_BUSY_CANCEL, api.ON_BUSY_REWIND, api.ON_BUSY_STEER):
         return Admission.SUPERSEDE
-    if request.on_busy == api.ON_BUSY_ENQUEUE:
-        if len(session.queue) >= queue_limit:
-            raise Refused("QUEUE_FULL", f"The session already has {len(session.queue)} queued runs")
+    if on_busy == api.ON_BUSY_ENQUEUE:
+        _check_queue(session, queue_limit)
         return Admission.ENQUEUE
     if run_id := session.run_under_way:
         raise Refused("SESSION_BUSY", f"The run {run_id!r} is active in this session", run_id=run_id)
     raise Refused(
         "RESUME_REQUIRED", "The session waits for input: answer its open interrupts, or cancel them"
     )
+
+
+def _check_queue(session: Session, limit: int) -> None:
+    if len(session.queue) >= limit:
+        raise Refused("QUEUE_FULL", f"The session already has {len(session.queue)} queued runs")
 
 
 def new_record(request: api.StartRunRequest, defaults: api.Limits, secret_ids: list[str]) -> stored.RunRecord:
@@ -75,6 +87,7 @@ def new_record(request: api.StartRunRequest, defaults: api.Limits, secret_ids: l
         secret_interrupt_ids=secret_ids,
         limits=defaults,
         on_disconnect=request.on_disconnect,
+        on_crash=request.on_crash,
         disconnect_grace=grace.seconds + grace.nanos / 1e9,
     )
     if request.limits.HasField("timeout"):

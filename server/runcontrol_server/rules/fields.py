@@ -108,16 +108,18 @@ def page_size(value: int) -> int:
 
 _ON_DISCONNECT = frozenset(api.OnDisconnect.values())
 _ON_BUSY = frozenset(api.OnBusy.values())
+_ON_CRASH = frozenset(api.OnCrash.values())
 _STREAMING = frozenset(api.Streaming.values())
 
 
 def start(request: api.StartRunRequest) -> None:
     for field in "session_id", "run_id", "agent", "user_id", "replace_run_id":
         name(field, getattr(request, field))
-    if not request.session_id and (request.run_id or request.replace_run_id):
-        raise invalid("session_id", "is required with run_id or replace_run_id")
+    if not request.session_id and (request.run_id or request.replace_run_id or request.input.proceed):
+        raise invalid("session_id", "is required with run_id, replace_run_id or input.proceed")
     choice("on_disconnect", request.on_disconnect, _ON_DISCONNECT)
     choice("on_busy", request.on_busy, _ON_BUSY)
+    choice("on_crash", request.on_crash, _ON_CRASH)
     choice("streaming", request.streaming, _STREAMING)
     seconds("disconnect_grace", request.disconnect_grace)
     if request.HasField("limits"):
@@ -139,9 +141,11 @@ def _input(input: pb.Input, replacing: bool) -> None:
     message = bool(input.text.strip() or input.files or input.data_json)
     if input.resume and (message or input.text or replacing):
         raise invalid("input.resume", "cannot come with text, files, data_json or replace_run_id")
-    if not message and not input.resume and not (replacing and regenerates(input)):
+    if input.proceed and (message or input.text or input.message_id or input.resume or replacing):
+        raise invalid("input.proceed", "cannot come with a message, resume or replace_run_id")
+    if not (message or input.resume or input.proceed) and not (replacing and regenerates(input)):
         blank = ", and its text is only white space" if input.text else ""
-        raise invalid("input", f"needs text, files, data_json or resume{blank}")
+        raise invalid("input", f"needs text, files, data_json, resume or proceed{blank}")
     size("input.text", input.text, limits.EVENT)
     name("input.message_id", input.message_id)
     state("input.state_json", input.state_json)

@@ -19,8 +19,11 @@ def accept(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted)
     record.number = session.summary.run_count = session.summary.run_count + 1
     run.session_id, run.agent, run.user_id = public.session_id, public.agent, public.user_id
     run.status = status.QUEUED
-    run.turn_run_id = session.head.run.turn_run_id if accepted.resume and session.head else run.run_id
-    if not accepted.resume:
+    run.proceeds = accepted.proceed
+    if session.head and (accepted.resume or accepted.proceed):
+        run.turn_run_id = session.head.run.turn_run_id
+    else:
+        run.turn_run_id = run.run_id
         accepted.message_id = accepted.message_id or f"u{record.number}"
     session.stamp(run.create_time)
     session.emit(record, pb.Event(run_accepted=accepted))
@@ -38,6 +41,9 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
     if head:
         record.previous, record.depth, run.previous_run_id = head.number, head.depth + 1, head.run.run_id
         record.inherited_calls.extend(head.waiting_calls)
+    if head and accepted.proceed:
+        record.origin = origin_of(head)
+        record.barred_call_ids.extend(head.barred_call_ids)
     record.releases_queue = public.queue_held
     status.advance(run, status.RUNNING)
     session.stamp(run.start_time)
@@ -51,16 +57,26 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
         set_state(session, record, dict(values))
     if accepted.resume:
         _consume(session, active, accepted.resume)
+    record.opening_count = active.transcript.message_count
     return active
+
+
+def origin_of(record: stored.RunRecord) -> int:
+    """The number of the run whose message or answers this one works on."""
+    return record.origin or record.number
 
 
 def end_if_declined(session: Session, active: ActiveRun, accepted: pb.RunAccepted) -> bool:
     """A resume that cancels every interrupt gives the agent nothing to go on with."""
     if not accepted.resume or any(entry.status != pb.RESUME_STATUS_CANCELLED for entry in accepted.resume):
         return False
-    stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_DECLINED))
-    end(session, active, Done(method=pb.STOP_METHOD_NOT_STARTED))
+    end_unstarted(session, active, pb.STOP_CAUSE_DECLINED)
     return True
+
+
+def end_unstarted(session: Session, active: ActiveRun, cause: "pb.StopCause.ValueType") -> None:
+    stop(session, active.record, pb.Stop(cause=cause))
+    end(session, active, Done(method=pb.STOP_METHOD_NOT_STARTED))
 
 
 def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntry]) -> None:
@@ -71,7 +87,7 @@ def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntr
         if call_id not in active.transcript.open_calls:
             continue
         if entry.status == pb.RESUME_STATUS_CANCELLED or denies(interrupt, entry):
-            active.barred.add(call_id)
+            active.record.barred_call_ids.append(call_id)
             result = closed(call_id, pb.TOOL_OUTCOME_NOT_RUN, refusal(entry))
         elif interrupt.reason == CLIENT_TOOL:
             active.transcript.open_calls[call_id].started = True
@@ -113,7 +129,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
     run = record.run
     if run.status == status.QUEUED:
         run.stop.CopyFrom(why)
-        run.stop.method, run.stop.rewind = pb.STOP_METHOD_NOT_STARTED, False
+        run.stop.method, run.stop.rewind, run.stop.after_step = pb.STOP_METHOD_NOT_STARTED, False, False
         status.advance(run, status.CANCELLED)
         session.set_queue([other for other in session.queue if other is not record])
         _close(session, record, stored.Effects())
@@ -124,8 +140,9 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
         session.emit(record, pb.Event(run_stopping=why))
         session.touch(record)
     elif run.status == status.STOPPING:
-        if why.rewind and not run.stop.rewind:
-            run.stop.rewind = True
+        if (why.rewind and not run.stop.rewind) or (run.stop.after_step and not why.after_step):
+            run.stop.rewind |= why.rewind
+            run.stop.after_step &= why.after_step
             session.emit(record, pb.Event(run_stopping=run.stop))
             session.touch(record)
     elif record is session.head and session.public.open_interrupts:
@@ -138,13 +155,20 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
     else:
         return False
     if (active := session.active) and active.record is record:
-        active.grace = grace if active.grace is None else min(active.grace, grace)
+        if not why.after_step:
+            active.grace = _shortest(active.grace, grace)
+        elif grace:
+            active.step_grace = _shortest(active.step_grace, grace)
     return True
+
+
+def _shortest(earlier: float | None, seconds: float) -> float:
+    return seconds if earlier is None else min(earlier, seconds)
 
 
 def fail(session: Session, active: ActiveRun, message: str) -> None:
     """Stops a run that is to end as FAILED."""
-    if active.record.run.status == status.RUNNING:
+    if status.may_work(active.record.run):
         active.record.run.failure.CopyFrom(pb.Failure(code="LIMIT_EXCEEDED", message=message))
         stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=message))
 
@@ -160,6 +184,7 @@ def end(session: Session, active: ActiveRun, done: Done) -> Ending:
         run.ClearField("stop")
     if final == status.FAILED and not run.HasField("failure"):
         run.failure.CopyFrom(outcome.failure)
+    record.handed_over = False
     cut_off = final in (status.CANCELLED, status.FAILED)
     for message_id in transcript.open_messages:
         ended = pb.MessageEnded(message_id=message_id, incomplete=cut_off)
@@ -216,7 +241,8 @@ def _final_status(active: ActiveRun, outcome: pb.Run) -> "pb.RunStatus.ValueType
     if run.HasField("failure"):
         return status.FAILED
     if run.status == status.STOPPING:
-        return status.COMPLETED if active.sealed and outcome.status == status.COMPLETED else status.CANCELLED
+        may_complete = active.record.sealed or (run.stop.after_step and not outcome.interrupts)
+        return status.COMPLETED if may_complete and outcome.status == status.COMPLETED else status.CANCELLED
     if outcome.HasField("failure"):
         return status.FAILED
     return status.INPUT_REQUIRED if outcome.interrupts else status.COMPLETED
@@ -230,13 +256,6 @@ def _close(session: Session, record: stored.RunRecord, effects: stored.Effects) 
     ending = Ending(record, effects)
     session.change.endings.append(ending)
     return ending
-
-
-def lost(maybe_frozen: bool) -> Done:
-    """How a run ends whose server is gone. Workers die with a server, but not with a frozen one."""
-    failure = pb.Failure(code="SERVER_LOST", message="The server was lost while the run was active")
-    method = pb.STOP_METHOD_FENCED if maybe_frozen else pb.STOP_METHOD_KILLED
-    return Done(pb.Run(failure=failure).SerializeToString(), method=method)
 
 
 def needs_caller(record: stored.RunRecord) -> bool:

@@ -7,6 +7,7 @@ from runcontrol_server.contract import limits, reports, storage
 from runcontrol_server.rules import lifecycle, status
 from runcontrol_server.rules.change import Write, is_users
 from runcontrol_server.rules.session import ActiveRun, Session
+from runcontrol_server.rules.transcript import abandoned
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _DELTA_OVERHEAD = 48
@@ -34,45 +35,59 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
             _set_artifact(session, record, report)
         case reports.Spent():
             _spend(session, active, report)
+        case reports.BoundToWorker():
+            record.bound_to_worker = True
+            session.store_progress(record)
         case reports.DeferredWrite():
             active.transcript.add_effect(pb.Effect.FromString(report.effect))
     _count_output(session, active, change.size - before)
 
 
 def _count_output(session: Session, active: ActiveRun, size: int) -> None:
-    active.size += size
-    if active.size > limits.PAGE:
+    active.record.output_size += size
+    if active.record.output_size > limits.PAGE:
         active.messages = None
-    if active.size > limits.RUN_OUTPUT:
+    if active.record.output_size > limits.RUN_OUTPUT:
         lifecycle.fail(session, active, f"The run produced over {limits.RUN_OUTPUT // limits.MIB} MiB")
 
 
-def admit(session: Session, active: ActiveRun, call: pb.ToolCall) -> bytes | None:
-    """Empty if the tool may start, None if the run is stopping, and otherwise the agent's mistake."""
+def admit(session: Session, active: ActiveRun, call: pb.ToolCall, nested: bool) -> bytes | None:
+    """Empty if the tool may start, None if the run is stopping, NOT_NOW, or else the agent's mistake."""
     run, most = active.record.run, active.record.limits.max_tool_calls
     known = active.transcript.open_calls.get(call.tool_call_id)
-    if call.tool_call_id in active.barred:
+    is_repeat = bool(known and known.repeatable)
+    if call.tool_call_id in active.record.barred_call_ids:
         return f"The call {call.tool_call_id!r} was declined and may not run".encode()
-    if known and known.started:
+    if known and known.started and not is_repeat:
         return f"The call {call.tool_call_id!r} is already running".encode()
-    if most and run.usage.tool_calls >= most:
+    if active.pausing and not nested and status.may_work(run):
+        if run.stop.cause == pb.STOP_CAUSE_SUPERSEDED and not known:
+            # No later run will take this call up, so the conversation shows what became of it.
+            session.emit_active(active, pb.Event(tool_call=call))
+            session.emit_active(active, pb.Event(tool_result=abandoned(call.tool_call_id, False, False)))
+        return reports.NOT_NOW
+    if most and run.usage.tool_calls >= most and not is_repeat:
         _over_budget(session, active, f"The run reached its limit of {most} tool calls")
     _count_output(session, active, call.ByteSize())
-    if run.status != status.RUNNING:
+    if not status.may_work(run):
         return None
-    run.usage.tool_calls += 1
+    run.usage.tool_calls += not is_repeat
     session.emit_active(active, pb.Event(tool_call=call))
-    session.change.runs[active.record.number] = active.record
+    session.store_progress(active.record)
     return b""
 
 
-def seal(active: ActiveRun) -> bytes | None:
-    active.sealed = active.record.run.status == status.RUNNING
-    return b"" if active.sealed else None
+def seal(session: Session, active: ActiveRun) -> bytes | None:
+    active.record.sealed = status.may_work(active.record.run)
+    session.store_progress(active.record)
+    return b"" if active.record.sealed else None
 
 
 def _is_news(active: ActiveRun, event: pb.Event) -> bool:
     if event.HasField("tool_result"):
+        # A call that a shutdown cuts off stays open, so that it counts as in doubt.
+        if active.handing_over and event.tool_result.outcome == pb.TOOL_OUTCOME_UNKNOWN and active.loss:
+            return False
         return event.tool_result.tool_call_id in active.transcript.open_calls
     if event.HasField("message_ended"):
         return event.message_ended.message_id in active.transcript.open_messages
@@ -126,21 +141,22 @@ def set_artifacts(session: Session, blobs: list[pb.Blob]) -> None:
 
 def _spend(session: Session, active: ActiveRun, spent: reports.Spent) -> None:
     usage, most = active.record.run.usage, active.record.limits
+    unpriced = spent.cost_usd is None or active.record.unpriced
     usage.input_tokens = min(usage.input_tokens + spent.input_tokens, _MOST_TOKENS)
     usage.output_tokens = min(usage.output_tokens + spent.output_tokens, _MOST_TOKENS)
-    active.unpriced |= spent.cost_usd is None
-    if active.unpriced:
+    active.record.unpriced = unpriced
+    if unpriced:
         usage.ClearField("cost_usd")
     else:
         usage.cost_usd += spent.cost_usd or 0
     session.emit(active.record, pb.Event(usage=usage))
-    session.change.runs[active.record.number] = active.record
+    session.store_progress(active.record)
     if not spent.known and (most.max_tokens or most.max_cost_usd):
         limit = "token" if most.max_tokens else "cost"
         lifecycle.fail(
             session, active, f"The run has a {limit} limit, but the model {spent.model!r} reported no usage"
         )
-    elif most.max_cost_usd and active.unpriced:
+    elif most.max_cost_usd and unpriced:
         problem = f"The run has a cost limit, but the price of the model {spent.model!r} is unknown"
         lifecycle.fail(session, active, f"{problem}. Give it to the server with --price")
     elif most.max_cost_usd and usage.cost_usd >= most.max_cost_usd:

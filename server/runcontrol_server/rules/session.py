@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
+from runcontrol_server.contract.reports import Done
 from runcontrol_server.rules.change import Change, Segment
 from runcontrol_server.rules.transcript import Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -19,14 +20,20 @@ class ActiveRun:
     transcript: Transcript
     # Its settled messages by position, for its worker's cache. None once the run is too large to hold.
     messages: list[tuple[int, bytes]] | None = field(default_factory=list)
-    # The calls that a resume denied or cancelled.
-    barred: set[str] = field(default_factory=set)
-    sealed: bool = False
-    unpriced: bool = False
-    size: int = 0
     record_count: int = 0
     # The grace of a stop that the worker has yet to be told of, in seconds.
     grace: float | None = None
+    # The same for a stop after the step: how long that may take.
+    step_grace: float | None = None
+    # It is to stop between two steps, and go on at another server.
+    handing_over: bool = False
+    # Set while it has no process: how it ends if it does not go on.
+    loss: Done | None = None
+
+    @property
+    def pausing(self) -> bool:
+        """Whether no new step may begin."""
+        return self.handing_over or self.record.run.stop.after_step
 
 
 def interrupt_receipt(interrupt_id: str) -> str:
@@ -71,7 +78,11 @@ class Session:
         """The queued run that may start now."""
         if not self.queue or self.public.active_run_id or self.public.open_interrupts or self.summary.pending:
             return None
-        return self.queue[0] if self.summary.successor or not self.public.queue_held else None
+        return self.queue[0] if self.summary.successors or not self.public.queue_held else None
+
+    @property
+    def successors(self) -> list[stored.RunRecord]:
+        return self.queue[: self.summary.successors]
 
     @property
     def run_under_way(self) -> str:
@@ -109,11 +120,18 @@ class Session:
             self.change.runs.pop(record.number, None)
             self.change.runs[record.number] = record
 
+    def store_progress(self, record: stored.RunRecord) -> None:
+        """Like `touch`, for a change that leaves the summary as it is."""
+        self.change.runs[record.number] = record
+
     def set_queue(self, queue: list[stored.RunRecord]) -> None:
-        if self.summary.successor and self.queue[0] not in queue:
-            self.summary.successor = False
+        self.summary.successors = sum(record in queue for record in self.successors)
         self.queue = queue
         self.public.queued_run_ids[:] = [record.run.run_id for record in queue]
+
+    def add_successor(self, record: stored.RunRecord) -> None:
+        self.set_queue([*self.successors, record, *self.queue[self.summary.successors :]])
+        self.summary.successors += 1
 
     def hold_queue(self, held: bool) -> None:
         held = held and bool(self.queue)

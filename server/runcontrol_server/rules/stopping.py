@@ -50,7 +50,8 @@ def cancel_active(session: Session, command: stored.Command, pending: stored.Pen
     """Asks the active run to stop. `pending` is answered when it has."""
     request, why = command.cancel, _requested(pending, rewind=bool(pending.before_run_id))
     if not request.run_id:
-        _drop_successor(session, why)
+        _drop_successors(session, why)
+    why.after_step = request.after_step
     _stop_active_and_wait(session, pending, why, fields.seconds("grace", request.grace))
 
 
@@ -93,7 +94,7 @@ def rewind_active(session: Session, pending: stored.Pending) -> None:
     """Asks the active run to stop. `pending` is carried out when it has."""
     pending.run_id = session.public.active_run_id
     why = _requested(pending, rewind=pending.to_run_id != pending.run_id)
-    _drop_successor(session, why)
+    _drop_successors(session, why)
     _stop_active_and_wait(session, pending, why)
 
 
@@ -136,7 +137,9 @@ def supersede(
     why = pb.Stop(
         cause=pb.STOP_CAUSE_SUPERSEDED, requested_by=pending.requested_by, rewind=bool(pending.before_run_id)
     )
-    _drop_successor(session, why)
+    # An edit of a steering message that waits leaves those that came before it.
+    kept = session.successors.index(replaced) if replaced and replaced in session.successors else 0
+    _drop_successors(session, why, kept)
     if replaced and not replaced.depth:
         lifecycle.stop(session, replaced, why)
     # A turn that is rewound keeps its interrupts, in case it is restored.
@@ -146,6 +149,15 @@ def supersede(
         _defer(session, pending)
     elif why.rewind:
         answer(session, pending, None, move)
+
+
+def steer(session: Session, command: stored.Command) -> None:
+    """Makes way for a new message, with all that was done. A run that waits for a worker keeps its place."""
+    if session.active:
+        why = pb.Stop(cause=pb.STOP_CAUSE_SUPERSEDED, requested_by=command.requested_by, after_step=True)
+        lifecycle.stop(session, session.active.record, why)
+    else:
+        session.summary.successors = max(session.summary.successors, 1)
 
 
 # Stops that no Cancel asked for
@@ -228,15 +240,15 @@ def _defer(session: Session, pending: stored.Pending) -> None:
     session.touch()
 
 
-def _drop_successor(session: Session, why: pb.Stop) -> None:
-    """Stops the run that waits to take the active one's place, or that waits for a worker."""
-    if session.summary.successor or session.next_in_queue:
-        lifecycle.stop(session, session.queue[0], why)
+def _drop_successors(session: Session, why: pb.Stop, kept: int = 0) -> None:
+    """Stops the runs that wait to take the active one's place, or the one that waits for a worker."""
+    for record in session.successors[kept:] or filter(None, [session.next_in_queue]):
+        lifecycle.stop(session, record, why)
 
 
 def _hold_queue(session: Session) -> None:
     """Whoever stops a run does not expect the next one to start in its place."""
-    if len(session.queue) > session.summary.successor:
+    if len(session.queue) > session.summary.successors:
         session.hold_queue(True)
 
 

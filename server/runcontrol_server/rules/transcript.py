@@ -53,6 +53,12 @@ class OpenCall:
     started: bool
     # It began in an earlier run, which has reported its effect.
     paused: bool = False
+    # It began in an earlier attempt, and may begin again.
+    repeatable: bool = False
+
+    @property
+    def is_effect(self) -> bool:
+        return self.started and self.call.safety != pb.TOOL_SAFETY_READ_ONLY
 
 
 # Takes a message that can no longer change, after its position in the run.
@@ -86,6 +92,10 @@ class Transcript:
     def open_messages(self) -> list[str]:
         return list(self._streaming)
 
+    @property
+    def message_count(self) -> int:
+        return self._count
+
     def text(self, message_id: str, author: str, reasoning: bool, text: str) -> bool:
         """Tells whether this is the message's first text."""
         if entry := self._streaming.get(message_id):
@@ -109,11 +119,15 @@ class Transcript:
                 self._result(event.tool_result)
             case "run_accepted":
                 self.begin(event.run_accepted)
+            case "run_continued":
+                self._lose_process()
             case "run_ended":
                 self.settle_last()
 
     def begin(self, accepted: pb.RunAccepted) -> None:
         record = self._record
+        if accepted.proceed:
+            return
         if accepted.resume:
             self.open_calls = {
                 waiting.call.tool_call_id: OpenCall(waiting.call, False, waiting.paused)
@@ -153,7 +167,7 @@ class Transcript:
         effects.CopyFrom(self._effects)
         size = self._effects_size
         for open_call in self.open_calls.values():
-            if open_call.started:
+            if open_call.is_effect:
                 effect = pb.Effect(run_id=self._run_id, call=open_call.call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
                 size = add_effect(effects, effect, size)
         return effects
@@ -173,11 +187,16 @@ class Transcript:
             return
         message = entry.message
         message.text = ended.text if ended.HasField("text") else "".join(entry.pieces)
-        message.incomplete = ended.incomplete
+        message.incomplete, message.restarted = ended.incomplete, ended.restarted
         if entry.position == self._count - 1 and message.role == pb.ROLE_ASSISTANT:
             self._last = _Unsettled(entry.position, message)
         else:
             self._keep(entry.position, message)
+
+    def _lose_process(self) -> None:
+        self.settle_last()
+        for call in self.open_calls.values():
+            call.repeatable = call.started
 
     def _call(self, call: pb.ToolCall) -> None:
         kept = pb.ToolCall()
@@ -200,5 +219,5 @@ class Transcript:
         entry = self._add(self._next_id(), pb.ROLE_TOOL, call.call.author)
         entry.message.tool_result.CopyFrom(result)
         self._keep(entry.position, entry.message)
-        if call.started and result.outcome != pb.TOOL_OUTCOME_NOT_RUN:
+        if call.is_effect and result.outcome != pb.TOOL_OUTCOME_NOT_RUN:
             self.add_effect(pb.Effect(call=call.call, outcome=result.outcome))

@@ -8,7 +8,7 @@ from math import inf
 from msgspec.structs import replace
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.reports import Done, Question, Report, Shielded, Start
+from runcontrol_server.contract.reports import Done, Question, Report, Shielded, Start, lost
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.supervisor.states import LIVE, WorkerState
 from runcontrol_server.supervisor.worker import Worker
@@ -16,10 +16,6 @@ from runcontrol_server.worker import wire
 
 # Even when a run's time to clean up is over, its processes get SIGTERM this many seconds before SIGKILL.
 _SHORTEST_PATIENCE = 0.1
-
-
-def lost(message: str, code: str = "WORKER_LOST") -> Done:
-    return Done(pb.Run(failure=pb.Failure(code=code, message=message)).SerializeToString())
 
 
 class PlacedRun:
@@ -84,8 +80,8 @@ class PlacedRun:
         if self._own_ending or self._asked_to_stop:
             return replace(self._own_ending or Done(), method=pb.STOP_METHOD_KILLED)
         if self._worker.problem:
-            return lost(self._worker.problem, "LIMIT_EXCEEDED")
-        return lost("The worker process that ran the agent died")
+            return lost("LIMIT_EXCEEDED", self._worker.problem)
+        return lost("WORKER_LOST", "The worker process that ran the agent died", pb.STOP_METHOD_KILLED)
 
     def stop(self, grace: float, reason: str) -> None:
         if not self._unwound.done():
@@ -93,6 +89,13 @@ class PlacedRun:
             self._clock.due = min(self._clock.due, time.monotonic() + grace)
             self._worker.send(wire.Stop(self._ticket, self._clock.due, reason))
             self._set_timer()
+
+    def pause(self, active: bool) -> None:
+        self._worker.send(wire.Pause(self._ticket, active))
+
+    async def wait_for_workers_end(self) -> None:
+        while self._worker.state not in (WorkerState.KEEPING, WorkerState.GONE):
+            await asyncio.sleep(0.01)
 
     def cut_short(self) -> None:
         self._latest_kill = time.monotonic() + wire.CLEAN_UP

@@ -13,14 +13,16 @@ from runcontrol_server.agent.failures import failure_of
 from runcontrol_server.agent.host import Asking, OpenMessage
 from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
+from runcontrol_server.agent.steps import Steps
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.contract.reports import Done, Report, Shielded, Start
+from runcontrol_server.contract.reports import AtBoundary, Done, Report, Shielded, Start
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
-from runcontrol_server.worker import wire
+from runcontrol_server.worker import pasts, wire
 from runcontrol_server.worker.activity import Activity
 from runcontrol_server.worker.calls import ToolCalls
+from runcontrol_server.worker.outbox import Outbox
 from runcontrol_server.worker.resources import Resources
 from runcontrol_server.worker.stopping import Stopper
 
@@ -39,7 +41,9 @@ class HostedRun:
         self._isolated = resources.config.isolated
         self._surroundings = resources.surroundings
         self._loop = resources.surroundings.loop
-        self._put = resources.link.put
+        outbox = Outbox(resources.link, start.ticket)
+        self._put, self.together = outbox.put, outbox.together
+        self.steps = Steps(self.scope, lambda: self.send(AtBoundary(), now=True))
         self._start = start
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
@@ -82,6 +86,7 @@ class HostedRun:
         with self._ending:
             if not self._over:
                 self.stopper.ask(due, reason)
+                self.steps.open_gates()
 
     def remember(self, past: Past | None, record_count: int) -> None:
         if past and (run := self.scope.run):
@@ -117,7 +122,11 @@ class HostedRun:
         start = self._start
         input = await read_input(self, start.accepted)
         past = await self._resources.pasts.load(self, start.session_key, record.previous, record.depth - 1)
-        return Run(self, self.scope, start, record, input, past, self.stopper.abort.signal)
+        if record.run.continuations:
+            past = past + await pasts.read(self, record.number, record.depth, record.depth)
+        run = Run(self, self.steps, start, record, input, past, self.stopper.abort.signal)
+        await run._earlier.load(self, run.attempts, record.barred_call_ids)
+        return run
 
     def _fail(self, error: BaseException, run: pb.Run) -> None:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -189,10 +198,10 @@ class HostedRun:
     # What the Run needs
 
     def send(self, report: Report, size: int = 0, *, now: bool = False) -> None:
-        self._put(self._start.ticket, report, "", size, now)
+        self._put(report, "", size, now)
 
     def send_text(self, message: OpenMessage, text: str) -> None:
-        self._put(self._start.ticket, message, text, len(text), not self._spoke)
+        self._put(message, text, len(text), not self._spoke)
         if not self._spoke:
             self._spoke = True
             self.teach(run_has_ended=False)
@@ -224,6 +233,7 @@ class HostedRun:
 
     def end_call(self, call_id: str, cut_off: bool = False) -> None:
         self._calls.end(call_id, cut_off)
+        self.steps.end(call_id)
 
     def shield(self, entering: bool) -> None:
         self._shields += 1 if entering else -1

@@ -30,11 +30,14 @@ _LINGER_SECONDS = 0.005
 _OVERHEAD = 48
 _BACKLOG = 128 * limits.KIB
 
+# A ticket, with a report, or with an open message and text for it.
+Entry = tuple[int, Any, str]
+
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._queue: deque[tuple[int, Any, str]] = deque()
+        self._queue: deque[Entry] = deque()
         self._backlog = 0
         self._awake = False
         self._wake: SimpleQueue[bool] = SimpleQueue()
@@ -60,6 +63,12 @@ class Link:
         elif not self._awake:
             self._awake = True
             self._wake.put(False)
+
+    def put_together(self, entries: list[Entry], size: int) -> None:
+        """Sends them in one frame, since no other thread runs in the middle of `extend`."""
+        self._queue.extend(entries)
+        self._backlog += size
+        self._hurry()
 
     def _disown(self) -> None:
         # A full backlog sends every report to `_hurry`, so `put` needs no check of its own.

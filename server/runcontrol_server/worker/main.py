@@ -102,6 +102,8 @@ class WorkerProcess:
                 on_loop(self._begin, hosted, order, context=NO_RUN)
             case wire.Stop() if order.ticket in self._runs:
                 self._runs[order.ticket].ask_to_stop(order.due, order.reason)
+            case wire.Pause() if order.ticket in self._runs:
+                self._runs[order.ticket].steps.pause(order.active)
             case wire.Answer():
                 self._link.deliver(order)
             case wire.Remember() if order.ticket in self._runs:

@@ -164,6 +164,13 @@ class Stop(_Order):
     reason: str
 
 
+class Pause(_Order):
+    """No new step may begin, or with `active` false they may again."""
+
+    ticket: int
+    active: bool
+
+
 class Answer(_Order):
     id: int
     data: bytes | None
@@ -183,7 +190,7 @@ class Forget(_Order):
     session_key: int
 
 
-Order = r.Start | Stop | Answer | Remember | Forget
+Order = r.Start | Stop | Pause | Answer | Remember | Forget
 # Reports by the ticket of their run. Ticket 0 is the worker itself.
 Reports = dict[int, list[r.Report]]
 
@@ -193,7 +200,8 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
         int,
         list[
             r.Text | r.Emit | r.SetState | r.SetSecret | r.SetArtifact | r.Spent
-            | r.DeferredWrite | r.Shielded | r.Admit | r.Seal | storage.Reports
+            | r.DeferredWrite | r.Shielded | r.AtBoundary | r.BoundToWorker | r.Admit | r.Seal
+            | storage.Reports
             | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]

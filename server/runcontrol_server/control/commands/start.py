@@ -2,9 +2,9 @@
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, no_run
-from runcontrol_server.control.driver import Answers
+from runcontrol_server.control.briefing import Briefing, read_briefing
 from runcontrol_server.control.owner import Owner
-from runcontrol_server.rules import admission, fields, lifecycle, resume, stopping
+from runcontrol_server.rules import admission, continuing, fields, lifecycle, resume, stopping
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import interrupt_receipt
@@ -28,19 +28,20 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     admission.check_head(session, request)
     pairs = await _check_resume(owner, request.input) if request.input.resume else []
     decision = admission.decide(session, request, replica.policy.queue_limit)
+    unfinished = await _check_proceed(owner) if request.input.proceed else None
     replaced = await _replaced(owner, request.replace_run_id) if request.replace_run_id else None
     input = (
         await _input_of(owner, replaced) if replaced and fields.regenerates(request.input) else request.input
     )
     settings_json = request.input.settings_json or await _settings_of(
-        owner, session.head if pairs else replaced
+        owner, session.head if pairs or unfinished else replaced
     )
     if input.state_json:
         fields.state_fits("input.state_json", (await owner.ledger.values(owner.address))[0], input.state_json)
     supersedes = decision is Admission.SUPERSEDE
     pending = stopping.rewind_for_successor(session, command, replaced) if supersedes else stored.Pending()
     move = Move(session.head) if session.active else await owner.plan_move(pending)
-    queued = decision is Admission.ENQUEUE or bool(session.active)
+    queued = decision in (Admission.ENQUEUE, Admission.STEER) or bool(session.active)
     # A draining owner still queues for other replicas, which go on with the session.
     if not queued or (replica.draining and command.origin == owner.ledger.database.replica):
         replica.check_room()
@@ -48,8 +49,13 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     # Nothing is refused from here on.
     if supersedes:
         stopping.supersede(session, pending, replaced, move)
-    # A resume is never queued, since its answers are used up as it is accepted. It gets the next free worker.
-    queued = queued or not (pairs or owner.claim_worker())
+    elif decision is Admission.STEER:
+        stopping.steer(session, command)
+    # A run that resumes or proceeds is never queued, since it was checked against this head. It gets the next
+    # free worker.
+    queued = (
+        queued or bool(session.successors and supersedes) or not (pairs or unfinished or owner.claim_worker())
+    )
     secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
     record = admission.new_record(request, replica.policy.limits, secret_ids)
     record.streaming = request.streaming or replica.default_streaming(agent)
@@ -61,22 +67,24 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         state_json=input.state_json,
         data_json=input.data_json,
         message_id=input.message_id,
-        tools=input.tools,
+        tools=input.tools or (unfinished.input.tools if unfinished else []),
         settings_json=settings_json,
+        proceed=input.proceed,
     )
     for file in input.files:
         number = session.summary.run_count + 1
         accepted.files.append(session.change.add_blob(number, file.name, file.media_type, file.data))
     lifecycle.accept(session, record, accepted)
-    if lifecycle.needs_caller(record) and (queued or owner.ledger.database.shared):
+    if lifecycle.needs_caller(record) and (queued or record.disconnect_grace or owner.ledger.database.shared):
         session.change.callers.append((record.number, command.origin))
     if decision is Admission.ENQUEUE:
         session.set_queue([*session.queue, record])
     elif queued:
-        session.set_queue([record, *session.queue])
-        session.summary.successor = True
+        session.add_successor(record)
+    elif unfinished:
+        owner.begin(record, accepted, unfinished.proceeding_as(accepted))
     else:
-        owner.begin(record, accepted, _answers(owner, pairs))
+        owner.begin(record, accepted, Briefing.of(accepted, pairs, session.head))
     return stored.Reply(session_key=owner.address.key, run=record)
 
 
@@ -97,12 +105,11 @@ async def _check_resume(owner: Owner, input: pb.Input) -> _Pairs:
     return pairs
 
 
-def _answers(owner: Owner, pairs: _Pairs) -> Answers:
-    contexts = owner.session.head.contexts if pairs and owner.session.head else []
-    return [
-        (interrupt.SerializeToString(), context, entry.SerializeToString())
-        for (interrupt, entry), context in zip(pairs, contexts, strict=True)
-    ]
+async def _check_proceed(owner: Owner) -> Briefing:
+    head = continuing.check_proceed(owner.session, owner.replica.pool.agents[owner.address.agent])
+    if briefing := await read_briefing(owner.ledger, owner.address.key, head):
+        return briefing
+    raise Refused("CANNOT_PROCEED", "The turn was given a secret, which is never stored. Send a new message")
 
 
 async def _replaced(owner: Owner, run_id: str) -> stored.RunRecord:

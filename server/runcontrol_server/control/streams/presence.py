@@ -38,8 +38,13 @@ class Presences:
         self._announced_as = self._ledger.database.replica
 
     @property
-    def connected(self) -> bool:
-        return any(presence.count for presence in self.present.values())
+    def impatient(self) -> set[tuple[int, int]]:
+        """The runs, by session key and number, whose callers here would not connect again."""
+        return {
+            run
+            for run, presence in self.present.items()
+            if presence.count and not presence.record.disconnect_grace
+        }
 
     def attach(self, tenant: str, key: int, record: stored.RunRecord) -> Presence:
         presence = self.present.setdefault((key, record.number), Presence(tenant, key, record))

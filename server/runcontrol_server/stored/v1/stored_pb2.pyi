@@ -23,13 +23,13 @@ class Summary(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     RUN_COUNT_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
-    SUCCESSOR_FIELD_NUMBER: builtins.int
+    SUCCESSORS_FIELD_NUMBER: builtins.int
     PENDING_FIELD_NUMBER: builtins.int
     run_count: builtins.int
     """Runs are numbered from 1 in the order of their acceptance. 0 means no run."""
     head: builtins.int
-    successor: builtins.bool
-    """The first of the queued runs superseded the active one, so it starts even if the queue is held."""
+    successors: builtins.int
+    """So many of the first queued runs superseded or steered the active one, and start even if the queue is held."""
     @property
     def session(self) -> runcontrol.v1.ledger_pb2.Session: ...
     @property
@@ -42,11 +42,11 @@ class Summary(google.protobuf.message.Message):
         session: runcontrol.v1.ledger_pb2.Session | None = ...,
         run_count: builtins.int = ...,
         head: builtins.int = ...,
-        successor: builtins.bool = ...,
+        successors: builtins.int = ...,
         pending: collections.abc.Iterable[global___Pending] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "session", b"session", "successor", b"successor"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "session", b"session", "successors", b"successors"]) -> None: ...
 
 global___Summary = Summary
 
@@ -88,6 +88,16 @@ class RunRecord(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     SECRET_INTERRUPT_IDS_FIELD_NUMBER: builtins.int
     STREAMING_FIELD_NUMBER: builtins.int
+    ON_CRASH_FIELD_NUMBER: builtins.int
+    CRASHES_FIELD_NUMBER: builtins.int
+    HANDED_OVER_FIELD_NUMBER: builtins.int
+    BARRED_CALL_IDS_FIELD_NUMBER: builtins.int
+    OUTPUT_SIZE_FIELD_NUMBER: builtins.int
+    SEALED_FIELD_NUMBER: builtins.int
+    BOUND_TO_WORKER_FIELD_NUMBER: builtins.int
+    OPENING_COUNT_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    UNPRICED_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -105,6 +115,23 @@ class RunRecord(google.protobuf.message.Message):
     """It began while the queue was held, so its completion lets the queue go on."""
     streaming: runcontrol.v1.run_control_pb2.Streaming.ValueType
     """What the request asked for, or else the default that applied when the run was accepted."""
+    on_crash: runcontrol.v1.run_control_pb2.OnCrash.ValueType
+    crashes: builtins.int
+    """How many of its continuations followed a crash."""
+    handed_over: builtins.bool
+    """It has stopped between two steps, and waits for a server to go on with it."""
+    output_size: builtins.int
+    """The bytes that its agent had reported when the record was last stored."""
+    sealed: builtins.bool
+    """Its deferred actions have begun, so no stop can cancel it."""
+    bound_to_worker: builtins.bool
+    """One of its steps has deferred an action, which no other process has."""
+    opening_count: builtins.int
+    """How many of its messages there were before its agent began."""
+    origin: builtins.int
+    """For a run that proceeds: the run whose message or answers it works on."""
+    unpriced: builtins.bool
+    """It has used a model whose price is unknown."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
@@ -129,6 +156,10 @@ class RunRecord(google.protobuf.message.Message):
     def secret_interrupt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The interrupts whose answers were secret, and so are no part of the fingerprint."""
 
+    @property
+    def barred_call_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The calls that a resume denied or cancelled, in this run or in one that it proceeds with."""
+
     def __init__(
         self,
         *,
@@ -150,9 +181,19 @@ class RunRecord(google.protobuf.message.Message):
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         secret_interrupt_ids: collections.abc.Iterable[builtins.str] | None = ...,
         streaming: runcontrol.v1.run_control_pb2.Streaming.ValueType = ...,
+        on_crash: runcontrol.v1.run_control_pb2.OnCrash.ValueType = ...,
+        crashes: builtins.int = ...,
+        handed_over: builtins.bool = ...,
+        barred_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        output_size: builtins.int = ...,
+        sealed: builtins.bool = ...,
+        bound_to_worker: builtins.bool = ...,
+        opening_count: builtins.int = ...,
+        origin: builtins.int = ...,
+        unpriced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_disconnect", b"on_disconnect", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 

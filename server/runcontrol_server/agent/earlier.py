@@ -1,0 +1,52 @@
+"""The tool calls of the earlier attempts at a run's task."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from runcontrol_server.agent.files import read_blob
+from runcontrol_server.agent.host import Host
+from runcontrol_server.agent.values import PastRun, ToolResult
+from runcontrol_server.contract import jsontext
+
+
+async def whole_result(host: Host, result: ToolResult) -> ToolResult:
+    """With a large value read back in."""
+    if not result.blob:
+        return result
+    value = jsontext.loads((await read_blob(host, result.blob.id)).decode())
+    return ToolResult(result.call_id, result.outcome, value, result.blob)
+
+
+def _likeness(name: str, args: Any) -> str:
+    return json.dumps([name, args], sort_keys=True)
+
+
+class EarlierCalls:
+    def __init__(self) -> None:
+        self.results: dict[str, ToolResult] = {}
+        # The ids of the calls that no call of this attempt has been taken for, oldest first.
+        self._unclaimed: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    async def load(self, host: Host, attempts: Sequence[PastRun], barred: Collection[str]) -> None:
+        seen = set()
+        for message in (message for attempt in attempts for message in attempt.lend_messages()):
+            for call in message.tool_calls:
+                self.results.pop(call.id, None)
+                if call.id not in seen:
+                    seen.add(call.id)
+                    self._unclaimed[_likeness(call.name, call.args)].append(call.id)
+            # A call that was stopped before it began is still to run, unless the user declined it.
+            if (result := message.tool_result) and (result.outcome != "not_run" or result.call_id in barred):
+                self.results[result.call_id] = await whole_result(host, result)
+
+    def claim_alike(self, name: str, args_json: str, among: Collection[str] | None = None) -> str | None:
+        """The id of the oldest call with this name and these arguments. Each is given only once."""
+        if self._unclaimed:
+            ids = self._unclaimed[_likeness(name, jsontext.loads(args_json))]
+            for id in ids:
+                if among is None or id in among:
+                    ids.remove(id)
+                    return id
+        return None
