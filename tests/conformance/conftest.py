@@ -71,7 +71,9 @@ def server(kind, servers, player):
     if kind not in servers:
         names = {"agent", *agent_names(kind).values()}
         names |= {"typed"} if "structured_output" in capabilities(kind) else set()
-        servers[kind] = Server(*(f"{KITS[kind]}:{name}" for name in sorted(names)), env=player.env())
+        servers[kind] = Server(
+            *(f"{KITS[kind]}:{name}" for name in sorted(names)), "--drain", "30", env=player.env()
+        )
     return servers[kind]
 
 

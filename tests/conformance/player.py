@@ -41,18 +41,27 @@ class Player(providers.StandIn):
     def __init__(self):
         # Each request that was accepted, with its reply.
         self.played = []
+        self._results_before_failure = None
         super().__init__(self._play)
 
     def _play(self, request):
+        if sum(isinstance(entry, providers.Result) for entry in request.turn) == self._results_before_failure:
+            self._results_before_failure = None
+            return [providers.HttpError(400)]
         reply = [_PIECES[name](*arguments) for name, *arguments in script.next_actions(prompt_of(request))]
         self.played.append((request, reply))
         # The first `Usage` counts, so a reply whose script gives none has used nothing.
         return [*reply, providers.Usage(0, 0)]
 
+    def fail_once_after(self, results):
+        """Refuses the next request whose turn has that many tool results."""
+        self._results_before_failure = results
+
     def watch(self, text):
         return ModelCalls(self, text)
 
     def forget(self):
+        self._results_before_failure = None
         self.played.clear()
         self.refusals.clear()
 

@@ -7,8 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1.run_control_pb2 import ON_CRASH_FAIL
 from tests.conformance.script import script
-from tests.harness import new_id
+from tests.harness import Api, new_id
 
 SUCCEEDED, FAILED = pb.TOOL_OUTCOME_SUCCEEDED, pb.TOOL_OUTCOME_FAILED
 NOT_RUN, UNKNOWN = pb.TOOL_OUTCOME_NOT_RUN, pb.TOOL_OUTCOME_UNKNOWN
@@ -111,12 +112,19 @@ class Talk:
     def kill_in_a_reply(self, actions, text):
         """Starts a run, and kills its worker once the model has done the actions and said the text."""
         # The tool returns at once, having reported its process.
-        stream = self.start(script([call("wait_for_file", path=__file__)], [*actions, ["hang"]]))
+        stream = self.start(
+            script([call("wait_for_file", path=__file__)], [*actions, ["hang"]]), on_crash=ON_CRASH_FAIL
+        )
         worker = int(stream.until(custom("waiting")).custom.value_json)
         self.until_model_hangs(stream)
         until_text(stream, text)
         os.kill(worker, signal.SIGKILL)
         return stream
+
+    def find_worker(self):
+        """Runs a turn, and gives the process that the session's next run will have too."""
+        stream = self.run(script([call("wait_for_file", path=__file__)]))
+        return int(stream.of("custom")[0].value_json)
 
     def run(self, text="", expect=pb.RUN_STATUS_COMPLETED, **fields):
         stream = self.follow(lambda: self.api.run(self.session, text, **fields), text)
@@ -138,14 +146,21 @@ class Talk:
         forked = self.api.ForkSession(session_id=self.session, **fields).session
         return type(self)(self.api, self.player, forked.session_id)
 
+    def reconnected(self, address):
+        """On a new channel, which does not wait out the old one's back-off."""
+        return type(self)(Api(address, self.api.agent), self.player, self.session)
+
     def state(self):
         return self.api.state(self.session)
 
     def messages(self):
         return self.api.messages(self.session)
 
-    def next_prompt(self):
-        """Runs a turn, which must work, and gives its prompt. The ledger must pair every call too."""
+    def next_prompt(self, repeats=False):
+        """Runs a turn, which must work, and gives its prompt. The ledger must pair every call too.
+
+        `repeats` allows for a call that a run which proceeded has made again.
+        """
         stream = self.run("next")
         assert stream.text == "ok"
         messages = self.messages()
@@ -154,5 +169,5 @@ class Talk:
             message.tool_result.tool_call_id for message in messages if message.role == pb.ROLE_TOOL
         )
         assert calls == answers
-        assert set(calls.values()) <= {1}
+        assert repeats or set(calls.values()) <= {1}
         return last_prompt(stream)

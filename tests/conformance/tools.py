@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from runcontrol_server.agent import current_run
+from runcontrol_server.agent import current_run, read_only
 from tests.agents import leaving, unruly
 from tests.conformance import script
 
@@ -42,6 +42,20 @@ async def echo(text: str, seconds: float) -> str:
     """Answers after a pause."""
     await asyncio.sleep(seconds)
     return f"echoed {text}"
+
+
+@read_only
+async def look(path: str, seconds: float) -> str:
+    """Changes nothing that counts, and answers after a pause."""
+    _append(path, "looked")
+    await asyncio.sleep(seconds)
+    return "saw it"
+
+
+@read_only
+async def look_for_file(path: str) -> str:
+    """Changes nothing, and returns once a file exists."""
+    return await wait_for_file(path)
 
 
 async def hang(path: str) -> str:
@@ -108,4 +122,4 @@ async def leave_running(folder: str) -> str:
 
 # Those that need no approval.
 FREE = [note, echo, hang, explode, wait_for_file, sleep_then_note, await_signal, block_on_signal]
-FREE += [block_unruly, await_unruly, leave_running]
+FREE += [block_unruly, await_unruly, leave_running, look, look_for_file]

@@ -15,7 +15,7 @@ from runcontrol_server.supervisor.shares import Shares
 from tests.agents.scripted import script
 from tests.auth.support import token_of, write_callers
 from tests.core.conftest import SCRIPTED
-from tests.harness import AGENTS, Api, answer, eventually, new_id
+from tests.harness import AGENTS, Api, answer, eventually, new_id, refused
 
 MIXED = f"mixed={AGENTS}/mixed.py:agent"
 
@@ -109,6 +109,15 @@ def test_a_flood_leaves_a_worker_for_a_newcomer(four_workers, tenants):
     eventually(lambda: "more than 4 workers. Raise --max-workers" in four_workers.log)
 
 
+def test_one_tenants_queue_does_not_fill_the_server(four_workers, tenants):
+    a, b, c = tenants(four_workers)
+    for _ in range(7):
+        a.submit()
+    assert refused(a.start, new_id(), "hi").reason == "TENANT_FULL"
+    b.running()
+    assert refused(c.start, new_id(), "hi").reason == "SERVER_FULL"
+
+
 def test_a_free_worker_goes_to_the_tenant_that_holds_least(four_workers, tenants):
     a, b, c = tenants(four_workers)
     flood = [a.running() for _ in range(3)]
@@ -143,9 +152,9 @@ def test_past_the_cap_runs_and_resumes_wait_while_other_tenants_pass(serve, tena
     end(b.running())
     assert (a.status(resume), a.status(waiting)) == (pb.RUN_STATUS_RUNNING, pb.RUN_STATUS_QUEUED)
     end(first)
-    end(second)
     assert resume.finish().status == pb.RUN_STATUS_COMPLETED
     end(waiting)
+    end(second)
 
 
 def test_shared_workers_are_left_for_a_newcomer_and_then_taken_in_turns(serve, tenants):

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runcontrol_server.agent.files import read_blob
 from runcontrol_server.agent.host import Host
-from runcontrol_server.agent.values import PastRun, ToolResult
+from runcontrol_server.agent.values import Message, PastRun, ToolResult
 from runcontrol_server.contract import jsontext
 
 
@@ -17,6 +18,33 @@ async def whole_result(host: Host, result: ToolResult) -> ToolResult:
         return result
     value = jsontext.loads((await read_blob(host, result.blob.id)).decode())
     return ToolResult(result.call_id, result.outcome, value, result.blob)
+
+
+def conversation(runs: Sequence[PastRun]) -> list[Message]:
+    """Their messages. Cut-off text, and a call that was made again, give way to a later attempt's."""
+    messages: list[Message] = []
+    first = 0
+    for past in runs:
+        first = first if past.proceeds else len(messages)
+        messages[first:] = [message for message in messages[first:] if not message.incomplete]
+        messages += past.lend_messages()
+        if past.went_on:
+            messages[first:] = _without_repeats(messages[first:])
+    return messages
+
+
+def _without_repeats(messages: list[Message]) -> Iterator[Message]:
+    results = {message.tool_result.call_id: message for message in messages if message.tool_result}
+    made: set[str] = set()
+    for message in messages:
+        if result := message.tool_result:
+            if result.call_id in results:
+                yield results.pop(result.call_id)
+        else:
+            calls = [call for call in message.tool_calls if call.id not in made]
+            if calls or message.text or not message.tool_calls:
+                yield replace(message, tool_calls=calls)
+        made.update(call.id for call in message.tool_calls)
 
 
 def _likeness(name: str, args: Any) -> str:

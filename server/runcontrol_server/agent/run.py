@@ -13,7 +13,7 @@ from uuid import uuid4
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.agent.earlier import EarlierCalls, whole_result
+from runcontrol_server.agent.earlier import EarlierCalls, conversation, whole_result
 from runcontrol_server.agent.files import Artifacts, put_record, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
@@ -50,7 +50,7 @@ from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _SAFETIES = {
-    None: None,
+    None: pb.TOOL_SAFETY_UNSPECIFIED,
     "read_only": pb.TOOL_SAFETY_READ_ONLY,
     "safe_to_repeat": pb.TOOL_SAFETY_SAFE_TO_REPEAT,
 }
@@ -120,7 +120,7 @@ class Run:
         """The conversation before `input`. Every call in it has a result, unless `answers` holds the call."""
         before = self.past[: len(self.past) - len(self.attempts)]
         opening = self.attempts[0].opening if self.attempts else self._opening
-        return [message for past in before for message in past.lend_messages()] + opening
+        return conversation(before) + opening
 
     async def result_of(self, past: PastRun, call_id: str) -> ToolResult | None:
         """The ledger's result for a call that `past` made, with a large value read back in.

@@ -257,6 +257,8 @@ class PastRun:
         self.failure = Failure(failure.code, failure.message, failure.reason) if failure.code else None
         # It had no message or answers of its own, and went on with those of the run before it.
         self.proceeds = record.run.proceeds
+        # Whether it, or a part of it, followed another attempt at the same message or answers.
+        self.went_on = bool(self.proceeds or record.run.continuations)
         self.number = record.number
         self.previous = record.previous
         # Its index in `run.past`.

@@ -64,7 +64,7 @@ class Replica:
             )
         return name or next(iter(agents))
 
-    def check_room(self, tenant: str = "") -> None:
+    def check_room(self, tenant: str) -> None:
         if self.draining:
             raise Refused("SHUTTING_DOWN", "The server is shutting down")
         most = self.policy.most_active

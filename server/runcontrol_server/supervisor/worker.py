@@ -32,6 +32,8 @@ class WorkerListener(Protocol):
 
     def worker_died(self, worker: "Worker") -> None: ...
 
+    def run_released(self, worker: "Worker") -> None: ...
+
     def learn(self, lesson: wire.Lesson) -> None: ...
 
 
@@ -85,8 +87,8 @@ class Worker(asyncio.Protocol):
     def release_run(self, ticket: int) -> None:
         del self.runs[ticket]
         if self.runs:
-            return
-        if self.state is WorkerState.DRAINING:
+            self._listener.run_released(self)
+        elif self.state is WorkerState.DRAINING:
             self.end()
         elif self.state is WorkerState.BUSY:
             self.enter(WorkerState.RESERVED if self.leftovers else WorkerState.IDLE)

@@ -100,8 +100,6 @@ class Process(NamedTuple):
 
     def terminate(self) -> None:
         self.send(signal.SIGTERM)
-        # A stopped process would not see the signal.
-        self.send(signal.SIGCONT)
 
 
 def _list(folder: str) -> list[str]:

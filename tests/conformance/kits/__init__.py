@@ -19,6 +19,7 @@ To add a kind, write `<kind>.py` here, as an ordinary user of the framework woul
    | client_tools      | An adapter that offers `Input.tools` to the model                               |
    | sub_agents        | A tool `helper(request)`: an agent with the same model and `tools.FREE`         |
    | structured_output | A second agent, `typed`, whose output type is `tools.Verdict`                   |
+   | steps             | An adapter whose runs can go on from their last finished step                   |
    | state             | Tools `remember(key, value)` and `recall(key)`, for the keys `plan` and `extra` |
    | shared_state      | The same tools, for `user:` and `app:` keys too                                 |
    | artifacts         | Tools `save(name, text)` and `load(name)`                                       |

@@ -4,11 +4,12 @@ import asyncio
 import base64
 import inspect
 import json
+from dataclasses import astuple
 
 from openai import AsyncOpenAI
 from pydantic import TypeAdapter
 
-from runcontrol_server.agent import ToolCall, current_run
+from runcontrol_server.agent import ToolCall, current_run, replayable, safety_of
 from tests.conformance import tools
 from tests.providers import API_KEY, MODELS
 
@@ -22,6 +23,7 @@ CAPABILITIES = {
     "state",
     "shared_state",
     "artifacts",
+    "steps",
 }
 PROVIDERS = ["chat"]
 
@@ -121,19 +123,36 @@ def joined(pieces, author):
 
 async def execute(run, call):
     function = TOOLS[call.name]
-    async with run.tool(call.name, call.args, id=call.id) as use:
-        if inspect.iscoroutinefunction(function):
-            use.result = await function(**call.args)
-        else:
-            use.result = await asyncio.to_thread(function, **call.args)
+    use = run.tool(call.name, call.args, id=call.id, safety=safety_of(function))
+    if not use.recall():
+        async with use:
+            if inspect.iscoroutinefunction(function):
+                use.result = await function(**call.args)
+            else:
+                use.result = await asyncio.to_thread(function, **call.args)
     return tool_message(call.id, use.result)
 
 
+async def next_reply(run, prompt, earlier):
+    """The model is asked only for a reply that no earlier attempt has recorded."""
+    if record := next(earlier, None):
+        text, calls = json.loads(record)
+        return text, [ToolCall(*call) for call in calls]
+    async with run.step():
+        text, calls = await ask_model(run, prompt, tools=OFFERED)
+        with run.together():
+            run.end_message()
+            run.record(json.dumps([text, [astuple(call) for call in calls]]).encode())
+    return text, calls
+
+
+@replayable
 async def agent(run):
     prompt = await opening(run)
     prompt += [await execute(run, answer.call) for answer in run.answers if answer.approved]
+    earlier = (record for attempt in run.attempts for record in attempt.records)
     while True:
-        text, calls = await ask_model(run, prompt, tools=OFFERED)
+        text, calls = await next_reply(run, prompt, earlier)
         prompt.append(assistant_message(text, calls))
         gated = [call for call in calls if call.name == "guarded"]
         prompt += await asyncio.gather(*(execute(run, call) for call in calls if call not in gated))

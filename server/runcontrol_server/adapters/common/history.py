@@ -9,6 +9,11 @@ from runcontrol_server.adapters.common.text import is_blank
 from runcontrol_server.agent import NOT_BEGUN, Document, File, Input, Message, PastRun, Run, ToolResult
 
 
+def is_taken_up(run: Run, past: PastRun) -> bool:
+    """Whether a later attempt, which may be this one, went on from where `past` ended."""
+    return run.past[past.index + 1].proceeds if past.index + 1 < len(run.past) else bool(run.attempts)
+
+
 class Repair:
     def __init__(self, run: Run, since: Sequence[PastRun]) -> None:
         """`since` is the last run that the framework's history has something of, and the runs after it."""
@@ -34,8 +39,9 @@ class Repair:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     def unfinished(self) -> list[Message]:
-        """The answers that were cut off, but for blank ones."""
-        return [message for past in self._since for message in past.unfinished if not is_blank(message.text)]
+        """The answers that were cut off, but for blank ones and those that a later attempt gives anew."""
+        standing = [past for past in self._since if not is_taken_up(self._run, past)]
+        return [message for past in standing for message in past.unfinished if not is_blank(message.text)]
 
     def unfinished_texts(self, author: str) -> list[str]:
         return [message.text for message in self.unfinished() if message.author == author]

@@ -44,7 +44,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     queued = decision in (Admission.ENQUEUE, Admission.STEER) or bool(session.active)
     # A draining owner still queues for other replicas, which go on with the session.
     if not queued or (replica.draining and command.origin == owner.ledger.database.replica):
-        replica.check_room()
+        replica.check_room(owner.address.tenant)
 
     # Nothing is refused from here on.
     if supersedes:
