@@ -33,9 +33,8 @@ def enqueue(session, run_id):
 
 
 def add_successor(session, run_id):
-    session.set_queue([accept(session, run_id), *session.queue])
-    session.summary.successors = 1
-    return session.queue[0]
+    session.add_successor(accept(session, run_id))
+    return session.successors[-1]
 
 
 def end(session, **outcome):

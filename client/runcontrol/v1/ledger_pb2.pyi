@@ -447,7 +447,7 @@ class Failure(google.protobuf.message.Message):
     RETRYABLE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     code: builtins.str
-    """AGENT_ERROR, PROVIDER_ERROR, WORKER_LOST, SERVER_LOST or LIMIT_EXCEEDED."""
+    """AGENT_ERROR, PROVIDER_ERROR, WORKER_LOST, SERVER_LOST, LIMIT_EXCEEDED or SESSION_DAMAGED."""
     message: builtins.str
     """Safe to show to the caller. The traceback is in the server's log."""
     http_status: builtins.int

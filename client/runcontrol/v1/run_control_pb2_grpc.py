@@ -36,6 +36,7 @@ class RunControlStub(object):
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     def __init__(self, channel):
@@ -137,6 +138,7 @@ class RunControlServicer(object):
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     def StartRun(self, request, context):
@@ -259,7 +261,7 @@ class RunControlServicer(object):
 
     def DeleteSession(self, request, context):
         """Stops the session's runs and erases it, rewound runs and blobs included.
-        The current values of `user:` and `app:` state stay, since other sessions share them.
+        Its `user:` and `app:` values stay for as long as they are current, or a rewind can make them so.
 
         NOT_FOUND: SESSION_NOT_FOUND.
         """
@@ -385,6 +387,7 @@ class RunControl(object):
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     @staticmethod

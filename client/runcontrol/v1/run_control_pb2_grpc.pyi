@@ -28,6 +28,7 @@ class RunControlStub:
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -147,7 +148,7 @@ class RunControlStub:
         runcontrol.v1.run_control_pb2.DeleteSessionResponse,
     ]
     """Stops the session's runs and erases it, rewound runs and blobs included.
-    The current values of `user:` and `app:` state stay, since other sessions share them.
+    Its `user:` and `app:` values stay for as long as they are current, or a rewind can make them so.
 
     NOT_FOUND: SESSION_NOT_FOUND.
     """
@@ -178,6 +179,7 @@ class RunControlAsyncStub:
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     StartRun: grpc.aio.UnaryStreamMultiCallable[
@@ -296,7 +298,7 @@ class RunControlAsyncStub:
         runcontrol.v1.run_control_pb2.DeleteSessionResponse,
     ]
     """Stops the session's runs and erases it, rewound runs and blobs included.
-    The current values of `user:` and `app:` state stay, since other sessions share them.
+    Its `user:` and `app:` values stay for as long as they are current, or a rewind can make them so.
 
     NOT_FOUND: SESSION_NOT_FOUND.
     """
@@ -327,6 +329,7 @@ class RunControlServicer(metaclass=abc.ABCMeta):
     Errors carry a google.rpc.ErrorInfo; the reasons below are its `reason`. With authentication on,
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
+    One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
     """
 
     @abc.abstractmethod
@@ -473,7 +476,7 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[runcontrol.v1.run_control_pb2.DeleteSessionResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.DeleteSessionResponse]]:
         """Stops the session's runs and erases it, rewound runs and blobs included.
-        The current values of `user:` and `app:` state stay, since other sessions share them.
+        Its `user:` and `app:` values stay for as long as they are current, or a rewind can make them so.
 
         NOT_FOUND: SESSION_NOT_FOUND.
         """

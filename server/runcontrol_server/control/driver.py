@@ -14,6 +14,7 @@ from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
+from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.rules import continuing, lifecycle, progress, status
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
@@ -114,9 +115,10 @@ class RunDriver:
             # What the run replaces must have let go of its ports and files.
             await self._holdings.retirement.ended(journal.address.key)
             state, artifacts = await self._ledger.values(journal.address)
+        except Damaged as error:
+            self._fail(error)
         except Exception as error:
             journal.fail(error)
-            return None
         if journal.failure or active.record.run.status != status.RUNNING or active.pausing:
             return None
         opening = [
@@ -141,6 +143,12 @@ class RunDriver:
         lifecycle.stop(self.session, self._active.record, why)
         self._journal.submit()
         self.pass_on_stop()
+
+    def _fail(self, error: Damaged) -> None:
+        if self.session.active is self._active:
+            lifecycle.fail(self.session, self._active, error.message, error.reason)
+            self._journal.submit()
+            self.pass_on_stop()
 
     def hand_over(self) -> None:
         """Has the run stop at its next step boundary, to go on at another server."""
@@ -269,6 +277,10 @@ class RunDriver:
         try:
             await self._journal.durable()
             data = await look_up(self._ledger, self._journal.address, question)
+        except Damaged as error:
+            # It gets no answer, since a refusal would read as "there is no such thing".
+            self._fail(error)
+            return
         except Refused:
             pass
         except Exception as error:

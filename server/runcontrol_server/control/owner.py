@@ -16,7 +16,7 @@ from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
-from runcontrol_server.ledger.database import Conflict, LedgerFailed
+from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules import continuing, lifecycle, stopping
 from runcontrol_server.rules.change import Ending
@@ -146,7 +146,7 @@ class Owner:
                     with self.guarded():
                         await self.advance()
             await self.journal.durable()
-        except (Conflict, LedgerFailed):
+        except (Conflict, Damaged, LedgerFailed):
             # The session is recovered like one that a crash has cut off.
             pass
         finally:
@@ -195,7 +195,7 @@ class Owner:
                     await self.advance()
                 self.replica.running.discard(driver)
             await self.journal.durable()
-        except (Conflict, LedgerFailed):
+        except (Conflict, Damaged, LedgerFailed):
             driver.release(None)
         finally:
             self.replica.running.discard(driver)
@@ -279,10 +279,9 @@ class Owner:
         """Refusals come before any change. After another error the session in memory cannot be trusted."""
         try:
             yield
-        except Refused:
-            raise
         except Exception as error:
-            self.journal.fail(error)
+            if isinstance(error, Damaged) or not isinstance(error, Refused):
+                self.journal.fail(error)
             raise
 
     def _on_failure(self, error: Exception) -> None:

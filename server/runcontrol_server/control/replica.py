@@ -7,6 +7,7 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.streams.feed import Feed
+from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.supervisor.pool import Pool
@@ -85,4 +86,4 @@ class Replica:
         """Fails the session's streams, and has it recovered once the ledger works again."""
         self.unrecovered.add((address.tenant, address.session_id))
         for subscription in self.feed.of(address.topic):
-            subscription.fail(address.key, ledger_failed(error))
+            subscription.fail(address.key, error if isinstance(error, Damaged) else ledger_failed(error))

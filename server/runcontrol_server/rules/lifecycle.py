@@ -166,10 +166,10 @@ def _shortest(earlier: float | None, seconds: float) -> float:
     return seconds if earlier is None else min(earlier, seconds)
 
 
-def fail(session: Session, active: ActiveRun, message: str) -> None:
+def fail(session: Session, active: ActiveRun, message: str, code: str = "LIMIT_EXCEEDED") -> None:
     """Stops a run that is to end as FAILED."""
     if status.may_work(active.record.run):
-        active.record.run.failure.CopyFrom(pb.Failure(code="LIMIT_EXCEEDED", message=message))
+        active.record.run.failure.CopyFrom(pb.Failure(code=code, message=message))
         stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=message))
 
 

@@ -168,7 +168,9 @@ def abandon(session: Session, request: stored.Abandon) -> None:
     record = session.find(request.run_id)
     if record and not status.is_final(record.run):
         undo = record.on_disconnect == api.ON_DISCONNECT_REWIND and bool(record.depth)
-        lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo))
+        # A step that was told to finish still may, as when a caller closes its stream in order to steer.
+        after_step = record.run.stop.after_step and not undo
+        lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo, after_step=after_step))
         if undo:
             _defer(session, stored.Pending(before_run_id=record.run.turn_run_id))
 

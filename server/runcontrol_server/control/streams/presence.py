@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.routing import Router
-from runcontrol_server.ledger.database import REPLICAS, LedgerFailed, Row
+from runcontrol_server.ledger.database import REPLICAS, Damaged, LedgerFailed, Row
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -82,12 +82,16 @@ class Presences:
             )
             self._announced_as = lease
         for tenant, key, number, replica in await self._ledger.read("stranded_callers"):
-            if record := await self._ledger.run(key, number):
-                presence = self.attach(tenant, key, record)
-                try:
-                    await self.announce(presence, replica)
-                finally:
-                    self.leave(presence, pb.STOP_CAUSE_DISCONNECTED)
+            with suppress(Damaged):
+                await self._adopt(tenant, key, number, replica)
+
+    async def _adopt(self, tenant: str, key: int, number: int, replica: str) -> None:
+        if record := await self._ledger.run(key, number):
+            presence = self.attach(tenant, key, record)
+            try:
+                await self.announce(presence, replica)
+            finally:
+                self.leave(presence, pb.STOP_CAUSE_DISCONNECTED)
 
     def _expire(self, presence: Presence, cause: "pb.StopCause.ValueType") -> None:
         del self.present[presence.key, presence.record.number]
