@@ -104,17 +104,15 @@ class Connection(ABC):
         spawn = self.spawner()
         return signal.add_listener(lambda: spawn(job))
 
-    async def call(self, rpc: str, request: Message, extra_time: float = 0) -> Any:
+    async def call(self, rpc: str, request: Message) -> Any:
         """Makes a unary call that is safe to repeat."""
-        return await self.call_until(rpc, request, self.timeout + extra_time, self.reconnect)
+        return await self.call_until(rpc, request, self.timeout)
 
-    async def call_until(
-        self, rpc: str, request: Message, timeout: float | None, reconnect: float, headers: Headers = ()
-    ) -> Any:
-        retries = Retries(self, reconnect)
+    async def call_until(self, rpc: str, request: Message, timeout: float | None) -> Any:
+        retries = Retries(self, self.reconnect)
         while True:
             try:
-                return await self.call_once(rpc, request, timeout, headers)
+                return await self.call_once(rpc, request, timeout)
             except errors.Unavailable as error:
                 await retries.pause(error)
 

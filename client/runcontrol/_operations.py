@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 from runcontrol import errors
-from runcontrol._connection import Connection, Retries, to_headers
+from runcontrol._connection import Connection, Retries
 from runcontrol._feed import Feed
-from runcontrol.inputs import RunOptions, duration, enum_name, new_id, start_request, to_json
-from runcontrol.result import Result, Status
+from runcontrol.inputs import duration, enum_name, new_id, to_json
+from runcontrol.result import Status
 from runcontrol.signals import AbortController, AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
@@ -21,47 +21,34 @@ class Transcript(NamedTuple):
     last_sequence: int
 
 
-async def execute(connection: Connection, text: str = "", **options: Unpack[RunOptions]) -> Result:
-    """Like `run`, but the server sends only the result. It takes no signal."""
-    if options.get("signal"):
-        raise TypeError("execute takes no signal: use run")
-    reconnect = connection.window(options.get("reconnect"))
-    request = api.ExecuteRunRequest(start=start_request(text, options, reconnect))
-    headers = to_headers(options.get("metadata"))
-    response = await connection.call_until("ExecuteRun", request, None, reconnect, headers)
-    result = Result(response.run)
-    result.add_messages(response.messages)
-    if response.next_page_token:
-        rest = api.ListMessagesRequest(
-            session_id=result.session_id, run_id=result.run_id, page_token=response.next_page_token
-        )
-        async for page in _pages(connection, "ListMessages", rest):
-            result.add_messages(page.messages)
-    if result.status == "failed":
-        raise errors.RunFailed(result)
-    return result
-
-
 async def cancel(
     connection: Connection,
     session_id: str,
     run_id: str = "",
     *,
     rewind: bool = False,
+    after_step: bool = False,
     grace: float | None = None,
     reason: str = "",
     request_id: str = "",
 ) -> api.CancelResponse:
-    """Stops a run, or whatever the session is doing, and returns once it has stopped."""
+    """Stops a run, or whatever the session is doing, and returns once it has stopped.
+
+    With `after_step`, the step under way may finish, for at most `grace` seconds if that is given.
+    """
     request = api.CancelRequest(
         session_id=session_id,
         run_id=run_id,
         rewind=rewind,
+        # On the wire, a grace of zero would set no limit on the step.
+        after_step=after_step and grace != 0,
         grace=duration("grace", grace),
         reason=reason,
         request_id=request_id or new_id(),
     )
-    response: api.CancelResponse = await connection.call("Cancel", request, extra_time=grace or 0)
+    # Nothing here can tell how long a step takes. Pings still notice a server that has vanished.
+    timeout = None if after_step and grace is None else connection.timeout + (grace or 0)
+    response: api.CancelResponse = await connection.call_until("Cancel", request, timeout)
     return response
 
 
@@ -72,6 +59,7 @@ async def cancel_matching(
     user_id: str | None = None,
     labels: Mapping[str, str] | None = None,
     rewind: bool = False,
+    after_step: bool = False,
     grace: float | None = None,
     reason: str = "",
     dry_run: bool = False,
@@ -106,7 +94,9 @@ async def cancel_matching(
             except IndexError:
                 return
             try:
-                response = await cancel(connection, *ids, rewind=rewind, grace=grace, reason=reason)
+                response = await cancel(
+                    connection, *ids, rewind=rewind, after_step=after_step, grace=grace, reason=reason
+                )
             except (errors.NotFound, errors.RunNotLatest):
                 continue  # It has been deleted, or has ended, since it was listed.
             except errors.RunControlError as error:
@@ -233,7 +223,7 @@ async def list_runs(
         include_rewound=include_rewound,
         page_size=page_size,
     )
-    async for page in _pages(connection, "ListRuns", request):
+    async for page in pages_of(connection, "ListRuns", request):
         yield page.runs
 
 
@@ -249,14 +239,14 @@ async def list_messages(
     request = api.ListMessagesRequest(
         session_id=session_id, run_id=run_id, newest_first=newest_first, page_size=page_size
     )
-    async for page in _pages(connection, "ListMessages", request):
+    async for page in pages_of(connection, "ListMessages", request):
         yield page.messages
 
 
 async def transcript(connection: Connection, session_id: str) -> Transcript:
     """The whole conversation, and the sequence to watch after so as to miss and repeat nothing."""
     request = api.ListMessagesRequest(session_id=session_id)
-    pages = [page async for page in _pages(connection, "ListMessages", request)]
+    pages = [page async for page in pages_of(connection, "ListMessages", request)]
     return Transcript([message for page in pages for message in page.messages], pages[0].last_sequence)
 
 
@@ -290,7 +280,7 @@ async def list_sessions(
 ) -> AsyncGenerator[Iterable[ledger.Session], None]:
     """Sessions without their state, most recently changed first."""
     request = api.ListSessionsRequest(agent=agent, user_id=user_id, page_size=page_size)
-    async for page in _pages(connection, "ListSessions", request):
+    async for page in pages_of(connection, "ListSessions", request):
         yield page.sessions
 
 
@@ -353,7 +343,7 @@ async def _change_session(connection: Connection, rpc: str, request: Any) -> led
     return session
 
 
-async def _pages(connection: Connection, rpc: str, request: Any) -> AsyncGenerator[Any, None]:
+async def pages_of(connection: Connection, rpc: str, request: Any) -> AsyncGenerator[Any, None]:
     while True:
         page = await connection.call(rpc, request)
         yield page

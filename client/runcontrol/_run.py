@@ -18,6 +18,7 @@ from runcontrol.v1 import run_control_pb2 as api
 
 # How long a caller who wants to stop waits for a server that has not yet accepted the run.
 _ACCEPT_WAIT_SECONDS = 3.0
+_ENDED_EARLY = "the stream ended before its run did"
 
 
 def _valid_reason(reason: str) -> str:
@@ -81,7 +82,7 @@ class RunCall:
         if response is None:  # The caller's cursor was already past the run's end.
             run = await operations.get_run(self._connection, self.result.session_id, self.result.run_id)
             if not run.HasField("end_time"):
-                raise errors.Unavailable("the stream ended before its run did")
+                raise errors.Unavailable(_ENDED_EARLY)
             self.result.run, self._ended = run, True
         elif events := response.events[:]:
             self.unread.extend(events)
@@ -113,9 +114,13 @@ class RunCall:
         self.raise_if_failed()
         return self.result
 
-    async def cancel(self, rewind: bool, grace: float | None, reason: str) -> api.CancelResponse:
+    async def cancel(
+        self, *, rewind: bool, after_step: bool = False, grace: float | None = None, reason: str
+    ) -> api.CancelResponse:
         ids = self.result.session_id, self.result.run_id
-        response = await operations.cancel(self._connection, *ids, rewind=rewind, grace=grace, reason=reason)
+        response = await operations.cancel(
+            self._connection, *ids, rewind=rewind, after_step=after_step, grace=grace, reason=reason
+        )
         self._stopped = response.run
         if self._ended:
             self.result.run = response.run
@@ -169,7 +174,7 @@ class RunCall:
     async def _stop(self, reason: str) -> None:
         # Each of these says that the run has ended already.
         with contextlib.suppress(errors.NotFound, errors.RunNotLatest):
-            await self.cancel(self._rewinds, None, _valid_reason(reason))
+            await self.cancel(rewind=self._rewinds, reason=_valid_reason(reason))
 
     async def _stop_once(self) -> None:
         request = api.CancelRequest(
@@ -232,6 +237,56 @@ async def resume(
         raise ValueError("give one answer for each open interrupt")
     options["resume"] = answers
     return await run(connection, **options)
+
+
+async def proceed(connection: Connection, **options: Unpack[RunOptions]) -> Result:
+    """Like `run`, but goes on with the turn that a stop or a failure left unfinished in `session_id`."""
+    options["proceed"] = True
+    return await run(connection, **options)
+
+
+async def execute(connection: Connection, text: str = "", **options: Unpack[RunOptions]) -> Result:
+    """Like `run`, but the server sends only the result. It takes no signal."""
+    if options.get("signal"):
+        raise TypeError("execute takes no signal: use run")
+    reconnect = connection.window(options.get("reconnect"))
+    start = start_request(text, options, reconnect)
+    start.after_sequence, start.streaming = 0, start.streaming or api.STREAMING_MESSAGES
+    headers = to_headers(options.get("metadata"))
+    try:
+        response = await connection.call_once("ExecuteRun", api.ExecuteRunRequest(start=start), None, headers)
+    except errors.Unavailable:
+        if not reconnect:
+            raise
+        # Only a stream shows that the server is back, which gives the next break a whole window again.
+        result = await _follow(Feed(connection, start, reconnect, headers))
+    else:
+        result = await _gather(connection, response)
+    if result.status == "failed":
+        raise errors.RunFailed(result)
+    return result
+
+
+async def _follow(feed: Feed) -> Result:
+    result = Result(ledger.Run())
+    with contextlib.closing(feed):
+        while (response := await feed.next()) is not None:
+            result.add_events(response.events)
+    if not result.run.HasField("end_time"):
+        raise errors.Unavailable(_ENDED_EARLY)
+    return result
+
+
+async def _gather(connection: Connection, response: api.ExecuteRunResponse) -> Result:
+    result = Result(response.run)
+    result.add_messages(response.messages)
+    if response.next_page_token:
+        rest = api.ListMessagesRequest(
+            session_id=result.session_id, run_id=result.run_id, page_token=response.next_page_token
+        )
+        async for page in operations.pages_of(connection, "ListMessages", rest):
+            result.add_messages(page.messages)
+    return result
 
 
 async def race(

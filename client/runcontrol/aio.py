@@ -144,10 +144,10 @@ class AsyncRunStream(_run.BaseStream):
         return await self._call.wait()
 
     async def cancel(
-        self, *, rewind: bool = False, grace: float | None = None, reason: str = ""
+        self, *, rewind: bool = False, after_step: bool = False, grace: float | None = None, reason: str = ""
     ) -> api.CancelResponse:
         """Stops the run and returns once it has stopped. Its last events can still be read."""
-        return await self._call.cancel(rewind, grace, reason)
+        return await self._call.cancel(rewind=rewind, after_step=after_step, grace=grace, reason=reason)
 
 
 def _method(
@@ -184,8 +184,9 @@ class AsyncClient(BaseClient):
 
     run = _method(_run.run)
     resume = _method(_run.resume)
+    proceed = _method(_run.proceed)
     race = _method(_run.race)
-    execute = _method(operations.execute)
+    execute = _method(_run.execute)
     cancel = _method(operations.cancel)
     cancel_matching = _method(operations.cancel_matching)
     rewind = _method(operations.rewind)

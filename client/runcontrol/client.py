@@ -119,10 +119,10 @@ class RunStream(_run.BaseStream):
         return _finish(self._call.wait())
 
     def cancel(
-        self, *, rewind: bool = False, grace: float | None = None, reason: str = ""
+        self, *, rewind: bool = False, after_step: bool = False, grace: float | None = None, reason: str = ""
     ) -> api.CancelResponse:
         """Stops the run and returns once it has stopped. Its last events can still be read."""
-        return _finish(self._call.cancel(rewind, grace, reason))
+        return _finish(self._call.cancel(rewind=rewind, after_step=after_step, grace=grace, reason=reason))
 
 
 def _method(
@@ -161,8 +161,9 @@ class Client(BaseClient):
 
     run = _method(_run.run)
     resume = _method(_run.resume)
+    proceed = _method(_run.proceed)
     race = _method(_run.race)
-    execute = _method(operations.execute)
+    execute = _method(_run.execute)
     cancel = _method(operations.cancel)
     cancel_matching = _method(operations.cancel_matching)
     rewind = _method(operations.rewind)

@@ -111,6 +111,10 @@ class PermissionDenied(RunControlError):
     exit_code = 8
 
 
+class DataLoss(RunControlError):
+    code = "DATA_LOSS"
+
+
 class InvalidField(InvalidArgument):
     reason = "INVALID_FIELD"
 
@@ -201,6 +205,18 @@ class RunNotEnded(FailedPrecondition):
 
 class StateTooLarge(FailedPrecondition):
     reason = "STATE_TOO_LARGE"
+
+
+class NothingToProceed(FailedPrecondition):
+    reason = "NOTHING_TO_PROCEED"
+
+
+class CannotProceed(FailedPrecondition):
+    reason = "CANNOT_PROCEED"
+
+
+class SessionDamaged(DataLoss):
+    reason = "SESSION_DAMAGED"
 
 
 class QueueFull(ResourceExhausted):

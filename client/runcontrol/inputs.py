@@ -38,11 +38,13 @@ class RunOptions(TypedDict, total=False):
     state: Mapping[str, Any] | None
     settings: Mapping[str, Any] | None
     resume: Iterable[ledger.ResumeEntry] | None
+    proceed: bool | None
     tools: Iterable[ledger.ClientTool] | None
     message_id: str | None
 
     streaming: Literal["tokens", "messages"] | None
-    on_busy: Literal["reject", "enqueue", "cancel", "rewind"] | None
+    on_busy: Literal["reject", "enqueue", "cancel", "rewind", "steer"] | None
+    on_crash: Literal["continue", "fail"] | None
     replace_run_id: str | None
     expected_head_run_id: str | None
     after_sequence: int | None
@@ -89,7 +91,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
     if unknown := options.keys() - RunOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     get = cast(Mapping[str, Any], options).get
-    for name in ("run_id", "replace_run_id", "resume"):
+    for name in ("run_id", "replace_run_id", "resume", "proceed"):
         if get(name) and not get("session_id"):
             raise ValueError(f"{name} needs session_id")
     for name in ("timeout", "max_tokens", "max_tool_calls", "max_cost_usd"):
@@ -103,6 +105,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         text=text,
         files=[_file(file) for file in get("files") or ()],
         resume=get("resume"),
+        proceed=bool(get("proceed")),
         tools=get("tools"),
         data_json="" if data is None else to_json(data),
         state_json="" if state is None else to_json(dict(state)),
@@ -119,6 +122,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         input=content if content.ListFields() or not get("replace_run_id") else None,
         streaming=enum_name("streaming", get("streaming"), api.Streaming.keys(), "STREAMING_"),
         on_busy=enum_name("on_busy", get("on_busy"), api.OnBusy.keys(), "ON_BUSY_"),
+        on_crash=enum_name("on_crash", get("on_crash"), api.OnCrash.keys(), "ON_CRASH_"),
         on_disconnect=enum_name(
             "on_disconnect", get("on_disconnect"), api.OnDisconnect.keys(), "ON_DISCONNECT_"
         ),

@@ -40,6 +40,7 @@ class Result:
         self.tool_results: list[ledger.ToolResult] = []
         self.artifacts: list[ledger.Blob] = []
         self._texts: dict[str, _Text] = {}
+        self._open_call_ids: set[str] = set()
 
     @property
     def session_id(self) -> str:
@@ -59,7 +60,7 @@ class Result:
 
     @property
     def text(self) -> str:
-        """The agent's messages, with a blank line between them. One that it withdrew is left out."""
+        """The agent's messages, with a blank line between them. None was withdrawn or restarted."""
         return self._join(reasoning=False)
 
     @property
@@ -85,13 +86,18 @@ class Result:
                     if text is None:
                         text = texts[delta.message_id] = _Text(delta.reasoning)
                     text.parts.append(delta.text)
+                case "message_ended" if event.message_ended.restarted:
+                    texts.pop(event.message_ended.message_id, None)
                 case "message_ended" if event.message_ended.HasField("text"):
                     # The text replaces the message's deltas. For a withdrawn message it is empty.
                     ended = event.message_ended
                     texts.setdefault(ended.message_id, _Text(False)).parts = [ended.text]
-                case "tool_call":
+                # A call that is safe to repeat comes again when the run goes on, and is still one call.
+                case "tool_call" if event.tool_call.tool_call_id not in self._open_call_ids:
+                    self._open_call_ids.add(event.tool_call.tool_call_id)
                     self.tool_calls.append(event.tool_call)
                 case "tool_result":
+                    self._open_call_ids.discard(event.tool_result.tool_call_id)
                     self.tool_results.append(event.tool_result)
                 case "artifact_saved":
                     self.artifacts.append(event.artifact_saved)
@@ -101,14 +107,17 @@ class Result:
                     self.run.status = ledger.RUN_STATUS_QUEUED
                 case "run_accepted" | "run_started":
                     self.run.status = ledger.RUN_STATUS_RUNNING
+                case "run_continued":
+                    self.run.continuations += 1
                 case "run_stopping":
                     self.run.status = ledger.RUN_STATUS_STOPPING
+                    self.run.stop.CopyFrom(event.run_stopping)
                 case "run_ended":
                     self.run = event.run_ended
 
     def add_messages(self, messages: Iterable[ledger.Message]) -> None:
         for message in messages:
-            if message.role in (ledger.ROLE_ASSISTANT, ledger.ROLE_REASONING):
+            if message.role in (ledger.ROLE_ASSISTANT, ledger.ROLE_REASONING) and not message.restarted:
                 text = _Text(message.role == ledger.ROLE_REASONING)
                 self._texts.setdefault(message.message_id, text).parts.append(message.text)
                 self.artifacts += message.files

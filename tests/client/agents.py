@@ -1,9 +1,10 @@
 """The agents that the client's tests run."""
 
 import asyncio
+import os
 from pathlib import Path
 
-from runcontrol_server.agent import ProviderError
+from runcontrol_server.agent import ProviderError, read_only, replayable
 
 
 async def echo(run):
@@ -32,6 +33,37 @@ async def gated(run):
         # Slow enough that a client which did not wait for the stop would be caught.
         await asyncio.sleep(0.05)
         Path(f"{gate}.stopped").touch()
+
+
+@replayable
+async def builder(run):
+    """Builds until the file that its input names exists, and then deploys. Any other input it notes.
+
+    With `<file>.slow`, it waits in the middle of its last message until that is gone.
+    """
+    gate = Path(run.input.text)
+    if not gate.is_absolute():
+        run.say(f"Noted: {run.input.text}")
+        return
+
+    async def build():
+        with Path(f"{gate}.builds").open("a") as builds:
+            builds.write(f"{os.getpid()}\n")
+        while not gate.exists():
+            await asyncio.sleep(0.005)
+
+    async def deploy():
+        return "live"
+
+    run.end_message("Building.")
+    await run.call(read_only(build) if run.input.settings.get("read_only") else build)
+    await run.call(deploy)
+    if status := run.input.settings.get("refuse"):
+        raise ProviderError(status)
+    run.say("It is ")
+    while Path(f"{gate}.slow").exists():
+        await asyncio.sleep(0.005)
+    run.say("live.")
 
 
 async def broken(run):

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -7,6 +9,7 @@ from anyio.from_thread import start_blocking_portal
 from runcontrol import AsyncClient, Client
 from runcontrol_server.testing import Server
 from tests.client.support import COMMAND, Bridged, environment, targets
+from tests.harness import eventually
 from tests.relay import Relay
 
 
@@ -58,13 +61,22 @@ def relay(server):
 
 
 class Gate:
-    """A file that the agent `gated` waits for."""
+    """A file that the agents `gated` and `builder` wait for."""
 
     def __init__(self, path):
         self.text = str(path)
 
     def open(self):
         Path(self.text).touch()
+
+    @property
+    def builds(self):
+        """The worker of each build that the agent `builder` has begun."""
+        notes = Path(f"{self.text}.builds")
+        return [int(pid) for pid in notes.read_text().split()] if notes.exists() else []
+
+    def kill_builder(self):
+        os.kill(eventually(lambda: self.builds)[-1], signal.SIGKILL)
 
     @property
     def agent_stopped(self):

@@ -17,7 +17,8 @@ COMMAND = str(Path(sys.executable).with_name("runcontrol"))
 
 
 def targets():
-    return [f"{agents.__file__}:{name}" for name in vars(agents) if inspect.isfunction(getattr(agents, name))]
+    functions = inspect.getmembers(agents, inspect.isfunction)
+    return [f"{agents.__file__}:{name}" for name, each in functions if each.__module__ == agents.__name__]
 
 
 def environment(server, **variables):
