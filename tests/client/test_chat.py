@@ -10,6 +10,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.client.support import COMMAND, environment
+from tests.harness import eventually
 
 # Opening a terminal makes it the controlling one of a new session, so that it turns ^C into SIGINT.
 _ON_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
@@ -89,6 +90,31 @@ def test_undo_redo_edit_and_retry_change_the_conversation(terminal, control, ses
         chat.type(f"{keys}\n", "\n> ")
         assert said() == conversation, keys
     assert len(list(control.list_runs(session, include_rewound=True))) == 4
+
+
+def test_a_run_is_paused_and_goes_on_at_proceed(terminal, gate):
+    chat = terminal("chat", "-a", "builder")
+    chat.expect("> ")
+    chat.type(f"{gate.text}\n", "→ build")
+    chat.type("/undo\n", "cannot do /undo while the agent works")
+    chat.type("/pause\n", "stops after this step")
+    gate.open()
+    chat.expect("← succeeded", "cancelled", "with: /proceed", "> ")
+    assert b"deploy" not in chat.screen
+    chat.type("/proceed\n", "→ deploy", "It is live.", "> ")
+    chat.type("/proceed\n", "NOTHING_TO_PROCEED", "> ")
+    assert len(gate.builds) == 1
+
+
+def test_lines_typed_while_the_agent_works_steer_it_in_order(terminal, control, gate, session, said):
+    chat = terminal("chat", "-a", "builder", "-s", session)
+    chat.expect("> ")
+    chat.type(f"{gate.text}\n", "→ build")
+    chat.type("use staging\n\nand hurry\n", "stops after this step")
+    eventually(lambda: len(control.get_session(session).queued_run_ids) == 2)
+    gate.open()
+    chat.expect("← succeeded", "Noted: and hurry", "> ")
+    assert said() == [gate.text, "use staging", "and hurry"] and b"deploy" not in chat.screen
 
 
 def test_approvals_are_asked_for(terminal, control, session):

@@ -12,7 +12,7 @@ from runcontrol.cli import tree
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
 from tests.client.support import COMMAND, environment, targets
-from tests.harness import ROOT, free_port
+from tests.harness import ROOT, eventually, free_port
 
 
 def objects(done):
@@ -102,6 +102,29 @@ def test_a_closed_pipe_ends_a_ledger_command_quietly(spawn, tmp_path):
     with spawn("ledger", "prune", "--older-than=0s", "--dry-run", "--db", tmp_path / "ledger.db") as process:
         process.stdout.close()
         assert process.stderr.read() == ""
+
+
+def test_a_run_is_paused_and_proceeds_and_the_listings_show_it(cli, spawn, control, gate):
+    session, _ = cli("run", "-a", "builder", "--detach", gate.text).stdout.split()
+    eventually(lambda: gate.builds)
+    with spawn("cancel", session, "--after-step") as pausing:
+        next(event for _, event in control.watch(session) if event.HasField("run_stopping"))
+        assert "pausing" in cli("runs", session).stdout
+        gate.open()
+        assert f"runcontrol proceed {session}" in pausing.stderr.read()
+    assert cli("proceed", session).stdout == "It is live.\n"
+    assert "(proceed)" in cli("runs", session).stdout
+    assert re.search(r"builder +plain +tokens +yes", cli("agents").stdout)
+
+
+def test_run_shows_that_it_went_on_after_a_crash(spawn, gate):
+    settings = '{"read_only": true}'
+    with spawn("run", "-a", "builder", "--on-crash", "continue", "--settings", settings, gate.text) as run:
+        gate.kill_builder()
+        gate.open()
+        said, notes = run.communicate()
+    assert said == "Building.\nIt is live.\n" and "build({}) [read only]" in notes
+    assert "The run goes on (worker lost)." in notes and "completed, went on 1 time" in notes
 
 
 def test_a_detached_run_is_watched_cancelled_and_its_queue_released(cli, spawn, control, gate):

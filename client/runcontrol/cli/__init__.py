@@ -16,6 +16,7 @@ _MODULES = {
     "delete": "control",
     "fork": "control",
     "messages": "listing",
+    "proceed": "running",
     "protos": "files",
     "release": "control",
     "resume": "running",

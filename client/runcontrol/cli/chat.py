@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from runcontrol import errors
-from runcontrol.cli import describe, prompts, terminal
+from runcontrol.cli import describe, keyboard, prompts, terminal
 from runcontrol.cli.listing import print_message
 from runcontrol.cli.options import EXIT_CODES, connected, report
-from runcontrol.cli.running import follow, run_options, session_options
-from runcontrol.client import Client
+from runcontrol.cli.running import ctrl_c, offer_to_proceed, print_run, run_options, session_options
+from runcontrol.client import Client, RunStream
 from runcontrol.inputs import decline, new_id
 from runcontrol.v1 import ledger_pb2 as ledger
 
@@ -24,10 +24,19 @@ _HELP = """\
 /undo [N]    Rewind the last turn, or the last N
 /redo        Take back the last /undo
 /retry       Run the last turn again
+/proceed     Go on from the last step of a turn that was stopped or has failed
 /edit TEXT   Replace your last message
 /quit        Leave, as Ctrl-D does
 //TEXT       Send a message that starts with /
-Ctrl-C stops the agent."""
+While the agent works, a message steers it, /pause stops it after its step, and Ctrl-C stops it now."""
+
+
+def _message(line: str) -> str | None:
+    """The text that a line sends, or None if it is a command."""
+    command = line.strip().partition(" ")[0]
+    if command.startswith("//"):
+        return line.strip()[1:]
+    return None if command.startswith("/") and command[1:].isalpha() else line  # A path is a message.
 
 
 class _Chat:
@@ -97,12 +106,14 @@ class _Chat:
                 self._replace("")
             case "/edit" if rest:
                 self._replace(rest)
-            case _ if command.startswith("//"):
-                self._send(line.strip()[1:])
-            case _ if command.startswith("/") and command[1:].isalpha():  # A path is a message.
-                raise ValueError(f"cannot do {line.strip()}: see /help")
+            case "/proceed" if not rest:
+                self._send("", proceed=True)
+            case "/pause":
+                raise ValueError("the agent is not working")
+            case _ if message := _message(line):
+                self._send(message)
             case _:
-                self._send(line)
+                raise ValueError(f"cannot do {line.strip()}: see /help")
 
     def _rewind(self, **target: Any) -> ledger.Rewound:
         response = self._client.rewind(self._session_id, **target)
@@ -118,13 +129,38 @@ class _Chat:
         self._send(text, replace_run_id=head, expected_head_run_id=head)
 
     def _send(self, text: str, **request: Any) -> None:
-        run = follow(self._client, text, session_id=self._session_id, **self._options, **request).run
+        *steered, run = self._follow(text, request)
         self._undone.clear()
         self._waiting = run.interrupts
-        if run.status in (ledger.RUN_STATUS_CANCELLED, ledger.RUN_STATUS_FAILED):
-            terminal.note(f"Run {describe.ending(run)}", "red" if run.failure.code else None)
+        for ended in [*(each for each in steered if each.failure.code), run]:
+            if ended.status in (ledger.RUN_STATUS_CANCELLED, ledger.RUN_STATUS_FAILED):
+                terminal.note(f"Run {describe.ending(ended)}", "red" if ended.failure.code else None)
+        offer_to_proceed(self._client, run, "/proceed")
         if run.failure.code and not sys.stdin.isatty():
             sys.exit(EXIT_CODES["failed"])
+
+    def _follow(self, text: str, request: dict[str, Any]) -> list[ledger.Run]:
+        """Prints a run, and then those of the messages that were typed meanwhile."""
+        streams: list[RunStream] = []
+
+        def start(text: str, **request: Any) -> None:
+            options = {"session_id": self._session_id, "signal": pressed, **self._options, **request}
+            streams.append(stack.enter_context(self._client.stream(text, **options)))
+
+        def interject(line: str) -> None:
+            if line.strip() == "/pause":
+                self._client.cancel(self._session_id, after_step=True, reason="/pause")
+            elif message := _message(line):
+                start(message, on_busy="steer")
+            else:
+                raise ValueError(f"cannot do {line.strip()} while the agent works: see /help")
+
+        with ctrl_c() as pressed, contextlib.ExitStack() as stack:
+            start(text, **request)
+            for stream in streams:  # The list grows with each message that steers.
+                with keyboard.listen(interject):
+                    print_run(stream)
+        return [stream.result.run for stream in streams]
 
 
 @click.command()
@@ -132,7 +168,7 @@ class _Chat:
 @run_options
 @connected
 def chat(client: Client, session_id: str | None, **options: Any) -> None:
-    """Talk with an agent. Ctrl-C stops it, and /undo rewinds."""
+    """Talk with an agent. Typing steers it, Ctrl-C stops it, and /undo rewinds."""
     with contextlib.suppress(ImportError):  # Where it exists, importing it gives input() line editing.
         import readline  # noqa: F401
 

@@ -8,6 +8,7 @@ import click
 from runcontrol.cli import describe, terminal
 from runcontrol.cli.options import SECONDS, connected, json_option, label_option
 from runcontrol.cli.parameters import identifier
+from runcontrol.cli.running import offer_to_proceed
 from runcontrol.client import Client
 from runcontrol.v1 import ledger_pb2 as ledger
 
@@ -29,6 +30,7 @@ def _held(session: ledger.Session) -> None:
 @click.argument("session_id", metavar="[SESSION]", required=False)
 @click.argument("run_id", metavar="[RUN]", type=identifier, required=False)
 @click.option("--rewind", is_flag=True, help="Also take the run's turn out of the conversation.")
+@click.option("--after-step", is_flag=True, help="Pause: let the step under way finish first.")
 @click.option("--grace", **SECONDS, help="Time for the agent to finish its step before it is made to stop.")
 @_reason
 @click.option("--agent", metavar="NAME", help="Stop every run of this agent.")
@@ -75,6 +77,8 @@ def cancel(
         terminal.say(f"Declined the interrupts of run {response.run.run_id}.")
     else:
         _stopped(response.run)
+        if how["after_step"]:
+            offer_to_proceed(client, response.run)
     if response.HasField("rewound"):
         for text in describe.rewind(response.rewound):
             terminal.say(text)

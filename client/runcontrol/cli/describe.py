@@ -28,7 +28,18 @@ def when(moment: Timestamp) -> str:
 
 
 def status(run: ledger.Run) -> str:
-    return status_of(run).replace("_", " ") + (", rewound" if run.rewound else "")
+    parts = [
+        "pausing"
+        if status_of(run) == "stopping" and run.stop.after_step
+        else status_of(run).replace("_", " "),
+        f"went on {count(run.continuations, 'time')}" if run.continuations else "",
+        "rewound" if run.rewound else "",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def continuation(continued: ledger.RunContinued) -> str:
+    return f"The run goes on ({word(ledger.ContinueCause.Name(continued.cause), 'CONTINUE_CAUSE_')})."
 
 
 def ending(run: ledger.Run) -> str:
@@ -55,7 +66,8 @@ def usage(spent: ledger.Usage) -> str:
 
 
 def call(tool_call: ledger.ToolCall) -> str:
-    return f"{tool_call.name}({short(tool_call.args_json)})"
+    mark = f" [{word(ledger.ToolSafety.Name(tool_call.safety), 'TOOL_SAFETY_')}]" if tool_call.safety else ""
+    return f"{tool_call.name}({short(tool_call.args_json)}){mark}"
 
 
 def outcome(value: ledger.ToolOutcome.ValueType) -> str:

@@ -18,9 +18,9 @@ class EventPrinter:
             case "text_delta" if not event.text_delta.reasoning:
                 self._speak(event.text_delta.message_id, event.text_delta.text)
             case "message_ended" if event.message_ended.withdrawn:
-                if event.message_ended.message_id in self._shown:
-                    last = event.message_ended.message_id == self._speaking
-                    self._note(f"The agent withdrew {'that' if last else 'an earlier'} message.")
+                self._take_back(event.message_ended.message_id, "The agent withdrew {} message.")
+            case "message_ended" if event.message_ended.restarted:
+                self._take_back(event.message_ended.message_id, "The run starts {} message again.")
             case "message_ended" if event.message_ended.HasField("text"):
                 ended = event.message_ended
                 if ended.message_id == self._speaking:
@@ -38,9 +38,14 @@ class EventPrinter:
                 accepted = event.run_accepted
                 if self._inputs:
                     answers = describe.count(len(accepted.resume), "answer") if accepted.resume else ""
-                    self._note(f"> {accepted.text or accepted.data_json or answers}")
+                    proceed = "(proceed)" if accepted.proceed else ""
+                    self._note(f"> {accepted.text or accepted.data_json or answers or proceed}")
                 if accepted.queued:
                     self._note(f"Run {run_id} is queued.")
+            case "run_continued":
+                self._note(describe.continuation(event.run_continued))
+            case "run_stopping" if event.run_stopping.after_step:
+                self._note("The run stops after this step.")
             case "run_ended":
                 self.end_line()
                 self._shown.clear()
@@ -70,6 +75,10 @@ class EventPrinter:
         if text:
             terminal.write(text)
             self._at_line_start = text.endswith("\n")
+
+    def _take_back(self, message_id: str, sentence: str) -> None:
+        if message_id in self._shown:
+            self._note(sentence.format("that" if message_id == self._speaking else "an earlier"))
 
     def _note(self, text: str) -> None:
         self.end_line()

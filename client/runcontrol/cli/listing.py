@@ -95,7 +95,7 @@ def runs(client: Client, session_id: str, limit: int, as_json: bool, **filters: 
 
 def _input(client: Client, run: ledger.Run) -> str:
     if run.turn_run_id not in ("", run.run_id):
-        return "(resume)"
+        return "(proceed)" if run.proceeds else "(resume)"
     first = next(client.list_messages(run.session_id, run.run_id, page_size=1), None)
     return (
         describe.short(first.text or first.data_json, 50) if first and first.role == ledger.ROLE_USER else ""
@@ -171,7 +171,7 @@ def print_message(message: ledger.Message) -> None:
         *(describe.blob(file) for file in message.files),
         *(f"→ {describe.call(call)}" for call in message.tool_calls),
         *([f"← {describe.result(message.tool_result)}"] if message.HasField("tool_result") else ()),
-        *(["(incomplete)"] if message.incomplete else ()),
+        *(["(restarted)"] if message.restarted else ["(incomplete)"] if message.incomplete else ()),
     ]
     # Indented, so that no text can pass for another speaker's.
     text = terminal.safe("\n".join(lines)).replace("\n", "\n" + " " * 11)
@@ -187,7 +187,9 @@ def agents(client: Client, as_json: bool) -> None:
     if as_json:
         _emit_all(hosted)
     else:
-        terminal.table(["AGENT", "FRAMEWORK", "STREAMING", "DESCRIPTION"], map(_agent_row, hosted))
+        terminal.table(
+            ["AGENT", "FRAMEWORK", "STREAMING", "CONTINUES", "DESCRIPTION"], map(_agent_row, hosted)
+        )
 
 
 def _agent_row(agent: api.Agent) -> list[str]:
@@ -196,5 +198,6 @@ def _agent_row(agent: api.Agent) -> list[str]:
         agent.name,
         agent.framework,
         streaming if agent.default_streaming else "",
+        "yes" if agent.can_continue else "no",
         describe.short(agent.description, 80),
     ]

@@ -1,4 +1,4 @@
-"""The commands that follow runs: run, resume and watch."""
+"""The commands that follow runs: run, resume, proceed and watch."""
 
 import contextlib
 import shlex
@@ -24,8 +24,8 @@ from runcontrol.cli.options import (
     stack,
 )
 from runcontrol.cli.parameters import FILE, from_env, identifier
-from runcontrol.client import Client
-from runcontrol.result import Result, status_of
+from runcontrol.client import Client, RunStream
+from runcontrol.result import status_of
 from runcontrol.signals import AbortController, AbortError, AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 
@@ -65,6 +65,11 @@ run_options = stack(
         type=click.Choice(["cancel", "rewind", "continue"]),
         help="What the run does if this command ends first.  [default: cancel]",
     ),
+    click.option(
+        "--on-crash",
+        type=click.Choice(["continue", "fail"]),
+        help="What it does if its worker or server dies.  [default: go on, unless a tool call is in doubt]",
+    ),
 )
 
 _single_run_options = stack(
@@ -83,7 +88,7 @@ _single_run_options = stack(
 
 
 @contextlib.contextmanager
-def _ctrl_c() -> Iterator[AbortSignal]:
+def ctrl_c() -> Iterator[AbortSignal]:
     """A signal that Ctrl-C aborts. A second Ctrl-C ends the process."""
     controller = AbortController()
 
@@ -100,19 +105,29 @@ def _ctrl_c() -> Iterator[AbortSignal]:
         signal.signal(signal.SIGINT, previous)
 
 
-def follow(client: Client, text: str, as_json: bool = False, **options: Any) -> Result:
-    """Starts a run and prints it to its end. Ctrl-C stops it."""
+def print_run(stream: RunStream, as_json: bool = False) -> None:
     printer = EventPrinter()
     try:
-        with _ctrl_c() as pressed, client.stream(text, signal=pressed, **options) as stream:
-            for event in stream:
-                if as_json:
-                    terminal.emit(event, sessionId=stream.session_id, runId=stream.run_id)
-                else:
-                    printer.print(stream.run_id, event)
+        for event in stream:
+            if as_json:
+                terminal.emit(event, sessionId=stream.session_id, runId=stream.run_id)
+            else:
+                printer.print(stream.run_id, event)
     finally:
         printer.end_line()
-    return stream.result
+
+
+def offer_to_proceed(client: Client, run: ledger.Run, how: str = "") -> None:
+    """Says how to go on with the run's turn, if the run has left it unfinished and its agent can."""
+    if status_of(run) not in ("cancelled", "failed") or run.rewound or not run.HasField("start_time"):
+        return
+    if run.stop.rewind or run.stop.cause in (ledger.STOP_CAUSE_SUPERSEDED, ledger.STOP_CAUSE_DECLINED):
+        return
+    # The run's ending is the command's result, and a server that has gone since must not change that.
+    with contextlib.suppress(errors.RunControlError):
+        if any(agent.name == run.agent and agent.can_continue for agent in client.list_agents()):
+            how = how or f"runcontrol proceed {shlex.quote(run.session_id)}"
+            terminal.note(f"Go on from its last step with: {how}")
 
 
 def _start(client: Client, text: str, detach: bool, as_json: bool, **options: Any) -> None:
@@ -126,12 +141,15 @@ def _start(client: Client, text: str, detach: bool, as_json: bool, **options: An
                 terminal.say(f"{stream.session_id} {stream.run_id}")
         return
 
-    run = follow(client, text, as_json, **options).run
+    with ctrl_c() as pressed, client.stream(text, signal=pressed, **options) as stream:
+        print_run(stream, as_json)
+    run = stream.result.run
     if not as_json:
         spent = describe.usage(run.usage)
         summary = f"Run {run.run_id} of session {run.session_id} {describe.ending(run)}"
         terminal.note(summary + (f"; {spent}" if spent else ""), "red" if run.failure.code else None)
         _offer(run.session_id, run.interrupts)
+        offer_to_proceed(client, run)
     _exit(run, INTERRUPTED if run.stop.reason == _CTRL_C else None)
 
 
@@ -154,7 +172,7 @@ def _offer(session_id: str, interrupts: Sequence[ledger.Interrupt]) -> None:
 @click.option("--state", type=parse_object, metavar="JSON", help="State keys to set before the agent starts.")
 @click.option(
     "--on-busy",
-    type=click.Choice(["reject", "enqueue", "cancel", "rewind"]),
+    type=click.Choice(["reject", "enqueue", "cancel", "rewind", "steer"]),
     help="What to do if the session has an active run.  [default: reject]",
 )
 @click.option(
@@ -228,6 +246,18 @@ def resume(
             sys.exit(EXIT_CODES["input_required"])
         answers = [prompts.ask(interrupt) for interrupt in interrupts]
     _start(client, "", session_id=session_id, resume=answers, **options)
+
+
+@click.command()
+@click.argument("session_id", metavar="SESSION")
+@_single_run_options
+@connected
+def proceed(client: Client, **options: Any) -> None:
+    """Go on with a turn that was paused, stopped or has failed.
+
+    No finished tool call runs again.
+    """
+    _start(client, "", proceed=True, **options)
 
 
 @click.command()
