@@ -16,7 +16,7 @@ setup: .venv/ready
 test: setup
 	$(BIN)/pytest -n 3 --dist loadgroup
 
-soak: setup  ## The long robustness trials: [SOAK="kills --seed 7 --scale 0.1"]
+soak: setup  ## The long robustness trials: [SOAK="mixed --seed 7 --scale 0.1"]
 	$(BIN)/python -m tests.robustness.soak $(SOAK)
 
 lint: setup

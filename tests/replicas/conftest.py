@@ -1,17 +1,12 @@
 import pytest
-from grpc_health.v1 import health_pb2
 
 from tests.agents.scripted import script
-from tests.harness import AGENTS, Postgres, health
+from tests.harness import AGENTS, Postgres
 from tests.relay import Relay
 from tests.robustness.cluster import Database, replicas
 
 AGENT = f"{AGENTS / 'scripted.py'}:agent"
 TALK = script(["say", "word ", 100_000, 0.002])
-
-
-def serving(api):
-    return health(api) == health_pb2.HealthCheckResponse.SERVING
 
 
 def talking(api, session, text=TALK, **fields):

@@ -1,16 +1,21 @@
+import asyncio
 import signal
+import time
 from contextlib import suppress
 
+import asyncpg
 import grpc
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.ledger.database import CHANNEL
+from runcontrol_server.ledger.writer import ORPHANS
 from tests.acts import gone
 from tests.agents.scripted import script
 from tests.harness import eventually, refused
-from tests.replicas.conftest import AGENT, serving, talking, worker_of
-from tests.robustness.cluster import cannot_act, replicas
+from tests.replicas.conftest import AGENT, talking, worker_of
+from tests.robustness.cluster import cannot_act, replicas, serving
 
 
 @pytest.mark.parametrize("mode", ["immediate", "fast"])
@@ -128,6 +133,35 @@ def test_a_replica_that_shuts_down_hands_its_queue_over(there, session, database
         assert len(leases - database.leases()) >= 1
         assert active.finish().stop.cause == pb.STOP_CAUSE_SHUTDOWN
         assert queued.finish().status == pb.RUN_STATUS_COMPLETED
+
+
+def test_a_replica_announces_the_session_that_it_disowns_and_then_its_own_departure(there, session, database):
+    async def notices_of(stop):
+        connection, notices = await asyncpg.connect(database.url), []
+        await connection.add_listener(CHANNEL, lambda *notice: notices.append(notice[3].split()))
+        await asyncio.to_thread(stop)
+        # Notices come before the answer to a later query.
+        await connection.execute("SELECT")
+        await connection.close()
+        return notices
+
+    with replicas(1, AGENT, db=database.url) as (leaving,):
+        talking(leaving.api, session)
+        lease = database.owner(session)
+        there.start(session, "next", on_busy=api.ON_BUSY_ENQUEUE).until("run_accepted")
+        notices = asyncio.run(notices_of(leaving.server.stop))
+    disowned, departed = [words for words in notices if words[0] == lease and ORPHANS in words]
+    assert len(disowned) > len(departed)
+
+
+def test_a_replica_that_stalls_for_two_seconds_keeps_its_lease_and_its_runs(pair, here, session, database):
+    stream, lease = talking(here, session), database.owner(session)
+    pair[0].freeze()
+    time.sleep(2)
+    pair[0].wake()
+    assert here.Cancel(session_id=session).run.stop.method == pb.STOP_METHOD_COOPERATIVE
+    assert stream.finish().status == pb.RUN_STATUS_CANCELLED
+    assert lease in database.leases()
 
 
 def test_a_damaged_session_does_not_hold_up_recovery_or_health(pair, here, session, database):

@@ -10,8 +10,8 @@ from runcontrol.v1 import ledger_pb2 as pb
 from tests.agents.scripted import script
 from tests.harness import eventually, refused
 from tests.relay import Relay
-from tests.replicas.conftest import AGENT, serving, talking, worker_of
-from tests.robustness.cluster import Database, cannot_act, replicas
+from tests.replicas.conftest import AGENT, talking, worker_of
+from tests.robustness.cluster import Database, cannot_act, replicas, serving
 from tests.robustness.postgres import Pair
 from tests.robustness.trial import damage
 

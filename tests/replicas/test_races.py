@@ -4,8 +4,8 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from tests.agents.scripted import script
 from tests.harness import eventually, kind
-from tests.replicas.conftest import AGENT, serving, talking
-from tests.robustness.cluster import replicas
+from tests.replicas.conftest import AGENT, talking
+from tests.robustness.cluster import replicas, serving
 
 HANG = script(["say", "working"], ["hang"])
 # Commands cannot be deleted from the mail. A sequence counts the attempts, since it is not rolled back.

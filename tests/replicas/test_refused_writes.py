@@ -7,8 +7,8 @@ import pytest
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.agents.scripted import script
 from tests.harness import YES, answer, eventually
-from tests.replicas.conftest import AGENT, serving
-from tests.robustness.cluster import replicas
+from tests.replicas.conftest import AGENT
+from tests.robustness.cluster import replicas, serving
 
 
 @pytest.fixture(scope="module")

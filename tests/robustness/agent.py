@@ -1,4 +1,4 @@
-"""The agent under test. It reports its prompt, and leaves marks outside the ledger of what really ran."""
+"""The agents under test. They report their prompts, and leave marks outside the ledger of what really ran."""
 
 import asyncio
 import json
@@ -8,12 +8,20 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from uuid import uuid4
 
-from runcontrol_server.agent import AgentError
+from runcontrol_server.agent import AgentError, ToolFailed, replayable
+
+# A name for the latest attempt at each run in this process. A run that goes on gets a new one.
+_attempts = {}
+
+
+def names(run):
+    return [run.session_id, run.run_id, _attempts[run.session_id, run.run_id]]
 
 
 def mark(run, what):
-    line = json.dumps([run.session_id, run.run_id, what, os.getpid(), time.monotonic()])
+    line = json.dumps([*names(run), what, os.getpid(), time.monotonic()])
     with open(os.environ["ROBUSTNESS_MARKS"], "a") as file:
         file.write(f"{line}\n")
 
@@ -30,26 +38,29 @@ def prompt(run):
     }
 
 
-async def use(run, tool, seconds):
-    async with tool:
-        mark(run, f"tool {tool.id}")
-        await asyncio.sleep(seconds)
-        tool.result = "done"
+async def use(run, tool, seconds, place):
+    """`place` is where in its run's script the call is, whatever id an attempt gives it."""
+    if not tool.recall():
+        async with tool:
+            mark(run, f"tool {tool.id}")
+            mark(run, f"call at {place}")
+            await asyncio.sleep(seconds)
+            tool.result = "done"
 
 
 # Tools whose work goes on elsewhere. Each waits for it, so nothing is left by a run that completes.
 
 _MARKER = """
 import json, os, sys, time
-for _ in range(int(sys.argv[3])):
+for _ in range(int(sys.argv[4])):
     with open(os.environ["ROBUSTNESS_MARKS"], "a") as file:
-        file.write(json.dumps([*sys.argv[1:3], "step", os.getpid(), time.monotonic()]) + "\\n")
+        file.write(json.dumps([*sys.argv[1:4], "step", os.getpid(), time.monotonic()]) + "\\n")
     time.sleep(0.02)
 """
 
 
 def marker(run, size):
-    return shlex.join([sys.executable, "-SIc", _MARKER, run.session_id, run.run_id, str(size)])
+    return shlex.join([sys.executable, "-SIc", _MARKER, *names(run), str(size)])
 
 
 def sleeper(run, size):
@@ -96,10 +107,13 @@ async def sibling(run, size):
         await asyncio.sleep(0.01 * size)
         raise AgentError("scripted")
 
-    await asyncio.gather(asyncio.to_thread(sleeper, run, size), run.call(fail))
+    try:
+        await asyncio.gather(asyncio.to_thread(sleeper, run, size), run.call(fail))
+    except ToolFailed:
+        raise AgentError("scripted") from None
 
 
-async def play(run, step, size):
+async def play(run, place, step, size):
     match step:
         case "say":
             for index in range(size):
@@ -107,7 +121,10 @@ async def play(run, step, size):
                 mark(run, "step")
                 await asyncio.sleep(0.005)
         case "tools":
-            await asyncio.gather(*(use(run, run.tool("work"), 0.02 * index) for index in range(size % 3 + 1)))
+            places = [f"{place}.{index}" for index in range(size % 3 + 1)]
+            await asyncio.gather(
+                *(use(run, run.tool("work", {"at": at}), 0.02 * index, at) for index, at in enumerate(places))
+            )
         case "set":
             run.state[f"key{size % 3}"] = run.run_id
         case "remove":
@@ -124,8 +141,10 @@ async def play(run, step, size):
         case "thread":
             await asyncio.to_thread(sleeper, run, size)
         case "detached" | "driven" | "forked":
-            async with run.tool(step):
-                await asyncio.to_thread(globals()[step], run, size)
+            if not (tool := run.tool(step)).recall():
+                async with tool:
+                    mark(run, f"call at {place}")
+                    await asyncio.to_thread(globals()[step], run, size)
         case "timer" | "sibling":
             await globals()[step](run, size)
         case "block":
@@ -136,11 +155,18 @@ async def play(run, step, size):
 
 async def agent(run):
     """Its input is a JSON list: the run's id, and then its steps."""
+    _attempts[run.session_id, run.run_id] = uuid4().hex[:8]
     mark(run, "began")
     run.emit("prompt", prompt(run))
     for answer in run.answers:
         if answer.approved:
-            await use(run, run.tool("gated", id=answer.call.id), 0.02)
-    for step in [] if run.answers else json.loads(run.input.text)[1:]:
-        await play(run, *step)
+            await use(run, run.tool("gated", id=answer.call.id), 0.02, answer.call.id)
+    for place, step in enumerate([] if run.answers else json.loads(run.input.text)[1:]):
+        await play(run, place, *step)
         mark(run, "step")
+
+
+@replayable
+async def lasting(run):
+    """The same, but it goes on after a crash or a hand-over."""
+    await agent(run)

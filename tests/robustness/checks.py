@@ -5,7 +5,7 @@ The model of a session here is built from its events alone, and shares no code w
 
 import json
 from collections import Counter, defaultdict
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.harness import kind
@@ -13,7 +13,7 @@ from tests.harness import kind
 _LIVE = pb.RUN_STATUS_QUEUED, pb.RUN_STATUS_RUNNING, pb.RUN_STATUS_STOPPING
 _REFUSALS = {"NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 # A fault is felt until the lease that it broke has passed on.
-_AFTERMATH = 15
+_AFTERMATH = 10
 # Seconds by which the wall clock may stray from the monotonic one in a trial.
 _CLOCK_ERROR = 0.005
 
@@ -38,23 +38,33 @@ class Model:
             if kind(event) == wanted
         ]
 
-    def prompt_after(self, runs):
+    def prompt_after(self, runs, own=()):
+        """`own` has the events of a run's earlier attempts, whose state and artifacts it keeps."""
+        events = [*(event for run_id in runs for event in self.events[run_id]), *own]
         state = {}
-        for change in self.of(runs, "state_changed"):
+        for change in (event.state_changed for event in events if kind(event) == "state_changed"):
             state |= json.loads(change.set_json)
             for key in change.removed_keys:
                 state.pop(key, None)
+        saved = [event.artifact_saved for event in events if kind(event) == "artifact_saved"]
+        restarted = {ended.message_id for ended in self.of(runs, "message_ended") if ended.restarted}
+        deltas = [delta for delta in self.of(runs, "text_delta") if delta.message_id not in restarted]
         return {
             "asked": [accepted.text for accepted in self.of(runs, "run_accepted") if not accepted.resume],
-            "said": "".join(delta.text for delta in self.of(runs, "text_delta")),
+            "said": "".join(delta.text for delta in deltas),
             "calls": list(dict.fromkeys(call.tool_call_id for call in self.of(runs, "tool_call"))),
             "state": state,
-            "artifacts": {saved.name: saved.blob_id for saved in self.of(runs, "artifact_saved")},
+            "artifacts": {artifact.name: artifact.blob_id for artifact in saved},
         }
 
 
 def _prompts(final):
-    return [(run_id, json.loads(custom.value_json)) for run_id, custom in final.of("custom")]
+    """Each with its run, and the sequence of its event."""
+    return [
+        (run_id, json.loads(event.custom.value_json), event.sequence)
+        for run_id, event in final.ledger
+        if kind(event) == "custom"
+    ]
 
 
 def _marks_by_run(history):
@@ -156,8 +166,9 @@ def rewind_is_exact(history):
                 }
                 if ran - reported:
                     yield f"{session_id}: the rewind at {event.sequence} does not report {ran - reported}"
-        for run_id, prompt in _prompts(final):
-            expected = model.prompt_after(model.path(run_id)[:-1])
+        for run_id, prompt, sequence in _prompts(final):
+            own = [event for event in model.events[run_id] if event.sequence < sequence]
+            expected = model.prompt_after(model.path(run_id)[:-1], own)
             if wrong := [part for part in expected if prompt[part] != expected[part]]:
                 yield f"{session_id}: the prompt of {run_id} has the wrong {', '.join(wrong)}"
         if {run.run_id for run in final.runs if run.rewound} != model.previous.keys() - model.path(head):
@@ -177,7 +188,7 @@ def rewind_is_exact(history):
 
 def history_is_always_valid(history):
     for session_id, final in history.finals.items():
-        for run_id, prompt in _prompts(final):
+        for run_id, prompt, _ in _prompts(final):
             still_open = set(prompt["answering"]) - set(prompt["results"])
             if sorted(prompt["calls"]) != sorted([*prompt["results"], *still_open]):
                 yield f"{session_id}: the prompt of {run_id} does not pair each call with one result"
@@ -203,6 +214,7 @@ def retries_are_safe(history):
         for run_id, accepted in final.of("run_accepted"):
             done[session_id, run_id, "accepted"] += 1
             done.update((session_id, answer.interrupt_id, "answered") for answer in accepted.resume)
+        done.subtract((session_id, run_id, "began") for run_id, _ in final.of("run_continued"))
         # A request's reason is its id.
         done.update(
             (session_id, rewound.reason, "rewound") for _, rewound in final.of("rewound") if rewound.reason
@@ -235,6 +247,25 @@ def one_active_run(history):
             yield f"{session_id}: the code of its runs overlapped, or ran without a RunStarted"
 
 
+def a_run_acts_in_one_place(history):
+    marks = _marks_by_run(history)
+    for session_id, final in history.finals.items():
+        moves = defaultdict(list)
+        for run_id, event in final.ledger:
+            if kind(event) == "run_continued":
+                moves[run_id].append(history.monotonic(event.time))
+        for run in final.runs:
+            times = defaultdict(list)
+            for mark in marks[session_id, run.run_id]:
+                times[mark.attempt].append(mark.time)
+            spans = sorted((min(each), max(each)) for each in times.values())
+            if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
+                yield f"{session_id}: two attempts at {run.run_id} overlapped"
+            for first, last in spans:
+                if any(first + _CLOCK_ERROR < move < last - _CLOCK_ERROR for move in moves[run.run_id]):
+                    yield f"{session_id}: an attempt at {run.run_id} acted after the run had gone on"
+
+
 CHECKS = [
     seen_means_stored,
     one_ending,
@@ -244,6 +275,7 @@ CHECKS = [
     history_is_always_valid,
     retries_are_safe,
     one_active_run,
+    a_run_acts_in_one_place,
 ]
 
 

@@ -20,6 +20,8 @@ _ACTIONS_IN_A_SESSION = 40
 _STEPS = {"say": 30, "tools": 20, "set": 12, "remove": 4, "save": 8, "stubborn": 4, "thread": 4, "fail": 2}
 _STEPS |= dict.fromkeys(["detached", "driven", "forked", "timer", "sibling"], 2)
 _ON_BUSY = {api.ON_BUSY_REJECT: 2, api.ON_BUSY_ENQUEUE: 4, api.ON_BUSY_CANCEL: 1, api.ON_BUSY_REWIND: 1}
+_ON_BUSY |= {api.ON_BUSY_STEER: 1}
+_ON_CRASH = {api.ON_CRASH_UNSPECIFIED: 4, api.ON_CRASH_CONTINUE: 2, api.ON_CRASH_FAIL: 1}
 _ON_DISCONNECT = {api.ON_DISCONNECT_CANCEL: 2, api.ON_DISCONNECT_REWIND: 1, api.ON_DISCONNECT_CONTINUE: 3}
 
 
@@ -34,6 +36,10 @@ class Known:
     sequence: int = 0
     # Requests that can be sent again.
     sent: list = field(default_factory=list)
+
+    @property
+    def agent(self):
+        return "lasting" if int(self.id[1:]) % 2 else "agent"
 
 
 class Board:
@@ -92,6 +98,8 @@ class Client:
         request = api.StartRunRequest(
             session_id=known.id,
             run_id=run_id,
+            agent=known.agent,
+            on_crash=self._choose(_ON_CRASH),
             input={"text": json.dumps([run_id, *steps])},
             on_busy=self._choose(_ON_BUSY),
             on_disconnect=self._choose(_ON_DISCONNECT),
@@ -107,7 +115,7 @@ class Client:
                 for interrupt in interrupts
             ]
             request = api.StartRunRequest(
-                session_id=known.id, run_id=next(self._ids), input={"resume": entries}
+                session_id=known.id, run_id=next(self._ids), agent=known.agent, input={"resume": entries}
             )
             self._send(known, "StartRun", request)
 
@@ -117,6 +125,7 @@ class Client:
             session_id=known.id,
             run_id=self._recent(known) if self._often(0.5) else "",
             rewind=self._often(0.3),
+            after_step=self._often(0.2),
             grace={"nanos": self._chance.choice([0, 0, 50_000_000])},
             request_id=id,
             reason=id,

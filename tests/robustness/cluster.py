@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
 import psutil
+from grpc_health.v1 import health_pb2
 
 from runcontrol_server.testing import Server
-from tests.harness import Api, eventually
+from tests.harness import Api, eventually, health
 from tests.robustness.postgres import configure
 
 _LISTENERS = (
@@ -35,9 +36,9 @@ class Replica:
         # Each process that it has been, from when and until when. A long trial sees ids come round again.
         self.lives = [[self.server.process.pid, time.monotonic(), math.inf]]
 
-    def kill(self):
+    def kill(self, how=signal.SIGKILL):
         self.api = None
-        self.server.stop(signal.SIGKILL)
+        self.server.stop(how)
         self.lives[-1][2] = time.monotonic()
 
     def start(self):
@@ -74,7 +75,10 @@ class Replica:
             yield
 
     def children(self):
-        return psutil.Process(self.server.process.pid).children(recursive=True)
+        try:
+            return psutil.Process(self.server.process.pid).children(recursive=True)
+        except psutil.NoSuchProcess:
+            return []
 
     def kill_worker(self, pid):
         """Tells whether the process was one of its own."""
@@ -84,6 +88,10 @@ class Replica:
                     child.kill()
                     return True
         return False
+
+
+def serving(api):
+    return health(api) == health_pb2.HealthCheckResponse.SERVING
 
 
 def cannot_act(pid):
@@ -169,6 +177,12 @@ class Database:
 
     def listeners(self):
         return int(self.sql(f"SELECT count(*) {_LISTENERS}"))
+
+    def cut_connections(self):
+        """All but the leases'."""
+        self.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'runcontrol'"
+        )
 
     def cut_listeners(self):
         """Gives their number."""

@@ -34,6 +34,7 @@ class Call:
 class Mark(NamedTuple):
     session_id: str
     run_id: str
+    attempt: str
     what: str
     pid: int
     time: float
@@ -85,12 +86,20 @@ class History:
             run.failure.code or pb.RunStatus.Name(run.status).removeprefix("RUN_STATUS_") for run in runs
         )
         return {
+            "faults in all": len(self.faults),
             "faults": dict(Counter(fault.name for fault in self.faults)),
             "calls": len(self.calls),
             "events seen": sum(len(call.seen) for call in self.calls),
             "sessions": len(self.finals),
             "runs": len(runs),
             "endings": dict(endings),
+            "continuations": dict(
+                Counter(
+                    pb.ContinueCause.Name(continued.cause).removeprefix("CONTINUE_CAUSE_")
+                    for final in self.finals.values()
+                    for _, continued in final.of("run_continued")
+                )
+            ),
             "rewinds": sum(len(final.of("rewound")) for final in self.finals.values()),
         }
 

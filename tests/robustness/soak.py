@@ -1,12 +1,15 @@
 """The long trials of `make soak`."""
 
 import json
+import math
+import pickle
 import random
 import shutil
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -15,13 +18,21 @@ import psutil
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.acts import template_of, workers_of
 from tests.agents.scripted import script
-from tests.harness import AGENTS, Postgres, new_id
+from tests.harness import AGENTS, new_id
 from tests.robustness.checks import violations
 from tests.robustness.cluster import Database, replicas
+from tests.robustness.postgres import Pair
+from tests.robustness.rolling import rolling_restarts
 from tests.robustness.trial import Trial, damage
 
-_REPLICA_FAULTS = [
-    "kill_server", "kill_worker", "pause_server", "freeze_server", "restart_database", "cut_listeners",
+# How often each fault strikes, in three lanes that go side by side. There are 1,000 in all.
+_MIXED = [
+    {"kill_worker": 400},
+    {"kill_server": 60, "restart_server": 40, "pause_server": 160, "freeze_server": 25, "cut_off_server": 15},
+    {
+        "fail_over": 25, "restart_database": 35, "fill_disk": 50, "make_read_only": 30, "lock_ledger": 40,
+        "cut_listeners": 60, "cut_connections": 60,
+    },
 ]  # fmt: skip
 _CANCELLED = [
     script(["say", "word ", 10_000, 0.01]),
@@ -35,28 +46,33 @@ _CALLERS = 10
 _FLAT_MIB = 3
 
 
-def _judge(trial, faults):
-    history = trial.run(faults)
+def _judge(trial, *lanes, **options):
+    try:
+        history = trial.run(*lanes, **options)
+    finally:
+        (trial.folder / "servers.log").write_text(trial.history.logs)
     problems = violations(history)
     if found := damage(trial.db):
         problems["verify"] = found
     if problems:
-        (trial.folder / "servers.log").write_text(history.logs)
+        (trial.folder / "history.pickle").write_bytes(pickle.dumps(history))
     return history.figures(), problems
 
 
 def kills(folder, seed, scale):
-    return _judge(Trial(folder, seed), ["kill_server", "kill_server", "kill_worker"] * round(100 * scale))
+    faults = ["kill_server", "kill_worker", "fill_disk", "kill_server", "lock_ledger"]
+    return _judge(Trial(folder, seed), faults * round(60 * scale))
 
 
-def three_replicas(folder, seed, scale):
-    faults = _REPLICA_FAULTS * round(10 * scale)
-    random.Random(seed).shuffle(faults)
-    postgres = Postgres()
-    try:
-        return _judge(Trial(folder, seed, Database(postgres), clients=9, sessions=6), faults)
-    finally:
-        postgres.close()
+def mixed(folder, seed, scale):
+    lanes = [
+        [name for name, count in lane.items() for _ in range(math.ceil(count * scale))] for lane in _MIXED
+    ]
+    for lane in lanes:
+        random.Random(seed).shuffle(lane)
+    with closing(Pair()) as postgres:
+        trial = Trial(folder, seed, Database(postgres), clients=9, sessions=12)
+        return _judge(trial, *lanes, calls_between=10)
 
 
 def cancels(folder, seed, scale):
@@ -85,7 +101,7 @@ def cancels(folder, seed, scale):
     return {"runs": runs, "resident MiB after each tenth": memory, "workers": workers}, grown
 
 
-PARTS = {part.__name__: part for part in (kills, three_replicas, cancels)}
+PARTS = {part.__name__: part for part in (kills, mixed, rolling_restarts, cancels)}
 
 
 @click.command()
@@ -93,7 +109,7 @@ PARTS = {part.__name__: part for part in (kills, three_replicas, cancels)}
 @click.option(
     "--seed", default=lambda: random.randrange(10**6), type=int, help="Seeds the clients and faults."
 )
-@click.option("--scale", default=1, type=click.FloatRange(0.1), help="Multiplies the work.")
+@click.option("--scale", default=1, type=click.FloatRange(0.01), help="Multiplies the work.")
 def main(parts, seed, scale):
     """Runs the named parts, or all. The folder of a part that fails is kept."""
     failed = False

@@ -1,23 +1,25 @@
 """Short trials, and proof that each check can fail. `make soak` runs long ones."""
 
 import json
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
-from tests.harness import Postgres, kind
+from tests.harness import kind
 from tests.robustness.checks import CHECKS, violations
 from tests.robustness.cluster import Database
 from tests.robustness.history import Entry, Mark
+from tests.robustness.postgres import Pair
 from tests.robustness.trial import Trial, damage
 
 
 @pytest.fixture(scope="module")
 def on_sqlite(tmp_path_factory):
     trial = Trial(tmp_path_factory.mktemp("trial"), seed=1)
-    trial.run(["kill_server", "kill_worker"] * 3, calls_between=70)
+    trial.run(["kill_server", "kill_worker"] * 3 + ["fill_disk"], calls_between=70)
     return trial
 
 
@@ -27,21 +29,12 @@ def test_the_promises_hold_on_sqlite_through_kills(on_sqlite):
 
 
 def test_the_promises_hold_on_three_replicas_through_faults(tmp_path):
-    postgres = Postgres()
-    try:
+    with closing(Pair()) as postgres:
         trial = Trial(tmp_path, seed=2, database=Database(postgres))
-        faults = [
-            "cut_listeners",
-            "kill_worker",
-            "restart_database",
-            "pause_server",
-            "kill_server",
-            "freeze_server",
-        ]
-        assert violations(trial.run(faults)) == {}
+        of_servers = ["kill_worker", "pause_server", "kill_server", "restart_server", "freeze_server"]
+        of_database = ["cut_listeners", "restart_database", "fill_disk", "fail_over"]
+        assert violations(trial.run(of_servers, of_database)) == {}
         assert damage(trial.db) == []
-    finally:
-        postgres.close()
 
 
 def find(history, wanted, test=lambda value: True):
@@ -107,12 +100,16 @@ def a_run_writes_after_its_ending(history):
 
 def code_runs_after_its_cancel(history):
     call = stop(history)
-    history.marks.append(Mark(call.request.session_id, call.response.run.run_id, "step", 0, call.end + 0.001))
+    history.marks.append(
+        Mark(call.request.session_id, call.response.run.run_id, "", "step", 0, call.end + 0.001)
+    )
 
 
 def code_runs_after_its_failure(history):
     _, _, run = find(history, "run_ended", lambda run: run.status == pb.RUN_STATUS_FAILED)
-    history.marks.append(Mark(run.session_id, run.run_id, "step", 0, history.monotonic(run.end_time) + 0.01))
+    history.marks.append(
+        Mark(run.session_id, run.run_id, "", "step", 0, history.monotonic(run.end_time) + 0.01)
+    )
 
 
 def cancel_answers_early(history):
@@ -143,7 +140,7 @@ def a_prompt_keeps_rewound_state(history):
 
 def a_rewind_hides_an_effect(history):
     final, _, rewound = find(history, "rewound", lambda rewound: rewound.rewound_run_ids)
-    history.marks.append(Mark(final.session.session_id, rewound.rewound_run_ids[0], "tool hidden", 0, 0))
+    history.marks.append(Mark(final.session.session_id, rewound.rewound_run_ids[0], "", "tool hidden", 0, 0))
 
 
 def a_rewound_run_is_erased(history):
@@ -190,7 +187,20 @@ def a_run_starts_beside_another(history):
 def the_code_of_two_runs_overlaps(history):
     run = stop(history).response.run
     last = max(mark.time for mark in history.marks)
-    history.marks.append(Mark(run.session_id, run.run_id, "step", 0, last + 1))
+    history.marks.append(Mark(run.session_id, run.run_id, "", "step", 0, last + 1))
+
+
+def two_attempts_overlap(history):
+    first = history.marks[0]
+    history.marks += (first._replace(attempt="other", time=first.time + shift) for shift in (-1, 1))
+
+
+def an_attempt_acts_after_its_run_has_gone_on(history):
+    final, index, _ = find(history, "run_started")
+    run_id, started = final.ledger[index]
+    final.ledger.append(Entry(run_id, pb.Event(time=started.time, run_continued={})))
+    moment, session_id = history.monotonic(started.time), final.session.session_id
+    history.marks = [Mark(session_id, run_id, "first", "step", 0, moment + shift) for shift in (-1, 1)]
 
 
 PLANTED = {
@@ -221,6 +231,7 @@ PLANTED = {
         a_repeated_cancel_gets_another_answer,
     ],
     "one_active_run": [a_run_starts_beside_another, the_code_of_two_runs_overlaps],
+    "a_run_acts_in_one_place": [two_attempts_overlap, an_attempt_acts_after_its_run_has_gone_on],
 }
 
 

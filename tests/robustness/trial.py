@@ -2,9 +2,10 @@
 
 import json
 import random
+import re
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,11 +14,13 @@ import grpc
 from runcontrol.v1 import run_control_pb2 as api
 from tests.harness import error_info, eventually
 from tests.ledger.commands import ledger_command
+from tests.relay import Relay
 from tests.robustness.clients import DEADLINE, Board, Client
-from tests.robustness.cluster import replicas
+from tests.robustness.cluster import replicas, serving
+from tests.robustness.faults import Faults
 from tests.robustness.history import Entry, Fault, Final, History, read_marks
 
-AGENT = f"{Path(__file__).parent / 'agent.py'}:agent"
+AGENTS = [f"{Path(__file__).parent / 'agent.py'}:{name}" for name in ("agent", "lasting")]
 
 
 class Trial:
@@ -35,28 +38,51 @@ class Trial:
         self._marks = folder / "marks"
         self._marks.touch()
 
-    def run(self, faults, calls_between=30):
-        """`faults` names methods of this class. Work is counted in calls, so a slow machine does as much."""
+    def run(self, *lanes, calls_between=30):
+        """Each lane is a list of methods of `Faults`, by name. The lanes go side by side.
+
+        Work is counted in calls, so a slow machine does as much.
+        """
         history, done = self.history, threading.Event()
         env = {"ROBUSTNESS_MARKS": str(self._marks)}
+
+        def start(count, db):
+            return replicas(count, *AGENTS, "--drain", "2", db=db, env=env)
+
         with ExitStack() as stack:
-            self._replicas = stack.enter_context(
-                replicas(3 if self._database else 1, AGENT, db=self.db, env=env)
-            )
+            self._replicas = stack.enter_context(start(count=2 if self._database else 1, db=self.db))
+            relays, url = [], self.db
+            if self._database:
+                # The third can be cut off from the database.
+                for address in re.findall(r"127\.0\.0\.1:\d+", url):
+                    relays.append(stack.enter_context(Relay(address)))
+                    url = url.replace(address, relays[-1].address)
+                self._replicas += stack.enter_context(start(count=1, db=url))
+            faults = Faults(self._chance, self._replicas, self._database, relays, self._marks)
+
+            def inject(lane):
+                for name in lane:
+                    if not done.is_set():
+                        self._let_pass(self._chance.randint(calls_between // 2, calls_between * 3 // 2))
+                        began = time.monotonic()
+                        getattr(faults, name)()
+                        history.faults.append(Fault(name, began, time.monotonic()))
+
+            injectors = stack.enter_context(ThreadPoolExecutor(len(lanes)))
             pool = stack.enter_context(ThreadPoolExecutor(self._clients))
             acting = [
                 pool.submit(Client(f"c{number}", self._seed, self._board, self._replicas, history, done).act)
                 for number in range(self._clients)
             ]
             try:
-                for name in faults:
-                    self._let_pass(self._chance.randint(calls_between // 2, calls_between * 3 // 2))
-                    start = time.monotonic()
-                    getattr(self, name)()
-                    history.faults.append(Fault(name, start, time.monotonic()))
+                for lane in as_completed([injectors.submit(inject, lane) for lane in lanes]):
+                    lane.result()
+                eventually(lambda: all(map(serving, (replica.api for replica in self._replicas))), DEADLINE)
                 self._let_pass(calls_between)
             except BaseException:
                 # Or the clients would wait for their calls to be answered.
+                done.set()
+                self.history.logs = self._logs()
                 for replica in self._replicas:
                     replica.kill()
                 raise
@@ -69,62 +95,16 @@ class Trial:
                 id: final for id, final in zip(ids, pool.map(self._settle, ids), strict=True) if final
             }
             history.servers = [life for replica in self._replicas for life in replica.lives]
-            history.logs = "".join(replica.server.log for replica in self._replicas)
+            history.logs = self._logs()
         history.marks = read_marks(self._marks)
         return history
+
+    def _logs(self):
+        return "".join(replica.server.log for replica in self._replicas)
 
     def _let_pass(self, calls):
         goal = len(self.history.calls) + calls
         eventually(lambda: len(self.history.calls) >= goal, DEADLINE)
-
-    def _busy_worker(self):
-        """Waits for a run to begin, so that a fault has something to hit. Gives its replica and process."""
-        while True:
-            start = self._marks.stat().st_size
-            began = eventually(
-                lambda at=start: [mark for mark in read_marks(self._marks, at) if mark.what == "began"],
-                DEADLINE,
-            )
-            for replica in self._replicas:
-                if began[-1].pid in [child.pid for child in replica.children()]:
-                    return replica, began[-1].pid
-
-    # Faults
-
-    def kill_server(self):
-        replica, _ = self._busy_worker()
-        replica.kill()
-        replica.start()
-
-    def kill_worker(self):
-        replica, pid = self._busy_worker()
-        replica.kill_worker(pid)
-
-    def pause_server(self):
-        """For less than its lease."""
-        replica, _ = self._busy_worker()
-        replica.freeze()
-        time.sleep(self._chance.uniform(0.1, 1))
-        replica.wake()
-
-    def freeze_server(self):
-        """Until the others have expelled it."""
-        replica, _ = self._busy_worker()
-        replica.freeze()
-        leases = self._database.leases()
-        # Leases of killed replicas can still be there, and pass first.
-        eventually(lambda: time.sleep(0.2) or len(leases & self._database.leases()) < len(self._replicas), 60)
-        time.sleep(self._chance.uniform(0, 1.5))
-        replica.wake()
-
-    def restart_database(self):
-        self._busy_worker()
-        self._database.crash_and_restart()
-
-    def cut_listeners(self):
-        eventually(self._database.cut_listeners)
-
-    # The end
 
     def _settle(self, session_id):
         """Lets the session's runs end by themselves, runs one more, and reads everything back."""
@@ -147,7 +127,12 @@ class Trial:
             raise
         text = json.dumps(["probe"])
         probe = connection.run(
-            session_id, text, run_id="probe", on_busy=api.ON_BUSY_CANCEL, deadline=DEADLINE
+            session_id,
+            text,
+            run_id="probe",
+            agent=connection.session(session_id).agent,
+            on_busy=api.ON_BUSY_CANCEL,
+            deadline=DEADLINE,
         )
         session, ledger = connection.session(session_id), []
         stream = connection.Watch(session_id=session_id)
