@@ -13,6 +13,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.limits import MIB
 from runcontrol_server.contract.settings import Settings
+from runcontrol_server.control.budget import Budgets
 from runcontrol_server.control.drain import drain
 from runcontrol_server.control.replica import Policy, Replica
 from runcontrol_server.control.routing import Router
@@ -23,7 +24,7 @@ from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool, PoolSettings
-from runcontrol_server.system import garbage
+from runcontrol_server.system import allocator, garbage
 from runcontrol_server.telemetry import observer, variables
 from runcontrol_server.worker import wire
 
@@ -71,13 +72,15 @@ def _pool(settings: Settings) -> Pool:
     )
 
 
-def _http_edge(service: Service, authenticator: Authenticator, settings: Settings) -> "HttpEdge | None":
+def _http_edge(
+    service: Service, authenticator: Authenticator, budgets: Budgets, settings: Settings
+) -> "HttpEdge | None":
     if not settings.http:
         return None
     try:
         from runcontrol_server.edges.web.edge import HttpEdge
 
-        return HttpEdge(service, authenticator, settings.http, settings)
+        return HttpEdge(service, authenticator, budgets, settings.http, settings)
     except ModuleNotFoundError as error:
         raise StartupError(f"--http needs {error.name}: pip install 'runcontrol[http]'") from None
 
@@ -115,6 +118,7 @@ async def serve(settings: Settings) -> None:
         ledger = await Ledger.open(settings.db)
         stack.push_async_callback(ledger.close)
         pool = _pool(settings)
+        pool.shares.has_tenants = authenticator.has_tenants
         stack.push_async_callback(pool.close)
         replica = Replica(ledger, pool, _policy(settings))
         _observe(settings, replica, stack)
@@ -124,8 +128,9 @@ async def serve(settings: Settings) -> None:
         stack.callback(upkeep.close)
         upkeep.hold_lease()
         service = Service(router, presences)
-        edge = GrpcEdge(service, authenticator, str(settings.listen), settings.health)
-        http = _http_edge(service, authenticator, settings)
+        budgets = Budgets(settings.max_in_flight * MIB)
+        edge = GrpcEdge(service, authenticator, budgets, settings)
+        http = _http_edge(service, authenticator, budgets, settings)
         await pool.start()
         if observer.metrics:
             observer.metrics.expect(pool.agents)
@@ -145,6 +150,7 @@ async def serve(settings: Settings) -> None:
             stack.push_async_callback(http.stop)
             addresses += f" and {http.url}"
         garbage.settle()
+        allocator.give_back_large_blocks()
         print(f"Serving {', '.join(pool.agents)} on {addresses}", flush=True)
 
         healthy = True

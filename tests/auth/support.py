@@ -61,7 +61,7 @@ class Authority:
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         self.ca = self._sign(self._name, self._key, x509.BasicConstraints(True, None), usage)
 
-    def _sign(self, name, key, *extensions):
+    def _sign(self, name, key, *extensions, seconds=86_400):
         def named(text):
             return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
 
@@ -72,7 +72,7 @@ class Authority:
             key.public_key(),
             x509.random_serial_number(),
             now - day,
-            now + day,
+            now + timedelta(seconds=seconds),
         )
         for extension in (
             *extensions,
@@ -84,10 +84,12 @@ class Authority:
         path.write_bytes(builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))
         return path
 
-    def issue(self, name, *others, passphrase=b""):
+    def issue(self, name, *others, passphrase=b"", key=None, seconds=86_400):
         """The paths of a certificate and its key."""
-        key = ec.generate_private_key(ec.SECP256R1())
-        cert = self._sign(name, key, *([x509.SubjectAlternativeName(others)] if others else []))
+        key = key or ec.generate_private_key(ec.SECP256R1())
+        cert = self._sign(
+            name, key, *([x509.SubjectAlternativeName(others)] if others else []), seconds=seconds
+        )
         lock = (
             serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
         )

@@ -4,6 +4,7 @@ import pytest
 
 from runcontrol import Client, errors
 from runcontrol_server.edges.auth.auth_file import AuthFile
+from runcontrol_server.edges.auth.identity import digest_of
 from tests.auth.support import SCRIPTED, replace, startup_error, token_of, write_callers
 from tests.harness import eventually
 
@@ -66,4 +67,4 @@ def test_a_server_does_not_start_on_a_broken_file(tmp_path):
 def test_a_byte_order_mark_and_crlf_are_taken(tmp_path):
     path = write_callers(tmp_path / "callers.toml", alice={})
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    assert AuthFile(path).by_token(token_of("alice")).name == "alice"
+    assert AuthFile(path).find(digest_of(token_of("alice"))).name == "alice"

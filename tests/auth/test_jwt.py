@@ -16,6 +16,7 @@ from tests.harness import eventually, free_port
 
 ISSUER, AUDIENCE = "https://issuer.test/", "runcontrol"
 CHECKS = "--jwt-issuer", ISSUER, "--jwt-audience", AUDIENCE
+SERVICES = "--jwt-user-claim", "none"
 KEYS = {
     "rsa": ("RS256", rsa.generate_private_key(65537, 2048)),
     "ec": ("ES256", ec.generate_private_key(ec.SECP256R1())),
@@ -79,7 +80,9 @@ class Issuer(ThreadingHTTPServer):
 def server(serve_agents, tmp_path_factory):
     callers = write_callers(tmp_path_factory.mktemp("auth") / "callers.toml", listed={"tenant": "acme"})
     with Issuer("rsa", "ec", "ed", "shared") as issuer:
-        yield serve_agents(SCRIPTED, "--jwks", issuer.url, *CHECKS, "--auth-file", callers, "--http", "0")
+        yield serve_agents(
+            SCRIPTED, "--jwks", issuer.url, *CHECKS, *SERVICES, "--auth-file", callers, "--http", "0"
+        )
 
 
 def call(server, token, action=lambda client: client.run("hi").run):
@@ -88,7 +91,7 @@ def call(server, token, action=lambda client: client.run("hi").run):
 
 
 @pytest.mark.parametrize(("key", "kid"), [("rsa", None), ("ec", None), ("ed", None), ("ec", "")])
-def test_a_jwt_gives_a_name_a_tenant_and_a_user(server, key, kid):
+def test_a_services_jwt_gives_a_name_a_tenant_and_a_user(server, key, kid):
     def stop_own_run(client):
         with client.stream(script(["hang"])) as stream:
             return stream.cancel().run
@@ -111,7 +114,9 @@ def test_a_jwt_gives_a_name_a_tenant_and_a_user(server, key, kid):
         ({"nbf": 2**33}, "not yet valid"),
         ({"iss": ISSUER[:-1]}, "issuer"),
         ({"iss": None}, '"iss"'),
-        ({"aud": "other"}, "Audience"),
+        ({"aud": "other"}, '"aud"'),
+        ({"aud": "other", "client_id": AUDIENCE}, '"aud"'),
+        ({"aud": None, "client_id": "other"}, '"aud"'),
         ({"aud": None}, '"aud"'),
         ({"sub": None}, '"sub"'),
         ({"sub": "a\nb"}, "'sub'"),
@@ -123,7 +128,7 @@ def test_a_jwt_gives_a_name_a_tenant_and_a_user(server, key, kid):
         ({"key": "next", "kid": "ec"}, "keys has signed"),
         ({"key": "next"}, "keys has signed"),
         ({"key": "unsigned", "kid": "rsa"}, "keys has signed"),
-        ({"key": "shared"}, "keys has signed"),
+        ({"key": "shared", "kid": ""}, "keys has signed"),
         ({"key": "shared", "kid": "rsa"}, "keys has signed"),
     ],
     ids=ascii,
@@ -171,7 +176,7 @@ def test_a_jwt_is_read_only_without_the_write_scope(server):
 
 
 def test_a_new_key_is_fetched_once_while_other_calls_go_on(serve_agents):
-    with Issuer("ec") as issuer, ThreadPoolExecutor() as threads:
+    with Issuer("ec") as issuer, ThreadPoolExecutor(20) as threads:
         server = serve_agents(SCRIPTED, "--jwks", issuer.url, *CHECKS)
         issuer.body = key_set("next")
         issuer.may_answer.clear()
@@ -182,10 +187,16 @@ def test_a_new_key_is_fetched_once_while_other_calls_go_on(serve_agents):
         assert call(server, old).run_id
         issuer.may_answer.set()
         assert all(future.result().run_id for future in waiting)
-        for retired in old, mint("ec", "unknown"):
-            with pytest.raises(errors.Unauthenticated):
-                call(server, retired)
+        with pytest.raises(errors.Unauthenticated, match="withdrawn"):
+            call(server, old)
         assert issuer.fetches == 2
+
+        # A stranger's unknown keys neither flood the issuer nor shut out the holder of a new one.
+        issuer.body = key_set("next", "ed")
+        strangers = [threads.submit(call, server, mint("ec", f"unknown-{n}")) for n in range(20)]
+        assert call(server, mint("ed")).run_id
+        assert all(isinstance(future.exception(), errors.Unauthenticated) for future in strangers)
+        assert issuer.fetches == 3
 
 
 def test_the_last_keys_hold_while_the_issuer_is_broken(serve_agents):
@@ -206,6 +217,8 @@ def test_keys_can_be_a_file_and_claims_can_be_named(serve_agents, tmp_path):
     assert call(server, mint(tenant=None, email="a@example.com", scope="chat")).user_id == "a@example.com"
     with pytest.raises(errors.Unauthenticated, match="'email'"):
         call(server, mint(scope="chat"))
+    with pytest.raises(errors.Unauthenticated, match="'email'"):
+        call(server, mint(email="a@example.com", email_verified=False))
 
 
 def test_a_server_does_not_start_with_jwts_half_set_up(tmp_path):

@@ -9,7 +9,7 @@ import click
 from runcontrol.cli.parameters import FILE, Decorator, Number, from_env
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.contract.settings import Listen, Settings, host_name, http_url, origin
+from runcontrol_server.contract.settings import Listen, Settings, claim_rule, host_name, http_url, origin
 
 
 def option(name: str, help: str, **details: Any) -> Decorator:
@@ -60,8 +60,22 @@ db_option = option(
 @option("--jwt-issuer", "The iss that a JWT must have.", default="")
 @option("--jwt-audience", "The aud that a JWT must have.", default="")
 @option("--jwt-tenant-claim", "The claim that names a JWT's tenant, or none.", default="tenant")
-@option("--jwt-user-claim", "Tie every JWT to the end user in this claim, such as sub.", default="")
-@option("--jwt-write-scope", "A JWT without this scope is read-only.", default="runcontrol:write")
+@option(
+    "--jwt-user-claim",
+    "The claim that names a JWT's end user: sub unless it is set, or none if JWTs belong to services.",
+    default="",
+)
+@option(
+    "--jwt-write-scope", "A JWT without this scope is read-only: runcontrol:write unless set.", default=""
+)
+@option(
+    "--jwt-writer",
+    "In place of a scope: a JWT with this value in this claim may write. Unlisted JWTs are refused.",
+    multiple=True,
+    type=claim_rule,
+    metavar="CLAIM=VALUE",
+)
+@option("--jwt-reader", "The same for reading.", multiple=True, type=claim_rule, metavar="CLAIM=VALUE")
 @option(
     "--health", "Also serve gRPC health checks here, without TLS.", type=Listen.parse, metavar="HOST:PORT"
 )
@@ -142,6 +156,13 @@ db_option = option(
     type=_POSITIVE,
 )
 @option("--max-queue", "Queued runs in one session.", default=100, type=click.IntRange(0, 200))
+@option(
+    "--max-in-flight",
+    "MiB of large requests in memory at once. The room for responses and transcripts follows from it.",
+    default=64,
+    type=click.IntRange(16),
+    metavar="MIB",
+)
 @option("--drain", "Seconds that runs get to finish at shutdown.", default=25, type=Number(0))
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from runcontrol_server.contract import limits
+
 # Each reason with the name of its gRPC status code.
 CODES: Final = {
     "INVALID_FIELD": "INVALID_ARGUMENT",
@@ -19,6 +21,7 @@ CODES: Final = {
     "QUEUE_FULL": "RESOURCE_EXHAUSTED",
     "SERVER_FULL": "RESOURCE_EXHAUSTED",
     "TENANT_FULL": "RESOURCE_EXHAUSTED",
+    "SIGN_INS_LIMITED": "RESOURCE_EXHAUSTED",
     "AGENT_MISMATCH": "FAILED_PRECONDITION",
     "RESUME_REQUIRED": "FAILED_PRECONDITION",
     "INTERRUPT_UNKNOWN": "FAILED_PRECONDITION",
@@ -64,6 +67,11 @@ def cannot_listen(address: str) -> StartupError:
 
 def invalid(field: str, problem: str) -> Refused:
     return Refused("INVALID_FIELD", f"{field} {problem}", field=field)
+
+
+def too_large(field: str, limit: int) -> Refused:
+    amount = f"{limit // limits.MIB} MiB" if limit >= limits.MIB else f"{limit // limits.KIB} KiB"
+    return invalid(field, f"is over {amount}")
 
 
 def no_session(session_id: str) -> Refused:

@@ -60,9 +60,19 @@ def loads(text: str) -> Any:
     return msgspec.json.decode(text) if text else None
 
 
-def parse(text: str) -> Any:
+def _cause(error: msgspec.DecodeError, data: bytes) -> str:
+    """Looking for the other half of a surrogate pair, the decoder can run past the end of a whole text."""
+    if "truncated" in str(error):
+        try:
+            msgspec.json.decode(data + b" " * len(r"\udc00"))
+        except msgspec.DecodeError as padded:
+            error = padded if "surrogate" in str(padded) else error
+    return str(error)
+
+
+def parse(text: str | bytes) -> Any:
     """`loads` for a caller's text. Raises ValueError with the cause."""
-    data = text.encode()
+    data = text.encode() if isinstance(text, str) else text
     if data.count(b"[") + data.count(b"{") > limits.JSON_DEPTH:
         steps = memoryview(_STRING.sub(b"", data).translate(_STEPS, _NOT_BRACKETS)).cast("b")
         if max(accumulate(steps), default=0) > limits.JSON_DEPTH:
@@ -70,7 +80,7 @@ def parse(text: str) -> Any:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(_cause(error, data)) from None
 
 
 def split(text: str) -> dict[str, str]:

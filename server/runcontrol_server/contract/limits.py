@@ -4,13 +4,20 @@ KIB = 1024
 MIB = 1024 * KIB
 
 REQUEST = 32 * MIB
+# A little more, which leaves room for the request's other fields.
+MESSAGE = REQUEST + 64 * KIB
 # JSON carries files in base64, which is a third larger.
 HTTP_REQUEST = 48 * MIB
+HTTP_HEADERS = 64 * KIB
+# A large body is sent and received in pieces of this size, so that its client's pace shows.
+HTTP_PIECE = 256 * KIB
 # In one AG-UI request: messages, parts, calls and other entries; and user messages that are yet to run.
 AGUI_ITEMS = 100_000
 AGUI_NEW_MESSAGES = 16
 # The commas and opening brackets of its body.
 AGUI_MARKS = 2_000_000
+# The messages of a thread that is compared with a client's copy, or restated.
+AGUI_CONVERSATION = 32 * MIB
 # The files that one AG-UI snapshot carries inline.
 AGUI_INLINE_FILES = 8 * MIB
 # What a Connect request in JSON holds outside its strings.
@@ -29,6 +36,19 @@ BLOB = 128 * MIB
 RUN_OUTPUT = 1024 * MIB
 # A page of a list or a response of a stream takes no more items once it is this large.
 PAGE = 768 * KIB
+
+# A request or response up to this size needs no room in a budget.
+SMALL = 64 * KIB
+ROOM_WAIT_SECONDS = 30
+# Requests that wait for room, and gRPC calls that wait to be read.
+WAITING_REQUESTS = 256
+WAITING_READS = 1000
+# While others wait for its room, a client may pause this long, and must move this many bytes a second.
+CLIENT_PAUSE_SECONDS = 2
+CLIENT_RATE = 256 * KIB
+# From one address: at once, and from then on.
+FAILED_SIGN_INS = 200
+FAILED_SIGN_INS_A_SECOND = 5
 
 ID = 256
 STATE_KEY = KIB

@@ -52,6 +52,13 @@ def http_url(text: str) -> str:
     return text
 
 
+def claim_rule(text: str) -> tuple[str, str]:
+    claim, _, value = (part.strip() for part in text.partition("="))
+    if not (claim and value):
+        raise ValueError(f"{text!r} is not CLAIM=VALUE")
+    return claim, value
+
+
 @dataclass(frozen=True)
 class Settings:
     """Each field is an option of `runcontrol serve`, which has the defaults and the help."""
@@ -72,6 +79,8 @@ class Settings:
     jwt_tenant_claim: str
     jwt_user_claim: str
     jwt_write_scope: str
+    jwt_writer: tuple[tuple[str, str], ...]
+    jwt_reader: tuple[tuple[str, str], ...]
     health: Listen | None
     metrics: Listen | None
     otlp_endpoint: str
@@ -94,6 +103,7 @@ class Settings:
     max_active_runs: int
     max_tenant_runs: int | None
     max_queue: int
+    max_in_flight: int
     drain: float
     heartbeat: float
     adk_memory: str

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.errors import Refused
+from runcontrol_server.control.call import Call
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The default is the anonymous caller of a server without authentication."""
+    """The defaults are those of the anonymous caller of a server without authentication."""
 
+    call: Call
     name: str = ""
     tenant: str = ""
     # Set for a caller that may reach only this end user's sessions.

@@ -19,10 +19,10 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.catalog import Catalog
 from runcontrol_server.control.routing import Router
-from runcontrol_server.control.streams.feed import Subscription
 from runcontrol_server.control.streams.presence import Presence, Presences
+from runcontrol_server.control.streams.reader import Reader
 from runcontrol_server.ledger import conversation
-from runcontrol_server.ledger.rows import topic
+from runcontrol_server.ledger.rows import BLOB_PART, topic
 from runcontrol_server.rules import fields, lifecycle
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -50,26 +50,33 @@ class Service(Catalog):
         request.user_id = caller.user(request.user_id)
         command.start.CopyFrom(request)
         command.origin = self._ledger.database.replica
-        subscription = self._replica.feed.subscribe(topic(caller.tenant, request.session_id))
+        session_id, cursor = request.session_id, request.after_sequence
+        reader = self._reader(caller, topic(caller.tenant, session_id), session_id, request.run_id)
         admission, ended = spawn(self._admit(command)), False
+        # The request's files must not stay in memory for as long as the run lasts.
+        caller.call.request.pass_to(admission)
+        del request, command
         try:
             reply, _ = await asyncio.shield(admission)
             record = reply.run
-            after = max(record.first_sequence - 1, request.after_sequence if reply.joined else 0)
-            if reply.joined and request.after_sequence and not record.last_sequence:
-                await self._check_cursor(caller, request.session_id, after)
+            after = max(record.first_sequence - 1, cursor if reply.joined else 0)
+            if reply.joined and cursor and not record.last_sequence:
+                await self._check_cursor(caller, session_id, after)
             if not 0 < record.last_sequence <= after:
-                subscription.follow(reply.session_key, record.number, after, replay=reply.joined)
+                reader.follow(reply.session_key, record.number, after, replay=reply.joined)
                 while not ended:
-                    responses, ended = await _next_responses(subscription, request.session_id, request.run_id)
+                    responses, ended = await reader.next(), reader.ended
                     for response in responses:
                         yield response
             ended = True
         finally:
-            subscription.close()
+            reader.close()
             late = caller.deadline is not None and time.monotonic() > caller.deadline - _DEADLINE_SLACK
             cause = None if ended else pb.STOP_CAUSE_TIMEOUT if late else pb.STOP_CAUSE_DISCONNECTED
             admission.add_done_callback(lambda task: self._leave(task, cause))
+
+    def _reader(self, caller: Caller, topic: str, session_id: str, run_id: str) -> Reader:
+        return Reader(self._replica.feed.subscribe(topic), caller.call.response, session_id, run_id)
 
     async def _admit(self, command: stored.Command) -> tuple[stored.Reply, Presence | None]:
         reply = await self._router.execute(command)
@@ -98,8 +105,10 @@ class Service(Catalog):
         start, last = request.start, b""
         start.after_sequence = 0
         start.streaming = start.streaming or api.STREAMING_MESSAGES
+        responses = self.start_run(start, caller)
+        del request, start
         try:
-            async with aclosing(self.start_run(start, caller)) as responses:
+            async with aclosing(responses):
                 async for last in responses:  # noqa: B007
                     pass
         except Refused as error:
@@ -132,15 +141,24 @@ class Service(Catalog):
             after, number = max(after, record.first_sequence - 1), record.number
         if after > found.summary.session.last_sequence:
             await self._check_cursor(caller, request.session_id, after)
-        subscription, ended = self._replica.feed.subscribe(found.address.topic), False
+        reader = self._reader(caller, found.address.topic, request.session_id, request.run_id)
         try:
-            subscription.follow(key, number, after, replay=True)
-            while not (ended and number):
-                responses, ended = await _next_responses(subscription, request.session_id, request.run_id)
-                for response in responses:
+            reader.follow(key, number, after, replay=True)
+            while not (reader.ended and number):
+                for response in await reader.next():
                     yield response
         finally:
-            subscription.close()
+            reader.close()
+
+    async def read_blob(self, request: api.ReadBlobRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
+        share = caller.call.response
+        # A part is held between responses too, so the room is kept from the first to the last.
+        await share.hold(BLOB_PART)
+        async with aclosing(super().read_blob(request, caller)) as responses:
+            async for response in responses:
+                share.overdraw(len(response))
+                yield response
+        share.release()
 
     async def cancel(self, request: api.CancelRequest, caller: Caller) -> api.CancelResponse:
         command = caller.command(request.session_id)
@@ -184,26 +202,3 @@ class Service(Catalog):
 
     async def _execute(self, command: stored.Command) -> api.CancelResponse:
         return (await asyncio.shield(spawn(self._router.execute(command)))).answer
-
-
-async def _next_responses(
-    subscription: Subscription, session_id: str, run_id: str
-) -> tuple[list[bytes], bool]:
-    """All that is ready in as few responses as fit, and whether it ends with a RunEnded.
-
-    StartRunResponse and WatchResponse have the same fields, and concatenated messages are merged.
-    """
-    batches = await subscription.next()
-    if not batches:
-        return [api.WatchResponse(session_id=session_id, run_id=run_id).SerializeToString()], False
-    responses: list[list[bytes]] = []
-    run, size = -1, 0
-    for batch in batches:
-        size += len(batch.data)
-        if batch.run != run or size > limits.PAGE:
-            run, size = batch.run, len(batch.data)
-            responses.append(
-                [api.WatchResponse(session_id=session_id, run_id=batch.run_id).SerializeToString()]
-            )
-        responses[-1].append(batch.data)
-    return [b"".join(parts) for parts in responses], bool(batches[-1].final)

@@ -6,17 +6,18 @@ from typing import Final
 
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui import events, forwarded, request
 from runcontrol_server.edges.agui.exchange import Exchange
 from runcontrol_server.edges.agui.thread import Thread
 from runcontrol_server.edges.common.errors import refusal
-from runcontrol_server.edges.http.authentication import caller_of
+from runcontrol_server.edges.http.admission import caller_of
+from runcontrol_server.edges.http.connection import connection_of
 from runcontrol_server.edges.http.errors import error_response
 
 _HEADERS: Final = [
@@ -36,16 +37,27 @@ def _is_about_the_thread(error: Refused) -> bool:
 class _EventStream:
     """It opens with its first events, so that until then the answer can be an HTTP error."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send) -> None:
         self.is_open = False
         self._send = send
+        self._call = caller_of(scope).call
+        self._connection = connection_of(scope)
+        self._unsent = memoryview(b"")
 
     async def send(self, batch: list[ag.Event]) -> None:
-        text = "".join(map(_ENCODER.encode, batch)) or ": keep-alive\n\n"
+        data = ("".join(map(_ENCODER.encode, batch)) or ": keep-alive\n\n").encode()
+        del batch
         if not self.is_open:
             self.is_open = True
+            self._call.request.release()
             await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        # If the call was cut off in the middle of an event, that one has to end before the next can begin.
+        self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
+        while piece := bytes(self._unsent[: limits.HTTP_PIECE]):
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            self._unsent = self._unsent[limits.HTTP_PIECE :]
+            await self._connection.sent(self._call)
+        self._unsent = memoryview(b"")
 
     async def close(self) -> None:
         await self._send({"type": "http.response.body"})
@@ -57,10 +69,7 @@ class AgUiEndpoint:
         self._user_settings = user_settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = await Request(scope, receive).body()
-        except ClientDisconnect:
-            return
+        body = [(await receive())["body"]]
         # Cancelling the answer closes its StartRun call, which stops the run.
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(body, scope, receive, send))
@@ -68,16 +77,19 @@ class AgUiEndpoint:
                 pass
             answering.cancel()
 
-    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        stream, caller, name = _EventStream(send), caller_of(scope), scope["path_params"]["agent"]
+    async def _answer(self, body: list[bytes], scope: Scope, receive: Receive, send: Send) -> None:
+        """It takes the body out of its list, so that the run does not keep it in memory."""
+        stream, caller, name = _EventStream(scope, send), caller_of(scope), scope["path_params"]["agent"]
         try:
-            agents = (await self._service.list_agents(api.ListAgentsRequest(), caller)).agents
-            if not (agent := next((hosted for hosted in agents if hosted.name == name), None)):
-                raise Refused("AGENT_NOT_FOUND", f"There is no agent {name!r}")
-            input = request.parse(body)
-            props = forwarded.read(input, caller, self._user_settings)
-            thread = Thread(self._service, caller, input.thread_id)
-            await Exchange(thread, agent, input, props, stream.send).run()
+            with caller.call:
+                agents = (await self._service.list_agents(api.ListAgentsRequest(), caller)).agents
+                if not (agent := next((hosted for hosted in agents if hosted.name == name), None)):
+                    raise Refused("AGENT_NOT_FOUND", f"There is no agent {name!r}")
+                await caller.call.transcript.hold(request.parsed_size(body[0]))
+                input = request.parse(body.pop())
+                props = forwarded.read(input, caller, self._user_settings)
+                thread = Thread(self._service, caller, input.thread_id)
+                await Exchange(thread, agent, input, props, stream.send).run()
         except Exception as error:
             refused = refusal(error)
             if not stream.is_open and not _is_about_the_thread(refused):

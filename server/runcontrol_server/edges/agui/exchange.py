@@ -173,7 +173,7 @@ class Exchange:
                 if (accepted.message_id, accepted.text) == (input.message_id, input.text):
                     raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} has been rewound since")
             run_id = uuid4().hex
-        await self._start(
+        starting = self._start(
             api.StartRunRequest(
                 run_id=run_id,
                 input=input,
@@ -182,6 +182,9 @@ class Exchange:
                 expected_head_run_id=self._runs[-1].run_id if self._runs else thread.session.head_run_id,
             )
         )
+        # The message's files must not stay in memory for as long as the run lasts.
+        del input
+        await starting
         self._comparison.unsent.pop(0)
 
     async def _start(self, asked: api.StartRunRequest) -> None:
@@ -195,7 +198,9 @@ class Exchange:
             asked.labels.update(
                 self._transcript.label(self._comparison.unsent[0 if asked.input.resume else 1 :])
             )
-        await self._relay(asked.run_id, self._thread.start(asked), bool(asked.replace_run_id))
+        relaying = self._relay(asked.run_id, self._thread.start(asked), bool(asked.replace_run_id))
+        del asked
+        await relaying
 
     async def _prepare(self) -> str:
         """Brings the client up to date for the first run, and gives that run's `state_json`."""

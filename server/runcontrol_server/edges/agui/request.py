@@ -1,6 +1,7 @@
 """A request's body, and its parts as the contract's messages."""
 
 import base64
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -14,15 +15,22 @@ from runcontrol_server.rules import fields
 
 # The provider of a file handle whose value is the id of one of the thread's blobs.
 PROVIDER: Final = "runcontrol"
+_BYTES_A_VALUE: Final = 50
 MediaPart = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
 
 
-def parse(body: bytes) -> ag.RunAgentInput:
+def parsed_size(body: bytes) -> int:
+    """About the memory that `parse` gives back. It refuses a body that has too many values to be parsed."""
     # Decoding blocks the loop for a time that grows with the number of values, which these marks bound.
-    if sum(map(body.count, (b",", b"[", b"{"))) > limits.AGUI_MARKS:
+    marks = sum(map(body.count, (b",", b"[", b"{")))
+    if marks > limits.AGUI_MARKS:
         raise invalid("body", f"has over {limits.AGUI_MARKS} commas and opening brackets")
+    return len(body) + _BYTES_A_VALUE * marks
+
+
+def parse(body: bytes) -> ag.RunAgentInput:
     try:
-        value = jsontext.parse(body.decode("utf-8-sig"))
+        value = jsontext.parse(body.removeprefix(BOM_UTF8))
     except ValueError as error:
         raise invalid("body", f"is not valid JSON: {error}") from None
     items = _lists(value, "messages", "tools", "context", "resume")

@@ -18,6 +18,13 @@ from runcontrol_server.edges.agui import request
 
 # When a client drops a request and sends another, the new one may arrive before the drop is noticed.
 _SECONDS_TO_NOTICE_A_DROP: Final = 1
+# A conversation is in memory as the ledger's messages, as AG-UI's, and as the text of a snapshot.
+_COPIES: Final = 3
+_MESSAGE_OVERHEAD: Final = 256
+
+
+def _too_many_files() -> Refused:
+    return invalid("messages", f"has one with over {limits.REQUEST // limits.MIB} MiB of files")
 
 
 class Thread:
@@ -26,6 +33,8 @@ class Thread:
         self.session = pb.Session()
         self._service = service
         self._caller = caller
+        # What the client's own transcript takes, beside what is read from the ledger.
+        self._base = caller.call.transcript.size
 
     @property
     def exists(self) -> bool:
@@ -69,31 +78,72 @@ class Thread:
         asked = api.ListMessagesRequest(session_id=self.id, page_size=1, newest_first=True)
         return next(iter((await self._service.list_messages(asked, self._caller)).messages), None)
 
-    async def conversation(self) -> list[pb.Message]:
-        messages: list[pb.Message] = []
-        asked = api.ListMessagesRequest(session_id=self.id, page_size=limits.PAGE_SIZE)
+    async def _page(self, token: str) -> api.ListMessagesResponse:
+        # SQLite's short reads never yield, so a long conversation would block the loop.
+        await asyncio.sleep(0)
+        asked = api.ListMessagesRequest(session_id=self.id, page_size=limits.PAGE_SIZE, page_token=token)
+        return await self._service.list_messages(asked, self._caller)
+
+    async def has_only_other_messages(self, ids: Container[str]) -> bool:
+        """Whether the conversation has messages, and none with these ids. It holds one page at a time."""
+        token = ""
         while self.exists:
-            page = await self._service.list_messages(asked, self._caller)
-            messages += page.messages
-            if not page.next_page_token:
+            page = await self._page(token)
+            if any(message.message_id in ids for message in page.messages):
                 break
-            asked.page_token = page.next_page_token
-            # SQLite's short reads never yield, so a long conversation would block the loop.
-            await asyncio.sleep(0)
+            if not page.next_page_token:
+                return bool(token or page.messages)
+            token = page.next_page_token
+        return False
+
+    async def conversation(self) -> list[pb.Message]:
+        """The call holds room for it from then on, and for the snapshot that is made of it."""
+        messages: list[pb.Message] = []
+        share, token, size, files = self._caller.call.transcript, "", 0, 0
+        while self.exists:
+            page = await self._page(token)
+            more = page.ByteSize() + _MESSAGE_OVERHEAD * len(page.messages)
+            more_files = sum(blob.size for message in page.messages for blob in message.files)
+            if size + more > limits.AGUI_CONVERSATION:
+                most = limits.AGUI_CONVERSATION // limits.MIB
+                raise invalid("threadId", f"has a conversation of over {most} MiB, too much for a snapshot")
+            needed = self._base + _COPIES * (size + more + min(files + more_files, limits.AGUI_INLINE_FILES))
+            if needed > share.size and not share.try_hold(needed):
+                # It can be read again, so it need not wait in memory.
+                del page
+                await share.hold(needed)
+                continue
+            messages += page.messages
+            size, files = size + more, files + more_files
+            if not (token := page.next_page_token):
+                break
         return messages
 
-    async def blob(self, blob_id: str) -> bytes:
-        asked = api.ReadBlobRequest(session_id=self.id, blob_id=blob_id)
-        parts = self._service.read_blob(asked, self._caller)
-        return b"".join([api.ReadBlobResponse.FromString(part).data async for part in parts])
+    async def blob(self, blob_id: str, most: int = limits.REQUEST) -> bytes:
+        """Refuses one of over `most` bytes, without reading the rest."""
+        asked, data = api.ReadBlobRequest(session_id=self.id, blob_id=blob_id), bytearray()
+        async with aclosing(self._service.read_blob(asked, self._caller)) as parts:
+            async for part in parts:
+                data += api.ReadBlobResponse.FromString(part).data
+                if len(data) > most:
+                    raise _too_many_files()
+        return bytes(data)
 
     async def files(self, message: ag.UserMessage) -> list[pb.File]:
-        files, size = [], 0
-        for part in filter(request.is_readable, request.media_of(message)):
+        parts = list(filter(request.is_readable, request.media_of(message)))
+        # A handle is small in the request, and its size is not known until it is read.
+        handles = any(part.source.type != "data" for part in parts)
+        size = limits.REQUEST if handles else sum(len(part.source.value) for part in parts)
+        if size > self._caller.call.request.size:
+            await self._caller.call.request.hold(size)
+        files, room = [], limits.REQUEST
+        for part in parts:
             source = part.source
-            data = request.inline_data(source) if source.type == "data" else await self.blob(source.value)
-            if (size := size + len(data)) > limits.REQUEST:
-                raise invalid("messages", f"has one with over {limits.REQUEST // limits.MIB} MiB of files")
+            data = (
+                request.inline_data(source) if source.type == "data" else await self.blob(source.value, room)
+            )
+            if (room := room - len(data)) < 0:
+                raise _too_many_files()
             files.append(request.file_of(part, data))
         return files
 

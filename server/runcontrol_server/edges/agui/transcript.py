@@ -124,15 +124,10 @@ class ClientTranscript:
         return None
 
     async def _differences(self, head: pb.Run | None, answer_ids: set[str]) -> Comparison:
-        conversation = await self._thread.conversation()
         only_users = 0 < len(self._trailing) == len(self._dialogue) and not self._input.resume
-        if (
-            conversation
-            and only_users
-            and not any(message.message_id in self._by_id for message in conversation)
-        ):
+        if only_users and await self._thread.has_only_other_messages(self._by_id):
             return Comparison(list(self._trailing), keeps_no_copy=True)
-        entries = self.entries(conversation)
+        entries = self.entries(await self._thread.conversation())
         places = {entry.message.id: place for place, entry in enumerate(entries)}
         unsent = [message for message in self._trailing if message.id not in places]
         if edited := await self._edited(entries, places, head):

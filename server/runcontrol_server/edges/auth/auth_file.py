@@ -45,6 +45,7 @@ class AuthFile:
             entries = msgspec.toml.decode(path.read_text("utf-8-sig"), type=_File).caller
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
+        self.has_tenants = any(entry.tenant for entry in entries)
         # By a token's digest or a certificate's name.
         self._callers: dict[bytes | str, Identity] = {}
         for number, entry in enumerate(entries, 1):
@@ -63,8 +64,6 @@ class AuthFile:
             entry.read_only,
         )
 
-    def by_token(self, token: str) -> Identity | None:
-        return self._callers.get(digest_of(token))
-
-    def by_certificate(self, names: tuple[str, ...]) -> Identity | None:
-        return next((self._callers[name] for name in names if name in self._callers), None)
+    def find(self, *keys: bytes | str) -> Identity | None:
+        """By a token's digest, or by the first of a certificate's names that is listed."""
+        return next((self._callers[key] for key in keys if key in self._callers), None)

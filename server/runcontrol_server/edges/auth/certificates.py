@@ -1,4 +1,4 @@
-"""The names on a client's certificate."""
+"""The names and the expiry of a client's certificate."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -6,6 +6,11 @@ from functools import lru_cache
 from cryptography import x509
 
 from runcontrol_server.edges.auth.identity import checked
+
+
+@lru_cache(maxsize=1024)
+def expiry_of(pem: str) -> float:
+    return x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc.timestamp()
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """What a credential says about its holder."""
 
 import hashlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from runcontrol_server.contract import limits
@@ -12,6 +13,21 @@ class Identity(NamedTuple):
     tenant: str = ""
     user_id: str = ""
     read_only: bool = False
+
+
+class Grant(NamedTuple):
+    """A credential that was let in."""
+
+    identity: Identity
+    # Says why the credential no longer holds, or gives "" while it does.
+    lapse: Callable[[], str] = str
+
+
+class Lapsed(Refused):
+    """The credential is genuine but no longer holds, so it is no guess."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("UNAUTHENTICATED", message)
 
 
 def checked(what: str, value: object) -> str:

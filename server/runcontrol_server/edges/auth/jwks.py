@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jwt
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.edges.auth.files import WatchedFiles
@@ -17,11 +18,14 @@ from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.auth")
 
-Keys = list[jwt.PyJWK]
+# A key's id with its public bytes, which stay the same from one fetch to the next.
+KeyName = tuple[str | None, bytes]
+Keys = dict[KeyName, jwt.PyJWK]
 
-_REFRESH_SECONDS = 300
+_REFRESH_SECONDS = 60
 # Anyone can name an unknown key, and must not be able to flood the issuer by it.
-_COOLDOWN_SECONDS = 10
+_COOLDOWN_SECONDS = 5
+_MOST_WAITING = 500
 _TIMEOUT_SECONDS = 5
 
 
@@ -39,13 +43,17 @@ def _signing_keys(document: Any) -> Keys:
         and "d" not in key
     ]
     try:
-        return jwt.PyJWKSet(public).keys
+        keys = jwt.PyJWKSet(public).keys
     except jwt.PyJWTError:
         raise ValueError("it has no public key for signatures") from None
+    return {
+        (key.key_id, key.key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)): key
+        for key in keys
+    }
 
 
 def _named(keys: Keys, key_id: str | None) -> Keys:
-    return [key for key in keys if key_id in (None, key.key_id)]
+    return {name: key for name, key in keys.items() if key_id in (None, key.key_id)}
 
 
 class KeyFile:
@@ -58,6 +66,9 @@ class KeyFile:
     def close(self) -> None:
         """Nothing runs in the background."""
 
+    def has(self, name: KeyName) -> bool:
+        return name in self._keys.get()
+
     async def find(self, key_id: str | None) -> Keys:
         return _named(self._keys.get(), key_id)
 
@@ -67,8 +78,9 @@ class KeyService:
 
     def __init__(self, url: str) -> None:
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=_TIMEOUT_SECONDS)
-        self._keys: Keys = []
-        self._last_miss = -inf
+        self._keys: Keys = {}
+        self._last_lookup = -inf
+        self._waiting = 0
         self._refresher: asyncio.Task[NoReturn] | None = None
         self._lookup: asyncio.Task[None] | None = None
 
@@ -82,16 +94,29 @@ class KeyService:
     def close(self) -> None:
         if self._refresher:
             self._refresher.cancel()
+        if self._lookup:
+            self._lookup.cancel()
+
+    def has(self, name: KeyName) -> bool:
+        return name in self._keys
 
     async def find(self, key_id: str | None) -> Keys:
-        if found := _named(self._keys, key_id):
+        if (found := _named(self._keys, key_id)) or self._waiting >= _MOST_WAITING:
             return found
-        if time.monotonic() > self._last_miss + _COOLDOWN_SECONDS:
-            self._last_miss = time.monotonic()
-            self._lookup = spawn(self._refresh())
-        if self._lookup:
+        if not self._lookup or self._lookup.done():
+            self._lookup = spawn(self._look_up())
+        self._waiting += 1
+        try:
             await asyncio.shield(self._lookup)
+        finally:
+            self._waiting -= 1
         return _named(self._keys, key_id)
+
+    async def _look_up(self) -> None:
+        """Calls wait out the cooldown. Refusing them would let a stranger's misses shut out a new key."""
+        await asyncio.sleep(max(self._last_lookup + _COOLDOWN_SECONDS - time.monotonic(), 0))
+        self._last_lookup = time.monotonic()
+        await self._refresh()
 
     async def _fetch(self) -> Keys:
         try:

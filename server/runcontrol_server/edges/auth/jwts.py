@@ -4,27 +4,22 @@ import os
 import time
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
 
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings
-from runcontrol_server.edges.auth.identity import Identity, checked, digest_of, unauthenticated
-from runcontrol_server.edges.auth.jwks import KeyFile, KeyService
+from runcontrol_server.edges.auth.claims import identity_of
+from runcontrol_server.edges.auth.identity import Grant, Lapsed, digest_of, unauthenticated
+from runcontrol_server.edges.auth.jwks import KeyFile, KeyName, KeyService
 
 _LEEWAY_SECONDS = 30
-# Issuers differ in where they put permissions.
-_SCOPE_CLAIMS = "scope", "scp", "roles"
 _REMEMBERED = 10_000
-
-
-class _Verified(NamedTuple):
-    identity: Identity
-    key: jwt.PyJWK
-    until: float
+_EXPIRED = "The token has expired"
 
 
 def _keys(settings: Settings) -> KeyFile | KeyService:
@@ -41,60 +36,56 @@ def _keys(settings: Settings) -> KeyFile | KeyService:
     )
 
 
-def _scopes(claims: dict[str, Any]) -> list[Any]:
-    found: list[Any] = []
-    for value in map(claims.get, _SCOPE_CLAIMS):
-        found += value.split(" ") if isinstance(value, str) else value if isinstance(value, list) else []
-    return found
-
-
 class JwtVerifier:
     def __init__(self, settings: Settings) -> None:
         self.keys = _keys(settings)
         self._settings = settings
         # Verified tokens are remembered, since checking a signature is a large share of a short run's cost.
-        self._verified: OrderedDict[bytes, _Verified] = OrderedDict()
+        self._verified: OrderedDict[bytes, Grant] = OrderedDict()
 
-    async def identify(self, token: str) -> Identity:
+    async def grant(self, token: str) -> Grant:
         digest = digest_of(token)
-        known = self._verified.get(digest)
-        if known and time.time() < known.until and known.key in await self.keys.find(None):
-            return known.identity
+        if known := self._verified.get(digest):
+            if lapse := known.lapse():
+                raise Lapsed(lapse)
+            return known
         try:
             known = self._verified[digest] = await self._verify(token)
+        except jwt.ExpiredSignatureError:
+            raise Lapsed(_EXPIRED) from None
         except (jwt.PyJWTError, ValueError) as error:
             raise unauthenticated(f"The token is not valid: {error}") from None
         if len(self._verified) > _REMEMBERED:
             self._verified.popitem(last=False)
-        return known.identity
+        return known
 
-    async def _verify(self, token: str) -> _Verified:
-        header = jwt.get_unverified_header(token)
-        for key in await self.keys.find(header.get("kid")):
+    async def _verify(self, token: str) -> Grant:
+        header, settings = jwt.get_unverified_header(token), self._settings
+        for name, key in (await self.keys.find(header.get("kid"))).items():
             # The key decides the algorithm. The token only has to agree.
             with suppress(jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
-                claims = jwt.decode(
-                    token,
-                    key,
-                    [key.algorithm_name],
-                    {"require": ["exp", "sub"]},
-                    issuer=self._settings.jwt_issuer,
-                    audience=self._settings.jwt_audience,
-                    leeway=_LEEWAY_SECONDS,
-                )
-                return _Verified(self._identity(claims), key, int(claims["exp"]) + _LEEWAY_SECONDS)
+                claims = self._claims(token, key)
+                until = int(claims["exp"]) + _LEEWAY_SECONDS
+                return Grant(identity_of(claims, settings), partial(self._lapse, name, until))
         raise ValueError("none of the issuer's keys has signed it")
 
-    def _identity(self, claims: dict[str, Any]) -> Identity:
-        def claim(name: str) -> str:
-            return checked(f"its claim {name!r}", claims.get(name))
-
-        settings = self._settings
-        # A claim that the operator has named is required, or a token without it would reach every user.
-        user = settings.jwt_user_claim or ("user_id" if "user_id" in claims else "")
-        return Identity(
-            claim("sub"),
-            "" if settings.jwt_tenant_claim == "none" else claim(settings.jwt_tenant_claim),
-            user and claim(user),
-            settings.jwt_write_scope not in _scopes(claims),
+    def _claims(self, token: str, key: jwt.PyJWK) -> dict[str, Any]:
+        audience = self._settings.jwt_audience
+        claims = jwt.decode(
+            token,
+            key,
+            [key.algorithm_name],
+            {"require": ["exp", "sub"], "verify_aud": False},
+            issuer=self._settings.jwt_issuer,
+            leeway=_LEEWAY_SECONDS,
         )
+        # Cognito's access tokens have no audience, and name the application that they are for instead.
+        given = claims.get("aud", claims.get("client_id"))
+        if audience not in (given if isinstance(given, list) else [given]):
+            raise ValueError('its "aud" is not the audience of this server')
+        return claims
+
+    def _lapse(self, key: KeyName, until: float) -> str:
+        if time.time() >= until:
+            return _EXPIRED
+        return "" if self.keys.has(key) else "The key that signed the token has been withdrawn"

@@ -14,13 +14,17 @@ log = logging.getLogger("runcontrol.edge")
 
 def refusal(error: Exception) -> Refused:
     """The text of an unexpected error stays in the log."""
-    if isinstance(error, LedgerFailed):
-        error = ledger_failed(error)
-    elif not isinstance(error, Refused):
+    if isinstance(error, Refused):
+        refused = error
+    elif isinstance(error, LedgerFailed):
+        refused = ledger_failed(error)
+    else:
         log.error("A call failed", exc_info=error)
-        error = Refused("INTERNAL", "The server failed. Its log has the cause")
-    observer.refused(error.reason, error.message)
-    return error
+        refused = Refused("INTERNAL", "The server failed. Its log has the cause")
+    # The frames of a traceback hold the request, in cycles that would last until the next full collection.
+    error.__traceback__ = error.__context__ = None
+    observer.refused(refused.reason, refused.message)
+    return refused
 
 
 def status_of(error: Refused) -> status_pb2.Status:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -14,44 +14,55 @@ from connectrpc.server import ConnectASGIApplication, Endpoint
 from google.protobuf.message import Message
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
+from starlette.types import Scope
 
 from runcontrol_server.contract import limits
-from runcontrol_server.contract.errors import invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
-from runcontrol_server.edges.common.rpcs import SERVICE, Rpc, rpcs
-from runcontrol_server.edges.connect.codecs import BinaryCodec, JsonCodec
+from runcontrol_server.edges.common.rpcs import SERVICE, UPLOADS, Rpc, check_size, rpcs
+from runcontrol_server.edges.connect.codecs import BinaryCodec, Body, JsonCodec
 from runcontrol_server.edges.connect.errors import connect_error
-from runcontrol_server.edges.http.authentication import caller_of
+from runcontrol_server.edges.http.admission import caller_of
 from runcontrol_server.edges.http.checks import content_type_of
+from runcontrol_server.edges.http.connection import connection_of
 
 # The library gives a handler no way to reach the request's scope.
-_authenticated: ContextVar[Caller] = ContextVar("caller")
+_scope: ContextVar[Scope] = ContextVar("scope")
 
 
-def _call(rpc: Rpc, request: Message, context: RequestContext[Any, Any]) -> Any:
+def _begin(rpc: Rpc, body: Body, caller: Caller, context: RequestContext[Any, Any]) -> Any:
+    """The RPC's coroutine or generator. Only that holds the request, so that it can let go of it."""
+    upload = rpc.name in UPLOADS
+    request = body.take(rpc.request, caller.call.request if upload else None)
     # The limit on the body leaves room for base64, so the message has to be held to gRPC's.
-    if request.ByteSize() > limits.REQUEST + 64 * limits.KIB:
-        raise invalid("request", f"is over {limits.REQUEST // limits.MIB} MiB")
-    left = context.timeout_ms
-    deadline = None if left is None else time.monotonic() + left / 1000
-    return rpc.call(request, replace(_authenticated.get(), deadline=deadline))
+    check_size(request.ByteSize(), upload)
+    if not upload:
+        caller.call.request.release()
+    if (left := context.timeout_ms) is not None:
+        caller = replace(caller, deadline=time.monotonic() + left / 1000)
+    return rpc.call(request, caller) if rpc.streaming else rpc.answer(request, caller)
 
 
 def _endpoint(rpc: Rpc) -> Any:
     """The library cancels a handler whose caller has left or whose deadline has passed."""
 
-    async def unary(request: Message, context: RequestContext[Any, Any]) -> Any:
+    async def unary(body: Any, context: RequestContext[Any, Any]) -> Any:
+        caller = caller_of(_scope.get())
         try:
-            return await _call(rpc, request, context)
+            with caller.call if rpc.lasts else nullcontext():
+                return await _begin(rpc, body, caller, context)
         except Exception as error:
             raise connect_error(error) from None
 
-    async def streaming(request: Message, context: RequestContext[Any, Any]) -> AsyncIterator[Message]:
+    async def streaming(body: Any, context: RequestContext[Any, Any]) -> AsyncIterator[Message]:
+        caller, connection = caller_of(_scope.get()), connection_of(_scope.get())
         try:
-            async with aclosing(_call(rpc, request, context)) as responses:
-                async for response in responses:
-                    yield rpc.response.FromString(response)
+            with caller.call:
+                async with aclosing(_begin(rpc, body, caller, context)) as responses:
+                    async for response in responses:
+                        yield rpc.response.FromString(response)
+                        # Waiting here, and not in the library, is what lets the call be cut off by name.
+                        await connection.sent(caller.call)
         except Exception as error:
             raise connect_error(error) from None
 
@@ -92,7 +103,7 @@ class _Application(ConnectASGIApplication[Service]):
         )
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        _authenticated.set(caller_of(scope))
+        _scope.set(scope)
         await (_routing_error(scope) or super().__call__)(scope, receive, send)
 
 

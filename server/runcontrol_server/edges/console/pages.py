@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
@@ -41,4 +41,7 @@ class _Files(StaticFiles):
 def console_routes() -> list[BaseRoute]:
     # Some installers fill a package with links into their cache.
     files = _Files(directory=Path(__file__).parent / "static", html=True, follow_symlink=True)
-    return [Route("/", files), Mount("/console", files)]
+    # The page names its files relative to the root, so it would be empty at any other address.
+    elsewhere = {"/console": "./", "/console/": "../", "/console/index.html": "../"}
+    redirects = [Route(path, RedirectResponse(root)) for path, root in elsewhere.items()]
+    return [Route("/", files), *redirects, Mount("/console", files)]

@@ -2,36 +2,37 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, NoReturn
 
 import grpc
-from google.protobuf.message import DecodeError, Message
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection
 
 from runcontrol_server.contract import limits
-from runcontrol_server.contract.errors import cannot_listen, invalid
-from runcontrol_server.contract.settings import Listen
-from runcontrol_server.control.caller import Caller
+from runcontrol_server.contract.errors import cannot_listen
+from runcontrol_server.contract.settings import Settings
+from runcontrol_server.control.budget import Budgets
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.auth.tls import Tls
-from runcontrol_server.edges.common.errors import refusal, status_of
-from runcontrol_server.edges.common.rpcs import SERVICE, Rpc, rpcs
+from runcontrol_server.edges.common.rpcs import SERVICE, rpcs
+from runcontrol_server.edges.grpc.handlers import Handlers
+from runcontrol_server.edges.grpc.intake import Intake
 
 log = logging.getLogger("runcontrol.edge")
 
-Context = grpc.aio.ServicerContext[Any, Any]
-
-_OPTIONS = {
+_EVERY_PORT = {
     # Two servers must not share a port unnoticed.
     "grpc.so_reuseport": 0,
-    # A little over the limit, which leaves room for the request's other fields.
-    "grpc.max_receive_message_length": limits.REQUEST + 64 * limits.KIB,
+    # With probing, gRPC takes in megabytes of each request that nobody has asked it to read.
+    "grpc.http2.bdp_probe": 0,
+}
+_PROBES = {**_EVERY_PORT, "grpc.max_receive_message_length": limits.KIB}
+# A connection keeps the certificate that it began with, so clients are asked to renew theirs. Calls go on.
+_MUTUAL_TLS = {"grpc.max_connection_age_ms": 5 * 60_000}
+_OPTIONS = {
+    **_EVERY_PORT,
+    "grpc.max_receive_message_length": limits.MESSAGE,
     # Past 8 KiB, gRPC refuses a share of the calls at random, and a JWT with many groups is longer.
     "grpc.max_metadata_size": 32 * limits.KIB,
     # A client that is dropped for its pings would have its run cancelled.
@@ -52,79 +53,6 @@ _REFLECTION = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
 _LIVENESS = "liveness"
 
 
-async def _caller(authenticator: Authenticator, context: Context) -> Caller:
-    remaining = context.time_remaining()
-    deadline = None if remaining is None else time.monotonic() + remaining
-    headers: dict[str, Any] = dict(context.invocation_metadata() or ())
-    certificate = b""
-    if authenticator.tls and authenticator.tls.mutual:
-        certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
-    return await authenticator.caller(headers, deadline=deadline, certificate=certificate.decode())
-
-
-def _parse(rpc: Rpc, data: bytes) -> Message:
-    try:
-        return rpc.request.FromString(data)
-    except DecodeError:
-        raise invalid(
-            "request", f"is not a valid {rpc.request.__name__}, or has text that is not UTF-8"
-        ) from None
-
-
-async def _abort(context: Context, error: Exception) -> NoReturn:
-    refused = refusal(error)
-    details = ("grpc-status-details-bin", status_of(refused).SerializeToString())
-    await context.abort(grpc.StatusCode[refused.code], refused.message, (details,))
-
-
-def _handler(rpc: Rpc, authenticator: Authenticator) -> "grpc.RpcMethodHandler[Any, Any]":
-    async def unary(data: bytes, context: Context) -> bytes:
-        try:
-            caller = await _caller(authenticator, context)
-            response: Message = await rpc.call(_parse(rpc, data), caller)
-        except Exception as error:
-            await _abort(context, error)
-        return response.SerializeToString()
-
-    async def streaming(data: bytes, context: Context) -> None:
-        try:
-            caller = await _caller(authenticator, context)
-            async with aclosing(rpc.call(_parse(rpc, data), caller)) as responses:
-                async for response in responses:
-                    try:
-                        await context.write(response)
-                    except (grpc.aio.InternalError, grpc.aio.BaseError):
-                        # The caller left while the write was waiting.
-                        return
-        except Exception as error:
-            await _abort(context, error)
-
-    if rpc.streaming:
-        return grpc.unary_stream_rpc_method_handler(streaming)
-    return grpc.unary_unary_rpc_method_handler(unary)
-
-
-def _reflection(authenticator: Authenticator) -> "grpc.RpcMethodHandler[Any, Any]":
-    # It is Any because the type stubs declare its async generator as a coroutine.
-    reflector: Any = reflection.aio.ReflectionServicer(
-        [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    )
-
-    async def describe(requests: Any, context: Any) -> AsyncIterator[Any]:
-        try:
-            await _caller(authenticator, context)
-        except Exception as error:
-            await _abort(context, error)
-        async for response in reflector.ServerReflectionInfo(requests, context):
-            yield response
-
-    return grpc.stream_stream_rpc_method_handler(
-        describe,
-        reflection_pb2.ServerReflectionRequest.FromString,
-        reflection_pb2.ServerReflectionResponse.SerializeToString,
-    )
-
-
 def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
     try:
         return (
@@ -138,28 +66,34 @@ def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
 
 class GrpcEdge:
     def __init__(
-        self, service: Service, authenticator: Authenticator, address: str, probes: Listen | None
+        self, service: Service, authenticator: Authenticator, budgets: Budgets, settings: Settings
     ) -> None:
-        """`probes` serves health alone and in clear text, for a prober that has no TLS or no certificate."""
-        server = grpc.aio.server(options=list(_OPTIONS.items()))
-        handlers = {rpc.name: _handler(rpc, authenticator) for rpc in rpcs(service)}
+        tls = authenticator.tls
+        server = grpc.aio.server(
+            options=list((_OPTIONS | (_MUTUAL_TLS if tls and tls.mutual else {})).items())
+        )
+        handlers = Handlers(authenticator, budgets, Intake(settings.max_in_flight * limits.MIB))
+        methods = {rpc.name: handlers.of(rpc) for rpc in rpcs(service)}
+        names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         # The two versions of reflection have the same messages.
-        describe = {"ServerReflectionInfo": _reflection(authenticator)}
+        describe = {"ServerReflectionInfo": handlers.reflection(reflection.aio.ReflectionServicer(names))}
         server.add_generic_rpc_handlers(
             [
-                grpc.method_handlers_generic_handler(SERVICE.full_name, handlers),
+                grpc.method_handlers_generic_handler(SERVICE.full_name, methods),
                 *(grpc.method_handlers_generic_handler(name, describe) for name in _REFLECTION),
             ]
         )
-        self.port = _bind(server, address, authenticator.tls)
+        self.port = _bind(server, str(settings.listen), tls)
         self._servers = [server]
-        if probes:
-            self._servers.append(grpc.aio.server(options=[("grpc.so_reuseport", 0)]))
+        # This one serves health alone and in clear text, for a prober that has no TLS or no certificate.
+        if probes := settings.health:
+            self._servers.append(grpc.aio.server(options=list(_PROBES.items())))
             port = _bind(self._servers[-1], str(probes), None)
             log.info("Health checks are also at %s", replace(probes, port=port))
         self._health = health.aio.HealthServicer()
+        checks = grpc.method_handlers_generic_handler(health.SERVICE_NAME, handlers.health(self._health))
         for server in self._servers:
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            server.add_generic_rpc_handlers([checks])
 
     async def start(self) -> None:
         await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)

@@ -8,7 +8,6 @@ from typing import Final
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.edges.http.errors import error_response
 
@@ -23,7 +22,7 @@ _HOST: Final = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
 
 
 class RequestChecks:
-    """Checks Host, Origin, Content-Type and Content-Length."""
+    """Checks Host, Origin and Content-Type."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
         self._app = app
@@ -45,9 +44,6 @@ class RequestChecks:
             return error_response(Refused("PERMISSION_DENIED", message))
         if scope["method"] == "POST" and content_type_of(scope) not in _CONTENT_TYPES:
             return error_response(invalid("Content-Type", "must be application/json"), 415)
-        # Starlette enforces the limit, on chunked bodies too, but its answer does not say what it is.
-        if int(headers.get("content-length", 0)) > limits.HTTP_REQUEST:
-            return error_response(invalid("body", f"is over {limits.HTTP_REQUEST // limits.MIB} MiB"), 413)
         return None
 
     def _is_allowed(self, host: str) -> bool:

@@ -13,25 +13,23 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
-from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import cannot_listen
 from runcontrol_server.contract.settings import Listen, Settings
+from runcontrol_server.control.budget import Budgets
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.auth.authenticator import Authenticator
-from runcontrol_server.edges.http.authentication import Authenticate
+from runcontrol_server.edges.http.admission import Admit
 from runcontrol_server.edges.http.checks import RequestChecks
-from runcontrol_server.edges.http.tls import CertifiedProtocol
+from runcontrol_server.edges.http.connection import Connection
 from runcontrol_server.edges.web.routes import public_routes, routes
 from runcontrol_server.system.tasks import spawn
 
 
 def _application(
-    service: Service, authenticator: Authenticator, health: Route, hosts: list[str], settings: Settings
+    service: Service, admit: Middleware, health: Route, hosts: list[str], settings: Settings
 ) -> ASGIApp:
-    private = Mount(
-        "", routes=routes(service, settings), middleware=[Middleware(Authenticate, authenticator)]
-    )
-    app = Starlette(routes=[health, *public_routes(), private], max_body_size=limits.HTTP_REQUEST)
+    private = Mount("", routes=routes(service, settings), middleware=[admit])
+    app = Starlette(routes=[health, *public_routes(), private])
     origins = settings.allow_origin
     shared = CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=("*",), allow_private_network=True)
     return RequestChecks(shared, hosts, origins)
@@ -39,7 +37,12 @@ def _application(
 
 class HttpEdge:
     def __init__(
-        self, service: Service, authenticator: Authenticator, address: Listen, settings: Settings
+        self,
+        service: Service,
+        authenticator: Authenticator,
+        budgets: Budgets,
+        address: Listen,
+        settings: Settings,
     ) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -50,9 +53,10 @@ class HttpEdge:
         self.url = f"{scheme}://{replace(address, port=self._socket.getsockname()[1])}"
         self.healthy = True
         hosts = [address.host, *settings.allow_host]
+        admit = Middleware(Admit, authenticator, budgets)
         config = uvicorn.Config(
-            _application(service, authenticator, Route("/healthz", self._health), hosts, settings),
-            http=CertifiedProtocol,
+            _application(service, admit, Route("/healthz", self._health), hosts, settings),
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
