@@ -11,7 +11,7 @@ from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presences
-from runcontrol_server.ledger.database import Conflict, LedgerFailed, Row
+from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed, Row
 from runcontrol_server.ledger.writer import ORPHANS, Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -104,6 +104,8 @@ class Upkeep:
             return False
         try:
             orphans = {(tenant, session_id) for tenant, session_id in await self._ledger.read("orphans")}
+            # A damaged session can be deleted, and a new one can take its id.
+            self._damaged &= orphans
             names = (orphans | replica.unrecovered) - self._damaged
             recovered = await asyncio.gather(*map(self._recover, names))
             await self._presences.adopt_stranded()
@@ -120,6 +122,9 @@ class Upkeep:
             await self._router.execute(
                 stored.Command(tenant=name[0], session_id=name[1], recover=stored.Recover())
             )
+        except Damaged as error:
+            log.error("A session cannot be recovered: %s", error, extra={"session_id": name[1]})
+            self._damaged.add(name)
         except Refused as error:
             if error.reason != "SESSION_NOT_FOUND":
                 self._replica.unrecovered.add(name)
