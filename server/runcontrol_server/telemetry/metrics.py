@@ -59,6 +59,7 @@ class Metrics:
         self._runs = counter("runs", "Runs that have ended.", "agent", "status")
         self._failures = counter("run_failures", "Runs that have failed.", "agent", "code")
         self._stops = counter("stops", "Runs that were stopped.", "cause", "method")
+        self.continuations = counter("continuations", "Times that a run went on here.", "agent", "cause")
         self._tokens = counter("tokens", "Model tokens of ended runs.", "agent", "kind")
         self._run_seconds = histogram("run_seconds", "From a run's start to its end.", _LONG, "agent")
         self.cancel_seconds = histogram("cancel_seconds", "Cancel calls that stopped something.", _QUICK)
@@ -79,6 +80,8 @@ class Metrics:
         for agent in agents:
             for status in _FINAL:
                 self._runs.labels(agent, status)
+            for cause in facts.CONTINUE_CAUSES.values():
+                self.continuations.labels(agent, cause)
 
     def run_ended(self, run: pb.Run) -> None:
         self._runs.labels(run.agent, facts.STATUSES[run.status]).inc()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import facts, trace_context
 
@@ -32,6 +33,17 @@ def run_ended(tenant: str, record: stored.RunRecord) -> None:
         metrics.run_ended(record.run)
     if spans:
         spans.end(tenant, record)
+
+
+def run_continued(tenant: str, record: stored.RunRecord, cause: "pb.ContinueCause.ValueType") -> None:
+    """Called once RunContinued is durable, by the replica at which the run goes on."""
+    why = facts.CONTINUE_CAUSES[cause]
+    known = {**facts.of(tenant, record.run), "cause": why}
+    log.info("Run continued", extra={**known, "trace_id": trace_context.trace_id(record.trace)})
+    if metrics:
+        metrics.continuations.labels(record.run.agent, why).inc()
+    if spans:
+        spans.mark(record, "continued", known)
 
 
 def committed(seconds: float, failed: bool) -> None:

@@ -27,10 +27,14 @@ def _span_context(carrier: Mapping[str, str]) -> trace.SpanContext:
     return trace.get_current_span(_W3C.extract(carrier)).get_span_context()
 
 
+def _ours(known: Mapping[str, str | int]) -> dict[str, str | int]:
+    return {f"runcontrol.{key}": value for key, value in known.items()}
+
+
 def _attributes(tenant: str, run: pb.Run) -> dict[str, Any]:
     """Those that are not `runcontrol.*` follow OpenTelemetry's conventions for invoking an agent."""
     return {
-        **{f"runcontrol.{key}": value for key, value in facts.of(tenant, run).items()},
+        **_ours(facts.of(tenant, run)),
         "runcontrol.input_tokens": run.usage.input_tokens,
         "runcontrol.output_tokens": run.usage.output_tokens,
         "gen_ai.operation.name": "invoke_agent",
@@ -55,6 +59,11 @@ class RunSpans:
         carrier = {_CALLER: callers_context.get("traceparent", "")}
         _W3C.inject(carrier, trace.set_span_in_context(span))
         return carrier
+
+    def mark(self, record: stored.RunRecord, name: str, known: Mapping[str, str | int]) -> None:
+        """Sends a moment of the run as a span under its own, which another replica may be the one to send."""
+        if _CALLER in record.trace:
+            self._tracer.start_span(name, _W3C.extract(dict(record.trace)), attributes=_ours(known)).end()
 
     def end(self, tenant: str, record: stored.RunRecord) -> None:
         run, carrier = record.run, dict(record.trace)
