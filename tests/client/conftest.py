@@ -1,15 +1,11 @@
-import os
-import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
 from runcontrol import AsyncClient, Client
 from runcontrol_server.testing import Server
-from tests.client.support import COMMAND, Bridged, environment, targets
-from tests.harness import eventually
+from tests.client.support import COMMAND, Bridged, Gate, environment, targets
 from tests.relay import Relay
 
 
@@ -58,29 +54,6 @@ def control(server):
 def relay(server):
     with Relay(server.address) as relay:
         yield relay
-
-
-class Gate:
-    """A file that the agents `gated` and `builder` wait for."""
-
-    def __init__(self, path):
-        self.text = str(path)
-
-    def open(self):
-        Path(self.text).touch()
-
-    @property
-    def builds(self):
-        """The worker of each build that the agent `builder` has begun."""
-        notes = Path(f"{self.text}.builds")
-        return [int(pid) for pid in notes.read_text().split()] if notes.exists() else []
-
-    def kill_builder(self):
-        os.kill(eventually(lambda: self.builds)[-1], signal.SIGKILL)
-
-    @property
-    def agent_stopped(self):
-        return Path(f"{self.text}.stopped").exists()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import datetime
 import inspect
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from runcontrol import AsyncRunStream
 from tests.client import agents
+from tests.harness import eventually
 
 COMMAND = str(Path(sys.executable).with_name("runcontrol"))
 
@@ -44,6 +46,29 @@ def self_signed(folder, name):
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
     return folder / f"{name}.crt", folder / f"{name}.key"
+
+
+class Gate:
+    """A file that the agents `gated` and `builder` wait for."""
+
+    def __init__(self, path):
+        self.text = str(path)
+
+    def open(self):
+        Path(self.text).touch()
+
+    @property
+    def builds(self):
+        """The worker of each build that the agent `builder` has begun."""
+        notes = Path(f"{self.text}.builds")
+        return [int(pid) for pid in notes.read_text().split()] if notes.exists() else []
+
+    def kill_builder(self):
+        os.kill(eventually(lambda: self.builds)[-1], signal.SIGKILL)
+
+    @property
+    def agent_stopped(self):
+        return Path(f"{self.text}.stopped").exists()
 
 
 class Bridged:

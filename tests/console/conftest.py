@@ -12,7 +12,8 @@ SERVE = [f"{AGENTS / 'scripted.py'}:agent", f"{ROOT / 'examples' / 'plain.py'}:e
 
 @pytest.fixture(scope="package")
 def server():
-    with Server(*SERVE, f"drafting={AGENTS / 'drafting.py'}:agent", env={"PYTHONPATH": str(ROOT)}) as server:
+    more = f"drafting={AGENTS / 'drafting.py'}:agent", f"{ROOT / 'tests' / 'client' / 'agents.py'}:builder"
+    with Server(*SERVE, *more, env={"PYTHONPATH": str(ROOT)}) as server:
         yield server
         assert not re.search("A call failed|Exception in ASGI", server.log), server.log
 

@@ -1,7 +1,7 @@
 // What an operator can do to a session. Each names the run that was on screen, so a late click hits no other.
 
 import { fileMessage, readBlob } from "./blobs.js";
-import { dialog, notify } from "./dialog.js";
+import { dialog, notify, oneAtATime } from "./dialog.js";
 import { field, h } from "./dom.js";
 import { count, word } from "./format.js";
 import { callLine } from "./items.js";
@@ -16,7 +16,7 @@ export async function start(request) {
 }
 
 function effectsOf({ effects = [], truncated }) {
-  if (!effects.length && !truncated) return h("p.dim", "No tool ran in what is undone.");
+  if (!effects.length && !truncated) return h("p.dim", "No tool had an effect in what is undone.");
   return h(
     "div.effects",
     h("p", `Not taken back: what ${count(effects.length, "tool call")} did outside the session.`),
@@ -28,8 +28,9 @@ function effectsOf({ effects = [], truncated }) {
   );
 }
 
-export async function stop({ sessionId, runId }, rewind = false) {
-  const { stopped, rewound, run } = await call("Cancel", { sessionId, runId, rewind });
+/** `how` may have `rewind` or `afterStep`. */
+export async function stop({ sessionId, runId }, how = {}) {
+  const { stopped, rewound, run } = await call("Cancel", { sessionId, runId, ...how });
   if (rewound) notify("The turn is undone.", { details: rewound.effects && effectsOf(rewound) });
   else if (!stopped) notify("The run had already ended.");
   if (run.stop?.method === "STOP_METHOD_FENCED") {
@@ -37,6 +38,10 @@ export async function stop({ sessionId, runId }, rewind = false) {
     notify("The run has ended, but its code is still inside a blocking call.", { error: true, details });
   }
 }
+
+export const proceed = oneAtATime(({ sessionId, runId, labels }) =>
+  start({ sessionId, runId: newId(), labels, expectedHeadRunId: runId, input: { proceed: true } }),
+);
 
 /** For a list, whose rows can move under the pointer. */
 export function confirmStop(run) {

@@ -1,11 +1,15 @@
-// The message box, with the buttons that stop a run.
+// The message box, with the buttons that stop a run or go on with it.
 
-import { start, stop } from "./actions.js";
+import { proceed, start, stop } from "./actions.js";
 import { fileMessage } from "./blobs.js";
 import { oneAtATime } from "./dialog.js";
 import { fill, h, redraw } from "./dom.js";
 import { checked } from "./json.js";
 import { newId } from "./rpc.js";
+
+/** These buttons take each other's places, so the second click of a double click could land on another. */
+const control = (selector, name, act) =>
+  h(selector, { type: "button", hidden: true, onclick: ({ detail }) => detail > 1 || act() }, name);
 
 export function composer(model, sent) {
   const { sessionId } = model;
@@ -15,12 +19,16 @@ export function composer(model, sent) {
   const attached = h("span.attached");
   const asJson = h("input", { type: "checkbox" });
   const send = h("button.primary");
-  const stopping = (name, rewind) =>
-    h("button.stop", { type: "button", onclick: () => model.stoppable && stop(model.stoppable, rewind) }, name);
-  const stops = [stopping("Stop", false), stopping("Stop and undo", true)];
+  const stopping = (name, how) => control("button.stop", name, () => model.stoppable && stop(model.stoppable, how));
+  const stops = [stopping("Stop"), stopping("Stop and undo", { rewind: true })];
+  const pause = control("button", "Pause", () => model.pausable && stop(model.pausable, { afterStep: true }));
+  const goOn = control("button", "", () => model.unfinished && proceed(model.unfinished).then(sent));
+  const steer = control("button", "Steer", () => submit(true));
+  steer.title = "Send the message once the step under way has finished";
+  const controls = [pause, ...stops, goOn, steer];
   const attach = h("button.quiet", { type: "button", onclick: () => picker.click() }, "Attach");
   const json = h("label.check", { title: "Send a JSON value rather than a message" }, asJson, "JSON");
-  const element = h("form.composer", input, h("div.buttons", attach, picker, json, attached, stops, send));
+  const element = h("form.composer", input, h("div.buttons", attach, picker, json, attached, controls, send));
   // Sending the same draft again after a failure joins its run, if the first attempt did arrive.
   let runId = newId();
 
@@ -32,10 +40,10 @@ export function composer(model, sent) {
     sessionStorage.setItem(draft, input.value.slice(0, 100_000));
   }
 
-  const submit = oneAtATime(async () => {
+  const submit = oneAtATime(async (steers = false) => {
     const typed = input.value;
     if (!typed.trim() && !picker.files.length) return;
-    const request = { sessionId, runId, onBusy: "ON_BUSY_ENQUEUE" };
+    const request = { sessionId, runId, onBusy: steers ? "ON_BUSY_STEER" : "ON_BUSY_ENQUEUE" };
     const content = asJson.checked ? { dataJson: checked("The input", typed) } : { text: typed };
     const files = await Promise.all([...picker.files].map((file) => fileMessage(file.name, file.type, file)));
     await start({ ...request, input: { ...content, files } });
@@ -54,7 +62,7 @@ export function composer(model, sent) {
   input.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    submit();
+    submit(!steer.hidden && (event.ctrlKey || event.metaKey));
   };
 
   return {
@@ -62,8 +70,12 @@ export function composer(model, sent) {
     focus: () => input.focus(),
     draw() {
       const busy = Boolean(model.stoppable);
-      if (!busy && stops.includes(document.activeElement)) input.focus();
+      const { active, pausable, unfinished } = model;
+      const focused = controls.find((button) => button === document.activeElement);
       for (const button of stops) button.hidden = !busy;
+      [pause.hidden, goOn.hidden, steer.hidden] = [!pausable, !unfinished, !active];
+      if (focused?.hidden) input.focus();
+      redraw(goOn, [unfinished], () => (unfinished?.failure ? "Retry" : "Proceed"));
       redraw(send, [busy], () => (busy ? "Queue" : "Send"));
       input.placeholder = `Message ${model.session.agent}`;
     },

@@ -13,7 +13,10 @@ export const shortId = (id) => (/^[0-9a-f-]{20,}$/.test(id) ? id.slice(0, 8) : i
 export const tokens = ({ inputTokens = 0, outputTokens = 0 } = {}) => inputTokens + outputTokens;
 export const amount = (number) => compact.format(number);
 export const dollars = (usd) => (usd === undefined ? "" : `$${usd.toFixed(usd < 1 ? 4 : 2)}`);
-export const isResume = (run) => run.turnRunId !== run.runId;
+/** It goes on with an earlier run's turn, by a resume or by proceeding, and so has no message of the user's. */
+export const isSequel = (run) => run.turnRunId !== run.runId;
+export const statusOf = ({ status, stop }) =>
+  status === "RUN_STATUS_STOPPING" && stop?.afterStep ? "pausing" : word(status);
 
 export function bytes(size = 0) {
   const power = Math.min(2, Math.floor(Math.log2(Math.max(1, size)) / 10));

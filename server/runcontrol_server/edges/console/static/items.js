@@ -39,7 +39,7 @@ function growingText() {
 export function messageView(message, run) {
   const { role, author, files = [], dataJson } = message;
   const text = growingText();
-  const cut = h("span.cut", { hidden: true }, "cut off");
+  const cut = h("span.cut", { hidden: true });
   const attached =
     files.length > 0 &&
     h(
@@ -53,12 +53,14 @@ export function messageView(message, run) {
     update() {
       text.update(message.pieces);
       cut.hidden = !message.incomplete;
+      redraw(cut, [message.restarted], () => (message.restarted ? "cut off and started again" : "cut off"));
     },
   };
 }
 
-export function callLine({ name, argsJson = "" }, status) {
-  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, PREVIEW))), badge(status)];
+export function callLine({ name, argsJson = "", safety }, status) {
+  const mark = safety && h("span.label", word(safety));
+  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, PREVIEW))), mark, badge(status)];
 }
 
 /** `asked` is the call as an earlier run proposed it: a resume's messages hold only its result. */

@@ -1,6 +1,6 @@
 // Lays a session's runs out as a tree: the conversation in lane 0, each rewound branch beside its parent.
 
-import { isResume } from "./format.js";
+import { isSequel } from "./format.js";
 
 const byStart = (a, b) => Date.parse(a.startTime) - Date.parse(b.startTime);
 
@@ -33,7 +33,7 @@ export function layOut(started, session) {
   descend({ lane: 0, through: [], branch: {}, turn: 0 });
   while (waiting.length) {
     const row = waiting.pop();
-    row.turn = row.parent.turn + (isResume(runs.get(row.runId)) ? 0 : 1);
+    row.turn = row.parent.turn + (isSequel(runs.get(row.runId)) ? 0 : 1);
     row.index = rows.size;
     row.branch.tip = row;
     rows.set(row.runId, row);

@@ -1,7 +1,7 @@
 // What the lists of runs and of sessions share: filters, a table that updates in place, paging and polling.
 
 import { arrange, field, fill, h, keyed, redraw, select } from "./dom.js";
-import { badge, word } from "./format.js";
+import { badge, statusOf } from "./format.js";
 import { go } from "./route.js";
 import { call } from "./rpc.js";
 import { repeat } from "./waiting.js";
@@ -10,7 +10,7 @@ const POLL_MILLISECONDS = 1000;
 export const PAGE_SIZE = 50;
 
 export function sessionBadge(session, active) {
-  if (session.activeRunId) return badge(word(active?.status) || "running");
+  if (session.activeRunId) return badge(active ? statusOf(active) : "running");
   if (session.openInterrupts) return badge("input required");
   return badge(session.queueHeld ? "queue held" : "idle");
 }

@@ -1,6 +1,6 @@
 // One session as the server has it, kept up to date by one Watch.
 
-import { isResume, word } from "./format.js";
+import { isSequel, statusOf, word } from "./format.js";
 import { layOut } from "./layout.js";
 import { call, pages, stream } from "./rpc.js";
 import { Transcript } from "./transcript.js";
@@ -22,11 +22,13 @@ export class SessionModel {
   order = [];
   /** Why the session cannot be shown. */
   error;
+  #canContinue = false;
   #signal;
   #changed;
   #cursor;
   #transcripts = new Map();
   #titles = new Map();
+  #causes = new Map();
   #staleRuns = new Set();
   #stale = false;
   #refreshing = false;
@@ -51,9 +53,40 @@ export class SessionModel {
     return this.session?.openInterrupts ? this.runs.get(this.session.headRunId) : this.active;
   }
 
+  /** The run that can be paused, to go on later. */
+  get pausable() {
+    return this.#canContinue && this.active?.status === "RUN_STATUS_RUNNING" ? this.active : undefined;
+  }
+
+  /** The head, if it has left its turn unfinished and a new run can proceed with that. */
+  get unfinished() {
+    const head = this.runs.get(this.session?.headRunId);
+    const cutOff = head?.endTime && (head.failure || (head.stop && head.stop.cause !== "STOP_CAUSE_DECLINED"));
+    return this.#canContinue && cutOff && !this.session.activeRunId ? head : undefined;
+  }
+
+  /** Why the run went on in another process, each time that it did. Only its events tell. */
+  causes(run) {
+    if (!run.continuations) return undefined;
+    const key = `${run.continuations} ${run.runId}`;
+    if (!this.#causes.has(key)) {
+      this.#causes.set(key, undefined);
+      this.#fetch(this.#causes, key, this.#readCauses(run, key));
+    }
+    return this.#causes.get(key);
+  }
+
+  async #readCauses({ sessionId, runId, continuations }, key) {
+    const causes = [];
+    for await (const { events = [] } of stream("Watch", { sessionId, runId }, this.#signal)) {
+      for (const { runContinued } of events) if (runContinued) causes.push(word(runContinued.cause));
+      if (causes.length >= continuations) return void this.#causes.set(key, causes);
+    }
+  }
+
   /** A run's status in words. One whose interrupts are closed no longer needs input. */
   status(run) {
-    const status = word(run.status);
+    const status = statusOf(run);
     return status === "input required" && run !== this.stoppable ? "asked for input" : status;
   }
 
@@ -80,7 +113,8 @@ export class SessionModel {
 
   async #readTitle(run) {
     const { sessionId, runId } = run;
-    if (isResume(run)) {
+    if (run.proceeds) return void this.#titles.set(runId, "↳ proceed");
+    if (isSequel(run)) {
       const asked = this.runs.get(run.previousRunId)?.interrupts?.[0];
       return void this.#titles.set(runId, `↳ ${asked?.toolCall?.name ?? asked?.message ?? "answer"}`);
     }
@@ -111,6 +145,8 @@ export class SessionModel {
     const { sessionId } = this;
     if (this.#cursor === undefined) {
       const { session } = await call("GetSession", { sessionId }, signal);
+      const { agents = [] } = await call("ListAgents", {}, signal);
+      this.#canContinue = agents.some((agent) => agent.name === session.agent && agent.canContinue);
       const runs = [];
       for await (const page of pages("ListRuns", { sessionId, includeRewound: true, pageSize: 1000 }, signal)) {
         runs.push(...(page.runs ?? []));
@@ -129,7 +165,7 @@ export class SessionModel {
     this.#cursor = event.sequence;
     this.#transcripts.get(runId)?.apply(event);
     if (event.textDelta || event.messageEnded || event.custom) return;
-    if (event.runAccepted && !event.runAccepted.resume) this.#titles.set(runId, titleOf(event.runAccepted));
+    if (event.runAccepted?.messageId) this.#titles.set(runId, titleOf(event.runAccepted));
     if (event.runEnded) this.runs.set(runId, event.runEnded);
     else if (runId) this.#staleRuns.add(runId);
     // Its waiting calls have results now.

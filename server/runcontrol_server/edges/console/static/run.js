@@ -2,7 +2,7 @@
 
 import * as actions from "./actions.js";
 import { arrange, h, keyed, redraw } from "./dom.js";
-import { amount, badge, dollars, elapsed, isResume, labels, moment, shortId, tokens, word } from "./format.js";
+import { amount, badge, dollars, elapsed, isSequel, labels, moment, shortId, tokens, word } from "./format.js";
 import { messageView, toolView } from "./items.js";
 import { jsonBlock } from "./json.js";
 
@@ -30,9 +30,10 @@ function failureText({ code, message = "", retryable }) {
 
 function ending({ stop, failure, outputJson }) {
   const how = stop && [word(stop.cause), stop.requestedBy && `by ${stop.requestedBy}`].filter(Boolean).join(" ");
+  const step = stop?.afterStep && "after its step";
   return [
     outputJson && note("output", jsonBlock(outputJson)),
-    stop && note("stop", [how, word(stop.method), stop.reason].filter(Boolean).join(" · ")),
+    stop && note("stop", [how, step, word(stop.method), stop.reason].filter(Boolean).join(" · ")),
     failure && note("failure", h("span.problem", failureText(failure))),
   ];
 }
@@ -55,7 +56,7 @@ export function runView(model, runId, choose) {
 
   function update(selected) {
     const [run, row, transcript] = [model.runs.get(runId), model.rows.get(runId), model.transcript(runId)];
-    const name = row.queued ? "queued" : isResume(run) ? "resume" : `turn ${row.turn}`;
+    const name = row.queued ? "queued" : run.proceeds ? "proceed" : isSequel(run) ? "resume" : `turn ${row.turn}`;
     const offered = actions.offered(model, runId);
     element.ariaLabel = name;
     element.ariaBusy = !transcript.loaded;
@@ -78,7 +79,9 @@ export function runView(model, runId, choose) {
       current.map((view) => view.element),
     );
     const progress = !run.endTime && transcript.progress;
-    redraw(end, [run, progress], () => [
+    const causes = model.causes(run);
+    redraw(end, [run, progress, causes], () => [
+      causes && note("went on", causes.join(", then ")),
       progress && note("event", h("code", `${progress.name} ${progress.valueJson?.slice(0, 500) ?? ""}`)),
       ending(run),
     ]);

@@ -2,7 +2,7 @@
 
 import { confirmStop } from "./actions.js";
 import { field, h, redraw, select } from "./dom.js";
-import { amount, badge, dollars, elapsed, labels, moment, shortId, tokens, word } from "./format.js";
+import { amount, badge, dollars, elapsed, labels, moment, shortId, statusOf, tokens, word } from "./format.js";
 import { spending } from "./inspector.js";
 import { listingPage, PAGE_SIZE, table } from "./listing.js";
 import { link } from "./route.js";
@@ -13,7 +13,7 @@ const STATUSES = [...ACTIVE, "COMPLETED", "INPUT_REQUIRED", "CANCELLED", "FAILED
 const MOST_ACTIVE = 200;
 
 const COLUMNS = {
-  Status: (run) => [badge(word(run.status)), run.rewound && badge("rewound")],
+  Status: (run) => [badge(statusOf(run)), run.continuations && badge("went on"), run.rewound && badge("rewound")],
   Session: (run) =>
     h("a", { href: link("session", { id: run.sessionId, run: run.endTime && run.runId }) }, shortId(run.sessionId)),
   Run: (run) => h("code.dim", { title: run.runId }, shortId(run.runId)),

@@ -1,6 +1,6 @@
 // The page of one session. The address names the selected run; with none, the page follows the head.
 
-import { offered, releaseQueue, stop } from "./actions.js";
+import { offered, proceed, releaseQueue, stop } from "./actions.js";
 import { composer } from "./composer.js";
 import { conversation } from "./conversation.js";
 import { h, oncePerFrame, redraw } from "./dom.js";
@@ -60,7 +60,7 @@ export function sessionPage({ id = "" }, signal) {
       path = [...pathTo(tip), ...(tip?.lane ? [] : order.filter((row) => row.queued).map((row) => row.runId))];
     }
     const aside = row?.lane > 0;
-    redraw(status, [session, model.active?.status], () => sessionBadge(session, model.active));
+    redraw(status, [session, model.active], () => sessionBadge(session, model.active));
     redraw(totals, [order], () => {
       const rewound = order.filter((row) => row.lane).length;
       return count(rows.get(session.headRunId)?.turn ?? 0, "turn") + (rewound ? ` · ${rewound} rewound` : "");
@@ -119,7 +119,9 @@ export function sessionPage({ id = "" }, signal) {
       r: act("Rewind", "Restore"),
       f: act("Fork"),
       S: () => model.stoppable && stop(model.stoppable),
-      U: () => model.stoppable && stop(model.stoppable, true),
+      U: () => model.stoppable && stop(model.stoppable, { rewind: true }),
+      P: () => model.pausable && stop(model.pausable, { afterStep: true }),
+      p: () => model.unfinished && proceed(model.unfinished),
     },
   };
 }

@@ -1,6 +1,6 @@
 // One run's messages: read once from the ledger, then kept up to date from its events.
 
-import { isResume } from "./format.js";
+import { isSequel } from "./format.js";
 import { firstOf, pages } from "./rpc.js";
 
 export async function acceptedOf({ sessionId, runId }, signal) {
@@ -22,7 +22,7 @@ export class Transcript {
 
   async load(run, signal) {
     const { sessionId, runId } = run;
-    if (isResume(run)) this.answers = (await acceptedOf(run, signal)).resume;
+    if (isSequel(run) && !run.proceeds) this.answers = (await acceptedOf(run, signal)).resume;
     for await (const page of pages("ListMessages", { sessionId, runId, pageSize: 1000 }, signal)) {
       this.#sequence = Number(page.lastSequence);
       for (const message of page.messages ?? []) this.#add(message);
@@ -45,9 +45,9 @@ export class Transcript {
       const withdrawn = this.#messages.get(messageEnded.messageId);
       this.items = this.items.filter((item) => item !== withdrawn);
     } else if (messageEnded) {
-      const { messageId, text, incomplete } = messageEnded;
+      const { messageId, text, incomplete, restarted } = messageEnded;
       const message = this.#messages.get(messageId) ?? this.#open(messageId, "assistant");
-      message.incomplete = incomplete;
+      Object.assign(message, { incomplete, restarted });
       if (text !== undefined) message.pieces = [text];
     } else if (toolCall) {
       this.#tool(toolCall.toolCallId).call = toolCall;
@@ -56,13 +56,14 @@ export class Transcript {
     }
   }
 
-  #add({ messageId, role, author, text, files, dataJson, incomplete, toolCalls = [], toolResult }) {
+  #add({ messageId, role, author, text, files, dataJson, incomplete, restarted, toolCalls = [], toolResult }) {
     if (text || role === "ROLE_USER") {
       Object.assign(this.#open(messageId, role.replace("ROLE_", "").toLowerCase(), author), {
         pieces: [text ?? ""],
         files,
         dataJson,
         incomplete,
+        restarted,
       });
     }
     for (const call of toolCalls) this.#tool(call.toolCallId).call = call;

@@ -1,7 +1,7 @@
 // The ledger as a tree. Only the rows in view exist as elements.
 
 import { arrange, h, keyed, oncePerFrame, redraw, svg } from "./dom.js";
-import { elapsed, isResume } from "./format.js";
+import { elapsed, isSequel } from "./format.js";
 
 const ROW = 28;
 const LANE = 18;
@@ -19,7 +19,7 @@ function graph(row, run, isHead) {
   parts.push(...row.through.map((lane) => line(lane, `M${x(lane)} 0V${ROW}`)));
   if (row.continues) parts.push(line(row.lane, `M${own} ${middle}V${ROW}`));
   if (isHead) parts.push(svg("circle", { cx: own, cy: middle, r: 7.5, class: "halo" }));
-  parts.push(svg("circle", { cx: own, cy: middle, r: isResume(run) ? 3 : 4 }));
+  parts.push(svg("circle", { cx: own, cy: middle, r: isSequel(run) ? 3 : 4 }));
   return svg("svg", { width: own + 12, height: ROW, "aria-hidden": true }, ...parts);
 }
 
@@ -60,7 +60,7 @@ export function tree(model, choose) {
         node.ariaLevel = row.lane + 1;
         node.ariaLabel = `${title}, ${status}${where}`;
         return [
-          h("span.turn", !isResume(run) && row.turn),
+          h("span.turn", !isSequel(run) && row.turn),
           graph(row, run, isHead),
           h("span.title", { title }, title),
           h("span.dim", row.queued ? "queued" : elapsed(run)),
