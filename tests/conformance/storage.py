@@ -11,7 +11,7 @@ TURNS = int(os.environ.get("CONFORMANCE_TURNS", 40))
 
 
 def stored_bytes(server, session):
-    columns = {"batches": "data", "messages": "data", "records": "data", "blobs": "data", "writes": "value"}
+    columns = {"batches": "data", "messages": "data", "records": "data", "writes": "value"}
     with closing(sqlite3.connect(f"file:{server.db}?mode=ro", uri=True)) as db:
         (key,) = db.execute("SELECT key FROM sessions WHERE session_id = ?", [session]).fetchone()
         return sum(

@@ -29,6 +29,9 @@ class RunControlStub:
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
     One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
+    RESOURCE_EXHAUSTED comes as SIGN_INS_LIMITED after many failed sign-ins from an address, and as SERVER_FULL
+    for a request or response of over 64 KiB that finds no room in memory. A stream or ExecuteRun ends as
+    UNAUTHENTICATED when its credential expires or is removed, and its run then counts as disconnected.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -180,6 +183,9 @@ class RunControlAsyncStub:
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
     One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
+    RESOURCE_EXHAUSTED comes as SIGN_INS_LIMITED after many failed sign-ins from an address, and as SERVER_FULL
+    for a request or response of over 64 KiB that finds no room in memory. A stream or ExecuteRun ends as
+    UNAUTHENTICATED when its credential expires or is removed, and its run then counts as disconnected.
     """
 
     StartRun: grpc.aio.UnaryStreamMultiCallable[
@@ -330,6 +336,9 @@ class RunControlServicer(metaclass=abc.ABCMeta):
     any call can also fail as UNAUTHENTICATED or PERMISSION_DENIED. Any call can fail as
     INVALID_ARGUMENT: INVALID_FIELD, or as UNAVAILABLE: LEDGER_FAILED, SHUTTING_DOWN, which are safe to retry.
     One that meets a stored row with a wrong checksum fails as DATA_LOSS: SESSION_DAMAGED.
+    RESOURCE_EXHAUSTED comes as SIGN_INS_LIMITED after many failed sign-ins from an address, and as SERVER_FULL
+    for a request or response of over 64 KiB that finds no room in memory. A stream or ExecuteRun ends as
+    UNAUTHENTICATED when its credential expires or is removed, and its run then counts as disconnected.
     """
 
     @abc.abstractmethod

@@ -1,7 +1,6 @@
 """A session in memory: it starts the session's runs, ends them, and answers those who wait for that."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,8 +24,7 @@ from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.system.tasks import spawn
-
-log = logging.getLogger("runcontrol.control")
+from runcontrol_server.telemetry import observer
 
 # It is set once the answer is durable, or to None if the journal fails first.
 LaterAnswer = asyncio.Future[api.CancelResponse | None]
@@ -215,12 +213,14 @@ class Owner:
         elif active.handing_over:
             self._disown()
         elif briefing:
-            log.info(
-                "A run goes on", extra={"session_id": self.address.session_id, "run_id": record.run.run_id}
-            )
-            continuing.go_on(self.session, active)
+            cause = continuing.go_on(self.session, active)
+            self.journal.after_commit(partial(self._report_continuation, record, cause))
             replica.holdings.note_run(self.address, record)
             self._launch(briefing)
+
+    def _report_continuation(self, record: stored.RunRecord, cause: "pb.ContinueCause.ValueType") -> None:
+        if not self.journal.failure:
+            observer.run_continued(self.address.tenant, record, cause)
 
     def answer_when_stopped(self, pending: stored.Pending) -> LaterAnswer:
         """The answer to a request that is stored in the session until the active run has ended."""

@@ -85,7 +85,7 @@ def _in_doubt(active: ActiveRun) -> list[pb.ToolCall]:
     ]
 
 
-def go_on(session: Session, active: ActiveRun) -> None:
+def go_on(session: Session, active: ActiveRun) -> "pb.ContinueCause.ValueType":
     record, loss = active.record, active.loss
     assert loss
     for message_id in active.transcript.open_messages:
@@ -101,6 +101,7 @@ def go_on(session: Session, active: ActiveRun) -> None:
     # The next worker reads the run from the ledger, so nothing of it is kept for that worker's cache.
     active.loss = active.grace = active.messages = None
     session.touch(record)
+    return _CAUSES[why]
 
 
 def timeout(record: stored.RunRecord, now: int) -> tuple[float, float]:

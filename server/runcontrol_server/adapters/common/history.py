@@ -27,7 +27,13 @@ class Repair:
 
     async def stored_result(self, call_id: str) -> ToolResult | None:
         """None if the ledger never saw the call, or if this run is to give the result."""
-        return await self._run.result_of(self._since[0], call_id) if self._since else None
+        if not self._since:
+            return None
+        first = self._since[0]
+        # A run that proceeded can have recorded something while the calls of the one before were still open.
+        while first.proceeds:
+            first = self._run.past[first.index - 1]
+        return await self._run.result_of(first, call_id)
 
     async def result(self, call_id: str, otherwise: str = NOT_BEGUN) -> ToolResult:
         """What closes a call that has no result in the history, and may never have reached the ledger."""
@@ -51,8 +57,9 @@ class Repair:
         return await self._inputs(self._since)
 
     async def missed(self) -> list[Input]:
-        """Like `inputs`, for the runs that ended before they recorded anything."""
-        return await self._inputs([past for past in self._since if not past.records])
+        """Like `inputs`, for the runs that recorded nothing, other than attempts at this run's own input."""
+        attempts = self._run.attempts
+        return await self._inputs([past for past in self._since if not (past.records or past in attempts)])
 
     async def refused_files(self) -> list[File]:
         """The files to replace with their `left_out_note`, where the framework's history has them."""
