@@ -10,6 +10,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from runcontrol import Client, errors
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.edges.auth.jwks import KeyFile
 from tests.agents.scripted import script
 from tests.auth.support import SCRIPTED, replace, startup_error, token_of, write_callers
 from tests.harness import eventually, free_port
@@ -225,4 +227,13 @@ def test_a_server_does_not_start_with_jwts_half_set_up(tmp_path):
     keys = replace(tmp_path / "keys.json", key_set("shared"))
     assert "need all of" in startup_error(tmp_path, "--jwks", keys, "--jwt-issuer", ISSUER)
     assert "no public key" in startup_error(tmp_path, "--jwks", keys, *CHECKS)
+    assert "replaces" in startup_error(
+        tmp_path, "--jwks", keys, *CHECKS, "--jwt-writer=a=b", "--jwt-write-scope=c"
+    )
+    for text, cause in (
+        ("-----BEGIN", "not JSON"),
+        ('{"jwks_uri": "https://issuer.test/keys"}', "its jwks_uri"),
+    ):
+        with pytest.raises(StartupError, match=cause):
+            KeyFile(replace(keys, text))
     assert "refused" in startup_error(tmp_path, "--jwks", f"http://127.0.0.1:{free_port()}", *CHECKS)

@@ -9,6 +9,7 @@ import grpc
 import httpx
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, rsa
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from runcontrol import Client, Tls, errors
@@ -18,7 +19,7 @@ from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from tests.agents.scripted import script
 from tests.auth.support import SCRIPTED, Authority, replace, startup_error, token_of, write_callers
-from tests.harness import eventually
+from tests.harness import eventually, require
 
 SPIFFE_ID = "spiffe://cluster.test/ns/shop/sa/checkout"
 
@@ -190,10 +191,29 @@ def test_unusable_files_are_named(authority, tmp_path):
         (tls_options(cert, key, key), "--tls-client-ca has no"),
         (tls_options(*authority.issue("a", passphrase=b"secret")), "encrypted"),
         (("--tls-cert", cert), "needs both"),
+        (tls_options(cert, cert), "--tls-key has no PEM private key"),
+        (tls_options(*authority.issue("a", key=ec.generate_private_key(ec.SECP256K1()))), "secp256k1"),
+        (tls_options(*authority.issue("a", key=ed448.Ed448PrivateKey.generate())), "Ed448"),
+        (tls_options(*authority.issue("a", key=rsa.generate_private_key(65537, 1024))), "too short"),
     ):
         with pytest.raises(StartupError, match=cause):
             authenticator_for(*options)
     assert "needs both" in startup_error(tmp_path, "--tls-client-ca", cert)
+
+
+def test_an_rsa_pss_key_is_named(tmp_path):
+    request = "req -x509 -nodes -subj /CN=a -newkey rsa-pss -keyout a.key -out a.crt"
+    subprocess.run([require("openssl"), *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    assert "gRPC cannot use the certificate's kind of key (RSA-PSS)" in startup_error(
+        tmp_path, *tls_options("a.crt", "a.key")
+    )
+
+
+def test_a_certificate_that_clients_will_refuse_is_logged(authority, caplog):
+    authenticator_for(
+        *tls_options(*authority.issue("a", key=ec.generate_private_key(ec.SECP521R1()), seconds=-1))
+    )
+    assert "key is secp521r1" in caplog.text and "valid only from" in caplog.text
 
 
 def test_files_with_a_byte_order_mark_and_crlf_work_on_both_sides(serve_agents, tmp_path):

@@ -214,3 +214,9 @@ def test_the_manuals_curl_commands_work(server):
         b'"runEnded"',
     ):
         assert shown in output
+
+
+@pytest.mark.parametrize("path", ["/console", "/console/", "/console/index.html"])
+def test_the_consoles_folder_leads_to_the_console(server, path):
+    response = httpx.get(server.http + path, follow_redirects=True, trust_env=False)
+    assert response.url.path == "/" and "<title>RunControl</title>" in response.text

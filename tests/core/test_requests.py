@@ -67,6 +67,12 @@ def test_bytes_that_are_no_request_are_refused(api):
     assert error_info(caught.value).reason == "INVALID_FIELD"
 
 
+def test_half_a_surrogate_pair_at_the_very_end_is_not_called_truncation(api, session):
+    for text, cause in (r'{"a":"\ud83d"}', "surrogate"), ('{"a":"', "truncated"):
+        with pytest.raises(grpc.RpcError, match=cause):
+            api.run(session, data_json=text)
+
+
 def test_brackets_inside_strings_are_not_nesting(api, session):
     assert api.run(session, "hi", data_json=json.dumps(['\\"[' * 1000])).text == "echo: hi"
 

@@ -69,9 +69,17 @@ def test_a_taken_port_or_an_open_address_is_refused(tmp_path):
     assert "--trust-network" in refusal(tmp_path, SCRIPTED, "--listen", "0.0.0.0:0")
 
 
+def test_an_address_that_is_not_this_machines_is_told_from_a_taken_port(tmp_path):
+    for option in "--listen", "--http":
+        assert refusal(tmp_path, SCRIPTED, option, "192.0.2.1:0", "--trust-network").endswith(
+            ": the address is not this machine's\n"
+        )
+
+
 def test_a_url_is_not_taken_for_another_machines_address():
-    with pytest.raises(ValueError, match="is not HOST:PORT"):
-        Listen.parse("http://127.0.0.1:8080")
+    for text in "http://127.0.0.1:8080", "[::1":
+        with pytest.raises(ValueError, match="is not HOST:PORT"):
+            Listen.parse(text)
     assert Listen.parse("LocalHost:8080").is_loopback
 
 

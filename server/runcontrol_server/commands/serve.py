@@ -18,7 +18,10 @@ def option(name: str, help: str, **details: Any) -> Decorator:
 
 def _price(text: str) -> tuple[str, tuple[float, float]]:
     model, _, rates = text.rpartition("=")
-    numbers = [float(rate) for rate in rates.split(",")] if model else []
+    try:
+        numbers = [float(rate) for rate in rates.split(",")] if model else []
+    except ValueError:
+        numbers = []
     if len(numbers) != 2 or not all(0 <= number < math.inf for number in numbers):
         raise ValueError(f"{text!r} is not MODEL=INPUT,OUTPUT")
     return model.strip(), (numbers[0], numbers[1])
@@ -163,7 +166,12 @@ db_option = option(
     type=click.IntRange(16),
     metavar="MIB",
 )
-@option("--drain", "Seconds that runs get to finish at shutdown.", default=25, type=Number(0))
+@option(
+    "--drain",
+    "Seconds that a step under way, or a run that cannot be handed over, gets to finish at shutdown.",
+    default=25,
+    type=Number(0),
+)
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")
 def serve(**options: Any) -> None:

@@ -1,5 +1,7 @@
 """The errors that callers and operators see."""
 
+import errno
+import socket
 from typing import Final
 
 from runcontrol_server.contract import limits
@@ -42,6 +44,13 @@ CODES: Final = {
     "INTERNAL": "INTERNAL",
 }
 
+_BIND_ERRORS: Final = {
+    errno.EADDRINUSE: "the port is taken, by another program or by another option of this server",
+    errno.EADDRNOTAVAIL: "the address is not this machine's",
+    errno.EACCES: "this user may not use that port. Those below 1024 need CAP_NET_BIND_SERVICE",
+    errno.EAFNOSUPPORT: "this machine has no IPv6",
+}
+
 
 class Refused(Exception):
     """A call failed for a reason in `CODES`. Its message is safe to show to the caller."""
@@ -59,10 +68,18 @@ class StartupError(Exception):
     """The server cannot start. The message is all that the operator needs."""
 
 
-def cannot_listen(address: str) -> StartupError:
-    return StartupError(
-        f"Cannot listen on {address}: the port is taken, or the address is not this machine's"
-    )
+def cannot_listen(address: str, otherwise: str = "the cause is not known") -> StartupError:
+    """gRPC does not say why it failed, so this tries HOST:PORT again to find out."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+        cause = otherwise
+    except (socket.gaierror, UnicodeError):
+        cause = "no address has that name"
+    except OSError as error:
+        cause = _BIND_ERRORS.get(error.errno or 0, str(error))
+    return StartupError(f"Cannot listen on {address}: {cause}")
 
 
 def invalid(field: str, problem: str) -> Refused:

@@ -16,7 +16,7 @@ class Listen:
     def parse(cls, text: str) -> Self:
         """A port alone means this machine only."""
         host, _, port = text.strip().lower().rpartition(":")
-        if "/" in host or not port.isdecimal() or int(port) > 65535:
+        if not re.fullmatch(r"\[[^][/]+\]|[^][/\s]*", host) or not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"{text!r} is not HOST:PORT")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
 

@@ -1,11 +1,14 @@
 """The callers listed in `--auth-file`."""
 
+import logging
 import re
 from pathlib import Path
 
 import msgspec
 
 from runcontrol_server.edges.auth.identity import Identity, checked, digest_of
+
+log = logging.getLogger("runcontrol.auth")
 
 _SHORTEST_TOKEN = 16
 
@@ -45,6 +48,8 @@ class AuthFile:
             entries = msgspec.toml.decode(path.read_text("utf-8-sig"), type=_File).caller
         except msgspec.DecodeError as error:
             raise ValueError(str(error)) from None
+        if not entries:
+            log.warning("%s has no [[caller]], so it lets nobody in", path)
         self.has_tenants = any(entry.tenant for entry in entries)
         # By a token's digest or a certificate's name.
         self._callers: dict[bytes | str, Identity] = {}

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,6 +13,12 @@ log = logging.getLogger("runcontrol.auth")
 
 T = TypeVar("T")
 _CHECK_SECONDS = 1.0
+
+
+def _cause(error: ValueError | OSError) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not text in UTF-8"
+    return f"it is not JSON: {error}" if isinstance(error, JSONDecodeError) else str(error)
 
 
 class WatchedFiles(Generic[T]):
@@ -29,7 +36,7 @@ class WatchedFiles(Generic[T]):
         try:
             self._value = load()
         except (ValueError, OSError) as error:
-            raise StartupError(f"Cannot use {self._names}: {error}") from None
+            raise StartupError(f"Cannot use {self._names}: {_cause(error)}") from None
 
     def get(self) -> T:
         """The last good value."""
@@ -41,7 +48,7 @@ class WatchedFiles(Generic[T]):
                     self._value = self._load()
                     log.info("Reloaded %s", self._names)
                 except (ValueError, OSError) as error:
-                    log.error("Cannot use %s, so the last good version holds: %s", self._names, error)
+                    log.error("Cannot use %s, so the last good version holds: %s", self._names, _cause(error))
         return self._value
 
     def _stat(self) -> list[tuple[int, int, int]]:

@@ -32,6 +32,8 @@ _TIMEOUT_SECONDS = 5
 def _signing_keys(document: Any) -> Keys:
     """Leaves out shared secrets: whoever can read the set could sign with one."""
     listed = document.get("keys") if isinstance(document, dict) else None
+    if not listed and isinstance(document, dict) and "jwks_uri" in document:
+        raise ValueError(f"it describes the issuer. The keys are at its jwks_uri, {document['jwks_uri']!r}")
     if not isinstance(listed, list):
         raise ValueError('it is not a JSON object with a list of "keys"')
     public = [

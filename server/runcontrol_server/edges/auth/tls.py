@@ -9,6 +9,14 @@ import grpc
 
 from runcontrol_server.edges.auth.files import WatchedFiles
 
+_CAUSES = {
+    "KEY_VALUES_MISMATCH": "the key is not the certificate's. In a chain, the server's own must come first",
+    "NO_CERTIFICATE_ASSIGNED": "the key is not the certificate's, nor of the same kind",
+    "EE_KEY_TOO_SMALL": "the key is too short. An RSA key needs 2048 bits or more",
+    "CA_KEY_TOO_SMALL": "an authority in the chain has a key that is too short",
+    "CA_MD_TOO_WEAK": "a certificate is signed with a digest that is too weak, such as SHA-1",
+}
+
 
 class _Loaded(NamedTuple):
     context: ssl.SSLContext
@@ -25,16 +33,17 @@ def _read(path: Path) -> bytes:
 
 
 def _load(cert: Path, key: Path, client_ca: Path | None) -> _Loaded:
-    """Python's `ssl` says what is wrong with the files. gRPC would only fail to listen."""
+    """It says what is wrong with the files, where gRPC would only fail to listen."""
+    # cryptography would slow the start of every server.
+    from runcontrol_server.edges.auth.certificates import check_server_certificate
+
     pair, roots = (_read(key), _read(cert)), _read(client_ca) if client_ca else None
+    check_server_certificate(pair[1])
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(cert, key, _no_passphrase)
     except ssl.SSLError as error:
-        mismatch = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
-        raise ValueError(
-            "the key is not the certificate's" if mismatch else "they are not a PEM certificate and its key"
-        ) from None
+        raise ValueError(_CAUSES.get(error.reason, "--tls-key has no PEM private key")) from None
     if client_ca:
         context.verify_mode = ssl.CERT_REQUIRED
         try:

@@ -61,7 +61,8 @@ def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
             else server.add_insecure_port(address)
         )
     except RuntimeError:
-        raise cannot_listen(address) from None
+        cause = "gRPC cannot use the files of --tls-cert, --tls-key or --tls-client-ca"
+        raise (cannot_listen(address, cause) if tls else cannot_listen(address)) from None
 
 
 class GrpcEdge:

@@ -47,7 +47,7 @@ class HttpEdge:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             self._socket = socket.create_server((address.host, address.port), family=family)
-        except OSError:
+        except (OSError, TypeError):
             raise cannot_listen(str(address)) from None
         scheme = "https" if authenticator.tls else "http"
         self.url = f"{scheme}://{replace(address, port=self._socket.getsockname()[1])}"
