@@ -2,6 +2,8 @@
 
 import asyncio
 
+from runcontrol_server.agent import replayable
+
 
 async def echo(run):
     """Repeats your words slowly, so that there is time to stop it."""
@@ -9,6 +11,20 @@ async def echo(run):
     for word in run.input.text.split():
         yield f"{word} "
         await asyncio.sleep(0.2)
+
+
+async def roll_out(target):
+    await asyncio.sleep(0.5)
+    return {"live": target}
+
+
+@replayable
+async def deploy(run):
+    """Pretends to deploy to each target that you name, so that there are steps to pause between."""
+    targets = run.input.text.split()
+    for target in targets:
+        await run.call(roll_out, target=target)
+    return f"Deployed to {', '.join(targets)}."
 
 
 async def mailer(run):
