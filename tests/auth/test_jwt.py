@@ -211,16 +211,21 @@ def test_the_last_keys_hold_while_the_issuer_is_broken(serve_agents):
     assert "the answer is not JSON" in server.log
 
 
-def test_keys_can_be_a_file_and_claims_can_be_named(serve_agents, tmp_path):
+def test_claims_can_be_named_and_a_files_last_key_can_be_withdrawn(serve_agents, tmp_path):
     claims = "--jwt-tenant-claim", "none", "--jwt-user-claim", "email", "--jwt-write-scope", "chat"
-    server = serve_agents(
-        SCRIPTED, "--jwks", replace(tmp_path / "keys.json", key_set("rsa")), *CHECKS, *claims
-    )
+    keys = replace(tmp_path / "keys.json", key_set("rsa"))
+    server = serve_agents(SCRIPTED, "--jwks", keys, *CHECKS, *claims)
     assert call(server, mint(tenant=None, email="a@example.com", scope="chat")).user_id == "a@example.com"
     with pytest.raises(errors.Unauthenticated, match="'email'"):
         call(server, mint(scope="chat"))
     with pytest.raises(errors.Unauthenticated, match="'email'"):
         call(server, mint(email="a@example.com", email_verified=False))
+    with Client(server.address, token=mint(email="a@example.com", scope="chat")) as client:
+        watch = client.watch(client.run("hi").run.session_id)
+        next(watch)
+        replace(keys, key_set())
+        with pytest.raises(errors.Unauthenticated, match="withdrawn"):
+            list(watch)
 
 
 def test_a_server_does_not_start_with_jwts_half_set_up(tmp_path):

@@ -27,6 +27,7 @@ class Reader:
 
     def close(self) -> None:
         self._subscription.close()
+        self._share.release()
 
     async def next(self) -> list[bytes]:
         """All that is ready, in as few responses as fit. Call it when the last ones have been sent."""
@@ -39,6 +40,7 @@ class Reader:
                     return self._responses(batches)
                 # The events are in the ledger, so they need not wait in memory.
                 del batches
+                self._share.release()
                 await self._share.hold(size, inf)
                 self.follow(self._key, self._run, self._after, replay=True)
         self._share.release()

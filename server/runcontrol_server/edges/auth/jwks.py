@@ -36,6 +36,9 @@ def _signing_keys(document: Any) -> Keys:
         raise ValueError(f"it describes the issuer. The keys are at its jwks_uri, {document['jwks_uri']!r}")
     if not isinstance(listed, list):
         raise ValueError('it is not a JSON object with a list of "keys"')
+    if not listed:
+        # This is how the last key is withdrawn.
+        return {}
     public = [
         key
         for key in listed
@@ -43,6 +46,7 @@ def _signing_keys(document: Any) -> Keys:
         and key.get("kty") in ("RSA", "EC", "OKP")
         and key.get("use", "sig") == "sig"
         and "d" not in key
+        and isinstance(key.get("kid", ""), str)
     ]
     try:
         keys = jwt.PyJWKSet(public).keys
@@ -54,6 +58,11 @@ def _signing_keys(document: Any) -> Keys:
     }
 
 
+def _check_at_start(keys: Keys) -> None:
+    if not keys:
+        raise StartupError("Cannot use the keys at --jwks: the list is empty")
+
+
 def _named(keys: Keys, key_id: str | None) -> Keys:
     return {name: key for name, key in keys.items() if key_id in (None, key.key_id)}
 
@@ -63,7 +72,7 @@ class KeyFile:
         self._keys = WatchedFiles(lambda: _signing_keys(json.loads(path.read_bytes())), path)
 
     async def start(self) -> None:
-        """The file is already read."""
+        _check_at_start(self._keys.get())
 
     def close(self) -> None:
         """Nothing runs in the background."""
@@ -91,6 +100,7 @@ class KeyService:
             self._keys = await self._fetch()
         except ValueError as error:
             raise StartupError(f"Cannot use the keys at --jwks: {error}") from None
+        _check_at_start(self._keys)
         self._refresher = spawn(self._refresh_forever())
 
     def close(self) -> None:

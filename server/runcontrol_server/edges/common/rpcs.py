@@ -54,6 +54,7 @@ class Rpc:
                     return response
                 # It can be read again, so it need not wait in memory.
                 del response
+                share.release()
                 await share.hold(size)
         answering = self.call(request, caller)
         del request

@@ -82,7 +82,15 @@ class Intake:
             if len(self._in_slots) < self._slots and expected is not Expected.HEALTH:
                 self._begin(self._in_slots, call, expected)
             else:
-                await self._wait(call, expected)
+                self._keep_time()
+                if (
+                    self._waiting
+                    or len(self._extra) >= _TRIALS_AT_ONCE[expected]
+                    or expected is Expected.LARGE
+                ):
+                    await self._wait(call, expected)
+                else:
+                    self._begin(self._extra, call, expected)
             data = await context.read()
             if data is not grpc.aio.EOF and len(data) > limits.SMALL:
                 if len(data) > limits.EVENT:
@@ -93,7 +101,7 @@ class Intake:
         finally:
             for place in self._in_slots, self._extra, self._waiting:
                 place.pop(call, None)
-            if self._extra or self._waiting:
+            if self._waiting:
                 self._admit()
 
     def _begin(self, place: dict[Call, _Read], call: Call, expected: Expected) -> None:
@@ -105,13 +113,8 @@ class Intake:
             if len(alike) >= limits.WAITING_READS:
                 del self._waiting[alike[0]]
                 alike[0].cut_off(no_room("requests"))
-        loop, now = asyncio.get_running_loop(), time.monotonic()
-        if not self._timer:
-            if now > max(self._last_tight, self._measured) + _CALM_SECONDS:
-                self._measured = now
-                self._ceiling = memory.size_at_most(self._process) + self._spare
-            self._timer = loop.call_later(_TICK_SECONDS, self._tick)
-        waiter = self._waiting[call] = _Waiter(expected, now, loop.create_future())
+        waiter = _Waiter(expected, time.monotonic(), asyncio.get_running_loop().create_future())
+        self._waiting[call] = waiter
         self._admit()
         await waiter.admitted
 
@@ -137,9 +140,16 @@ class Intake:
             self._begin(place, call, waiter.expected)
             waiter.admitted.set_result(None)
 
+    def _keep_time(self) -> None:
+        if not self._timer:
+            if (now := time.monotonic()) > max(self._last_tight, self._measured) + _CALM_SECONDS:
+                self._measured, self._ceiling = now, memory.size_at_most(self._process) + self._spare
+            self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
     def _tick(self) -> None:
         self._ticks += 1
         now = time.monotonic()
+        self._admit()
         long_ago = now - limits.ROOM_WAIT_SECONDS
         if memory.size_at_most(self._process) > self._ceiling:
             self._last_tight = now
@@ -154,6 +164,5 @@ class Intake:
         for call, waiter in self._waiting.items():
             if waiter.came < long_ago and waiter.expected in _UPLOADS:
                 call.cut_off(no_room("requests"))
-        self._admit()
         busy = self._extra or self._waiting
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick) if busy else None

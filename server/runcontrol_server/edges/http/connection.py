@@ -16,8 +16,8 @@ _KEY = "runcontrol.connection"
 class Connection(HttpToolsProtocol):
     # In PEM, if the TLS handshake has verified one.
     certificate = ""
-    # The bytes that have come since the last request ended, until the next one's headers are complete.
-    _head: int | None = 0
+    # The bytes that have come since the parser last had something for the application.
+    _collected = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -28,22 +28,21 @@ class Connection(HttpToolsProtocol):
         self.app_state = {**self.app_state, _KEY: self}
 
     def data_received(self, data: bytes) -> None:
-        """The parser would collect headers of any size, before anyone is authenticated."""
-        if self._head is not None:
-            self._head += len(data)
+        """The parser would collect headers and trailers of any size, before anyone is authenticated."""
+        self._collected += len(data)
         super().data_received(data)
-        if (self._head or 0) > limits.HTTP_HEADERS and not self.transport.is_closing():
+        if self._collected > limits.HTTP_HEADERS and not self.transport.is_closing():
             status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n\r\n".encode())
             self.transport.close()
 
     def on_headers_complete(self) -> None:
-        self._head = None
+        self._collected = 0
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
-        self._head = 0
-        super().on_message_complete()
+    def on_body(self, body: bytes) -> None:
+        self._collected = 0
+        super().on_body(body)
 
     def peer(self) -> str:
         return "{}:{}".format(*self.client or ("", 0))
