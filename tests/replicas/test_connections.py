@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import socket
+import time
 from urllib.parse import quote
 
 import pytest
@@ -144,3 +145,20 @@ def test_transaction_pooling_is_refused_by_name(database, round_robin):
     with pgbouncer(database.postgres, **settings) as address:
         assert "transaction pooling" in refusal(through(address, database))
         assert "transaction pooling" in fails("verify", "--db", through(address, database))
+
+
+def test_a_read_is_repeated_at_whatever_point_its_connection_is_dropped(database):
+    async def work():
+        ledger = await Ledger.open(database.url)
+        for turns in range(12):
+            await ledger.database.fetch("SELECT 0")
+            # A new statement takes two round trips, and the answer to each is there by the loop's next turn.
+            reading = asyncio.create_task(ledger.database.fetch(f"SELECT {turns} + 1"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+                time.sleep(0.005)
+            ledger.database._lease._connector.drop_all()
+            assert (await reading)[0][0] == turns + 1
+        await ledger.close()
+
+    asyncio.run(work())

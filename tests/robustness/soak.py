@@ -27,11 +27,11 @@ from tests.robustness.trial import Trial, damage
 
 # How often each fault strikes, in three lanes that go side by side. There are 1,000 in all.
 _MIXED = [
-    {"kill_worker": 400},
-    {"kill_server": 60, "restart_server": 40, "pause_server": 160, "freeze_server": 25, "cut_off_server": 15},
+    {"kill_worker": 440},
+    {"kill_server": 50, "restart_server": 30, "pause_server": 125, "freeze_server": 20, "cut_off_server": 15},
     {
         "fail_over": 25, "restart_database": 35, "fill_disk": 50, "make_read_only": 30, "lock_ledger": 40,
-        "cut_listeners": 60, "cut_connections": 60,
+        "cut_listeners": 70, "cut_connections": 70,
     },
 ]  # fmt: skip
 _CANCELLED = [

@@ -16,6 +16,7 @@ from runcontrol_server.ledger.backends.postgres_connections import (
     Connector,
     cause,
     terminate,
+    using,
 )
 from runcontrol_server.ledger.backends.postgres_lease import Lease
 from runcontrol_server.ledger.database import (
@@ -57,7 +58,8 @@ async def _pool(connector: Connector, size: int) -> "asyncpg.Pool[Any]":
     async def connect(*_: Any, **__: Any) -> Any:
         return await connector.connect()
 
-    return await asyncpg.create_pool(min_size=1, max_size=size, connect=connect, reset=_skip_reset)
+    # A pool with a minimum would log a traceback for each attempt to reconnect during an outage.
+    return await asyncpg.create_pool(min_size=0, max_size=size, connect=connect, reset=_skip_reset)
 
 
 @asynccontextmanager
@@ -66,7 +68,8 @@ async def _borrowed(pool: "asyncpg.Pool[Any]") -> AsyncIterator[Any]:
         # Cancelling the call would wait for an answer from the very server that gives none.
         timer = asyncio.get_running_loop().call_later(_LONGEST_CALL, terminate, connection)
         try:
-            yield connection
+            with using(connection):
+                yield connection
         except asyncpg.ReadOnlySQLTransactionError:
             # The next connection may lead to the node that takes writes now.
             terminate(connection)

@@ -45,6 +45,17 @@ def terminate(connection: Any) -> None:
         connection.terminate()
 
 
+@contextmanager
+def using(connection: Any) -> Iterator[None]:
+    """A connection that closes between two steps of a call makes asyncpg or uvloop raise these errors."""
+    try:
+        yield
+    except (AttributeError, RuntimeError) as error:
+        if connection.is_closed() or connection._transport.is_closing():
+            raise ConnectionError("the connection is closed") from error
+        raise
+
+
 class Connector:
     def __init__(self, url: str, settings: dict[str, str], must_write: bool = True) -> None:
         """`settings` are those that the caller relies on, which outrank the URL's."""
@@ -89,7 +100,7 @@ class Connector:
         """`role` is added to the application's name, to tell the connection from the others."""
         connection = await self._reach_a_host()
         settings = self._settings | {"application_name": f"{self.url.application_name} {role}".strip()}
-        with ExitStack() as on_error:
+        with ExitStack() as on_error, using(connection):
             on_error.callback(connection.terminate)
             # A pooler that has no server connection to spare takes the client, and holds its first query.
             async with asyncio.timeout(self.url.connect_seconds):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from runcontrol_server.ledger.backends.postgres_connections import ERRORS, Connector, cause
+from runcontrol_server.ledger.backends.postgres_connections import ERRORS, Connector, cause, using
 from runcontrol_server.ledger.database import CHANNEL, REPLICAS
 from runcontrol_server.ledger.writer import LONGEST_OUTAGE, ORPHANS
 
@@ -74,10 +74,11 @@ class Lease:
             connection, began = None, time.monotonic()
             try:
                 connection = await self._connector.connect("lease")
-                async with asyncio.timeout(_SLOWEST_RENEWAL):
-                    await connection.add_listener(CHANNEL, lambda *notice: on_notice(notice[3]))
-                on_notice("")
-                await self._renew_forever(connection, on_renewed)
+                with using(connection):
+                    async with asyncio.timeout(_SLOWEST_RENEWAL):
+                        await connection.add_listener(CHANNEL, lambda *notice: on_notice(notice[3]))
+                    on_notice("")
+                    await self._renew_forever(connection, on_renewed)
             except ERRORS as error:
                 if connection and self._renewed > began:
                     log.warning("The connection to the database was lost: %s", cause(error))
