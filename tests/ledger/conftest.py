@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -23,13 +24,33 @@ def db(original, new_ledger):
 
 
 @pytest.fixture
-def sql(db, request):
-    """Runs a statement on `db`, as another program would."""
-    if db.startswith("postgresql:"):
-        return lambda statement: request.getfixturevalue("postgres").sql(db, statement)
+def file(original, tmp_path):
+    """A copy of the sample, on SQLite."""
+    succeeds("backup", tmp_path / "ledger.db", "--db", original[0])
+    return tmp_path / "ledger.db"
 
-    def run(statement):
+
+@pytest.fixture(scope="session")
+def sql_on(request):
+    """Gives a function that runs a statement on a ledger, as another program would."""
+
+    def run(db, statement):
+        if db.startswith("postgresql:"):
+            return request.getfixturevalue("postgres").sql(db, statement)
         with closing(sqlite3.connect(db)) as connection, connection:
             return "\n".join("|".join(map(str, row)) for row in connection.execute(statement))
 
-    return run
+    return lambda db: partial(run, str(db))
+
+
+@pytest.fixture
+def sql(db, sql_on):
+    return sql_on(db)
+
+
+@pytest.fixture(scope="session")
+def served(new_ledger, sql_on):
+    """A server on each back end, with `sql` for its ledger. Tests give their sessions ids of their own."""
+    with sample.serving(new_ledger()) as (replica,):
+        replica.sql = sql_on(replica.server.db)
+        yield replica

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from runcontrol_server.ledger.admin.copy import columns_by_table
+from runcontrol_server.ledger.tables import CHECKS, blob_link_row, sealed
 from tests.agents.scripted import script
 from tests.harness import new_id
 from tests.ledger import sample
@@ -16,7 +16,10 @@ from tests.ledger.commands import fails, succeeds
 
 def rows_of(path):
     with closing(sqlite3.connect(path)) as connection:
-        return {name: set(connection.execute(f"SELECT * FROM {name}")) for name in columns_by_table()}
+        return {
+            name: set(connection.execute(f"SELECT * FROM {name}"))
+            for name in CHECKS.keys() - {"erasures"} | {"callers"}
+        }
 
 
 def test_a_copy_of_a_copy_has_every_row(original, db, tmp_path):
@@ -88,8 +91,10 @@ def test_memory_does_not_follow_the_ledgers_size(original, new_ledger, tmp_path)
     large, target = tmp_path / "large.db", new_ledger()
     succeeds("backup", large, "--db", original[0])
     with closing(sqlite3.connect(large)) as connection, connection:
-        parts = [(part, 2**20 * (part < 64)) for part in range(65)]
-        connection.executemany("INSERT INTO blobs VALUES ('[]', 'large', ?, 0, 0, zeroblob(?))", parts)
+        parts = (sealed("large", part, data=bytes(2**20 * (part < 64))) for part in range(65))
+        connection.executemany("INSERT INTO blobs VALUES (?, ?, ?, ?)", parts)
+        link = blob_link_row(0, 0, "large", "[]", 64 * 2**20)
+        connection.execute("INSERT INTO blob_links VALUES (?, ?, ?, ?, ?, ?, ?)", link)
     tracemalloc.start()
     try:
         succeeds("copy", target, "--db", large)

@@ -10,6 +10,7 @@ from tests.agents.scripted import script
 from tests.harness import error_info, refused
 from tests.ledger import sample
 from tests.ledger.commands import fails, succeeds
+from tests.ledger.tampering import forge
 
 BUSY = {"active", "stopping", "held"}
 
@@ -18,13 +19,16 @@ def remaining(sql):
     return set(sql("SELECT session_id FROM sessions").split())
 
 
-def age(sql, days, condition):
-    sql(f"UPDATE sessions SET updated = updated - {key_at(days * 86400 * 10**9)} WHERE {condition}")
+def age(file, days, session_id):
+    earlier = f"updated - {key_at(days * 86400 * 10**9)}"
+    forge(file, f"UPDATE sessions SET updated = {earlier} WHERE session_id = '{session_id}'")
 
 
-def test_only_sessions_past_the_age_go_and_what_others_share_stays(original, db, sql):
-    age(sql, 31, "session_id = 'talk'")
-    age(sql, 29, "session_id = 'forked'")
+def test_only_sessions_past_the_age_go_and_what_others_share_stays(original, file, new_ledger, sql_on):
+    age(file, 31, "talk")
+    age(file, 29, "forked")
+    succeeds("copy", db := new_ledger(), "--db", file)
+    sql = sql_on(db)
     output = succeeds("prune", "--older-than", "30d", "--db", db)
     assert output == "Erased session 'talk'\nErased 1 session (2.0 MiB) in all; 0 old sessions kept\n"
     assert remaining(sql) == {"empty", "forked", "waiting", *BUSY}
@@ -52,7 +56,7 @@ def test_an_age_with_its_unit_is_required(original, arguments):
 
 
 def test_runs_that_race_with_it_are_unharmed_and_watchers_hear(new_ledger, monkeypatch):
-    db, erase = new_ledger(), prune._erase
+    db, erase = new_ledger(), prune._delete
     with sample.serving(db, "--heartbeat", "0.1") as (replica,):
         connection, woken = replica.api, []
         for name in "wakes", "watched":
@@ -67,7 +71,7 @@ def test_runs_that_race_with_it_are_unharmed_and_watchers_hear(new_ledger, monke
             await erase(writer, idle)
 
         with monkeypatch.context() as patch:
-            patch.setattr(prune, "_erase", wake_first)
+            patch.setattr(prune, "_delete", wake_first)
             assert "Kept session 'wakes': it changed meanwhile" in succeeds(
                 "prune", "--older-than", "0s", "--db", db
             )
@@ -90,12 +94,3 @@ def test_runs_that_race_with_it_are_unharmed_and_watchers_hear(new_ledger, monke
                 talk.result()
         assert connection.Cancel(session_id="wakes").run.previous_run_id
         succeeds("verify", "--db", db)
-
-
-def test_a_session_too_large_for_a_served_file_waits_for_the_server_to_stop(tmp_path, monkeypatch):
-    db = tmp_path / "ledger.db"
-    monkeypatch.setattr(prune, "_LARGEST_BESIDE_A_SERVER", 100_000)
-    with sample.serving(db) as (replica,):
-        replica.api.run("large", script(["save", "file", "x", 200_000]))
-        assert "would stall the server" in succeeds("prune", "--older-than", "0s", "--db", db)
-    assert "Erased session 'large'" in succeeds("prune", "--older-than", "0s", "--db", db)

@@ -6,16 +6,18 @@ import pytest
 from runcontrol.v1 import run_control_pb2 as api
 from tests.harness import kind
 from tests.ledger.commands import fails, succeeds
+from tests.ledger.tampering import forge
 
 TALK = "session = (SELECT key FROM sessions WHERE session_id = 'talk')"
 LAST_BATCH = f"{TALK} AND first = (SELECT max(first) FROM batches WHERE {TALK})"
+# Rows that are lost, or that are wrong although their checksums are right, as after a fault of the server's.
 DAMAGE = [
-    (f"DELETE FROM batches WHERE {TALK} AND run = 2", "is missing"),
-    (f"DELETE FROM batches WHERE {LAST_BATCH}", "run 'last' is stored as ended, but has no RunEnded"),
+    (f"DELETE FROM batches WHERE {TALK} AND run = 2", "a row is missing from the events after"),
+    (f"DELETE FROM batches WHERE {LAST_BATCH}", "a row is missing from session 'talk'"),
     (f"UPDATE batches SET final = 0 WHERE {TALK}", "does not match them"),
     (f"UPDATE batches SET run = 1 WHERE {LAST_BATCH} AND first > 1", "is outside its run"),
     (f"UPDATE batches SET data = substr(data, 1, 9) WHERE {LAST_BATCH}", "cannot be decoded"),
-    (f"DELETE FROM runs WHERE {TALK} AND number = 2", "is missing from the index"),
+    (f"DELETE FROM runs WHERE {TALK} AND number = 2", "a row is missing from the events from"),
     (f"UPDATE runs SET status = 7 WHERE {TALK} AND number = 1", "run 'first' is indexed wrongly"),
     (f"UPDATE runs SET place = 2 WHERE {TALK} AND run_id = 'last'", "marked as rewound"),
     (f"DELETE FROM labels WHERE {TALK}", "run 'first' has labels that its index has not"),
@@ -23,13 +25,16 @@ DAMAGE = [
         f"DELETE FROM messages WHERE {TALK} AND run = 2 AND position = 1",
         "run 'second' has a stored transcript",
     ),
-    (f"DELETE FROM records WHERE {TALK} AND run = 2 AND position = 0", "a private record of run 'second'"),
+    (
+        f"DELETE FROM records WHERE {TALK} AND run = 2 AND position = 0",
+        "a private record, a write or a blob of run 'second'",
+    ),
     (f"DELETE FROM writes WHERE {TALK} AND run = 2 AND blob_id = ''", "run 'second' has stored state"),
     (f"UPDATE writes SET live = 1 WHERE {TALK}", "the state written by run 'undone' did not move"),
     (f"DELETE FROM writes WHERE {TALK} AND run = 2 AND blob_id <> ''", "the artifacts that it lists"),
-    (f"DELETE FROM blobs WHERE {TALK} AND part = 1", "is not whole"),
-    (f"UPDATE blobs SET data = substr(data, 2) WHERE {TALK} AND length(data) = 3", "has the wrong size"),
-    (f"DELETE FROM blobs WHERE {TALK} AND scope LIKE '[%'", "the artifact 'user:photo' has lost its content"),
+    (f"DELETE FROM writes WHERE {TALK} AND run = 0", "a part of its initial state is missing"),
+    (f"UPDATE blob_links SET size = 2 WHERE {TALK} AND size = 3", "has the wrong size"),
+    (f"DELETE FROM blob_links WHERE {TALK} AND scope LIKE '[%'", "an artifact has lost its content"),
     ("UPDATE sessions SET owner = NULL", "session 'active': it has an active run, but no owner"),
     ("DELETE FROM sessions WHERE session_id = 'talk'", "In a deleted session: its blobs were left behind"),
     (
@@ -44,30 +49,26 @@ def test_a_sound_ledger_passes_even_after_a_crash(db):
     assert succeeds("verify", "--db", db).endswith(" events: 0 problems\n")
 
 
-@pytest.fixture
-def file(original, tmp_path):
-    succeeds("backup", tmp_path / "ledger.db", "--db", original[0])
-    return tmp_path / "ledger.db"
-
-
 @pytest.mark.parametrize(("statement", "finding"), DAMAGE, ids=[damage[1] for damage in DAMAGE])
 def test_damage_is_found_and_named(file, statement, finding):
-    with closing(sqlite3.connect(file)) as connection, connection:
-        connection.execute(statement)
+    forge(file, statement)
     output = fails("verify", "--db", file)
     assert finding in output
     assert "'forked'" not in output
 
 
 def test_all_the_damage_is_reported_on_either_database(db, sql):
-    words = "private record", "did not move", "not whole", "lost its content", "no owner"
+    words = "private record", "initial state", "lost its content", "no owner"
     chosen = [damage for damage in DAMAGE if any(word in damage[1] for word in words)]
     for statement, _ in chosen:
         sql(statement)
     sql("DELETE FROM sessions WHERE session_id = 'forked'")
+    sql("DELETE FROM blobs WHERE part = 1")
+    sql("UPDATE labels SET value = 'b'")
     output = fails("verify", "--db", db)
     assert [finding for _, finding in chosen if finding not in output] == []
-    assert "its writes were left behind" in output
+    assert "its writes were left behind" in output and "is not whole" in output
+    assert "In session 'talk': wrong checksums in the table labels: 1" in output
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_events_that_break_the_rules_are_found(file, wanted, replacement, findin
                     getattr(event, replacement).SetInParent()
             update = f"UPDATE batches SET data = ? WHERE {TALK} AND first = ?"
             connection.execute(update, (body.SerializeToString(), first))
+    forge(file)
     assert finding in fails("verify", "--db", file)
 
 

@@ -12,29 +12,52 @@ from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.values import Artifact, LimitExceeded, within
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.reports import SetArtifact
-from runcontrol_server.contract.storage import PutBlob, ReadBlob, ReadVersions, Record
+from runcontrol_server.contract.storage import (
+    PART,
+    AwaitStored,
+    PutBlob,
+    ReadBlob,
+    ReadVersions,
+    Record,
+    parts,
+)
 from runcontrol_server.contract.unicode import printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+_PARTS_IN_FLIGHT = 4
 
 
 def put_blob(host: Host, data: bytes, media_type: str, artifact_name: str = "") -> pb.Blob:
     within(limits.BLOB, len(data), "A blob")
     within(limits.MEDIA_TYPE, len(media_type.encode()), "A media type")
     blob = pb.Blob(blob_id=uuid4().hex, name=artifact_name, media_type=media_type, size=len(data))
-    host.send(PutBlob(blob.blob_id, data, artifact_name), len(data))
+    for part, piece in enumerate(parts(data)):
+        _send_part(host, part, PutBlob(blob.blob_id, part, piece, artifact_name))
     return blob
 
 
 def put_record(host: Host, data: bytes) -> None:
     within(limits.BLOB, len(data), "A record")
-    host.send(Record(data), len(data))
+    series = uuid4().int >> 65 if len(data) >= PART else 0
+    for part, piece in enumerate(parts(data)):
+        _send_part(host, part, Record(piece, series, last=len(piece) < PART))
+
+
+def _send_part(host: Host, part: int, report: PutBlob | Record) -> None:
+    """Waits for the ledger now and then. Parts that piled up would make one long commit for every session."""
+    if part and part % _PARTS_IN_FLIGHT == 0:
+        host.ask_blocking(AwaitStored)
+    host.send(report, len(report.data))
 
 
 async def read_blob(host: Host, blob_id: str) -> bytes:
-    data = await host.ask(lambda id: ReadBlob(id, printable(blob_id)))
-    if data is None:
-        raise LookupError(f"the session has no blob {blob_id!r}")
-    return data
+    pieces: list[bytes] = []
+    while not pieces or len(pieces[-1]) == PART:
+        piece = await host.ask(lambda id: ReadBlob(id, printable(blob_id), len(pieces)))
+        if piece is None:
+            raise LookupError(f"the session has no blob {blob_id!r}")
+        pieces.append(piece)
+    return b"".join(pieces)
 
 
 class Artifacts:

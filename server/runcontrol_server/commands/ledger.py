@@ -37,7 +37,7 @@ def _with_ledger(location: str, work: Callable[["AdminConnection"], Awaitable[T]
     from google.protobuf.message import DecodeError
 
     from runcontrol_server.ledger.admin.sqlite import SqliteAdmin
-    from runcontrol_server.ledger.database import Conflict, LedgerFailed
+    from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
     from runcontrol_server.ledger.ledger import is_postgres
 
     async def connect_and_work() -> T:
@@ -61,7 +61,7 @@ def _with_ledger(location: str, work: Callable[["AdminConnection"], Awaitable[T]
         raise  # click ends quietly on this.
     except (StartupError, OSError) as error:
         raise click.ClickException(terminal.line(str(error))) from None
-    except (Conflict, LedgerFailed, DecodeError) as error:
+    except (Conflict, Damaged, LedgerFailed, DecodeError) as error:
         raise click.ClickException(terminal.line(f"The ledger failed: {error}")) from None
 
 
@@ -74,7 +74,7 @@ async def _copy(connection: "AdminConnection", target: str) -> None:
 
 @click.group()
 def ledger() -> None:
-    """Copy, back up, verify or prune a ledger.
+    """Copy, back up, verify, prune or upgrade a ledger.
 
     These commands open the database themselves, and need no server.
     """
@@ -107,7 +107,7 @@ def copy(target: str, db: str) -> None:
 def backup(file: str, db: str) -> None:
     """Save a ledger to a new SQLite FILE while its servers go on.
 
-    The file shows one moment, and can be served as it is.
+    The file shows one moment, has the ledger's own format, and can be served as it is.
     """
     if "://" in file:
         raise click.BadParameter(
@@ -119,7 +119,7 @@ def backup(file: str, db: str) -> None:
 @ledger.command()
 @db_option
 def verify(db: str) -> None:
-    """Replay every session, and report what is damaged.
+    """Check every row, replay every session, and report what is damaged.
 
     It changes nothing, and servers can go on. The exit status is 1 if it finds damage.
     """
@@ -171,3 +171,21 @@ def prune(older_than: float, include_waiting: bool, dry_run: bool, db: str) -> N
     _with_ledger(db, work)
     erased = f"{_count(counts['erased'], 'session')} ({counts['size'] / 2**20:,.1f} MiB)"
     terminal.say(f"{verb} {erased} in all; {_count(counts['kept'], 'old session')} kept")
+
+
+@ledger.command()
+@db_option
+def upgrade(db: str) -> None:
+    """Bring a ledger to this release's format, as `serve` does when it starts.
+
+    Stop the ledger's servers first. Earlier releases cannot open it afterwards.
+    """
+    from runcontrol_server.ledger.database import FORMAT
+    from runcontrol_server.ledger.ledger import Ledger
+
+    async def work(connection: "AdminConnection") -> None:
+        if await connection.format() < FORMAT:
+            await (await Ledger.open(db)).close()
+        terminal.say(f"{connection.where} has ledger format {FORMAT}")
+
+    _with_ledger(db, work)

@@ -35,8 +35,8 @@ class Catalog:
 
     async def _find(self, caller: Caller, session_id: str) -> StoredSession:
         fields.required("session_id", session_id)
-        found = await self._ledger.session(caller.tenant, session_id)
-        if found is None or caller.user_id not in ("", found.address.user_id):
+        found = await self._ledger.session(caller.tenant, session_id, caller.user_id)
+        if found is None:
             raise no_session(session_id)
         return found
 

@@ -1,17 +1,19 @@
 """Pages of messages. All the pages of one listing show the ledger as of the same event."""
 
+from bisect import insort
 from dataclasses import astuple, dataclass
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import invalid, no_run
-from runcontrol_server.ledger.ledger import Ledger, StoredSession
-from runcontrol_server.ledger.lists import LAST, fitting, page_token, read_token
+from runcontrol_server.ledger import tables
+from runcontrol_server.ledger.database import Damaged
+from runcontrol_server.ledger.ledger import RUNS_AT_ONCE, Ledger, StoredSession
+from runcontrol_server.ledger.lists import LARGEST_PAGE, LAST, fitting, page_token, read_token
 from runcontrol_server.rules import fields
-from runcontrol_server.rules.transcript import declined_messages
+from runcontrol_server.rules.transcript import Transcript, declined_messages
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
-_RUNS_AT_ONCE = 256
 # A page token for a response that had no room for even the first message.
 FROM_THE_START = "start"
 
@@ -35,6 +37,32 @@ class _Item:
     message: pb.Message | None = None
 
 
+class _Window:
+    """Of messages that come in any order, it keeps a page's worth past a position, and one more."""
+
+    def __init__(self, head: stored.RunRecord, after: int, backwards: bool, wanted: int) -> None:
+        # In the page's order.
+        self.items: list[_Item] = []
+        self._head = head
+        self._sign = -1 if backwards else 1
+        self._after = after
+        self._wanted = wanted
+        self._size = 0
+        self.is_full = False
+
+    def add(self, position: int, message: pb.Message) -> None:
+        if self._sign * position <= self._sign * self._after:
+            return
+        item = _Item(self._head.depth, self._head.number, position, message.ByteSize(), message)
+        insort(self.items, item, key=lambda item: self._sign * item.position)
+        self._size += item.size
+        while len(self.items) > self._wanted or (
+            len(self.items) > 2 and self._size - self.items[-1].size > LARGEST_PAGE
+        ):
+            self._size -= self.items.pop().size
+            self.is_full = True
+
+
 class _Listing:
     def __init__(
         self, ledger: Ledger, key: int, head: stored.RunRecord, cursor: _Cursor, backwards: bool
@@ -49,59 +77,79 @@ class _Listing:
         )
 
     async def index(self, lowest: int, wanted: int) -> list[_Item]:
-        """At least `wanted` items past the cursor, if there are that many, in the page's order."""
+        """The items past the cursor, in the page's order: a page of `wanted - 1` and more, if there are."""
         head, cursor = self._head, self._cursor
         stored_head = bool(head.depth and 0 < head.last_sequence <= cursor.sequence)
         highest = head.depth if stored_head else head.depth - 1
-        unstored = (
-            await self._unstored(stored_head) if not self._backwards or cursor.depth == head.depth else []
-        )
-        items = unstored[::-1] if self._backwards else []
+        items: list[_Item] = []
+        if self._backwards and cursor.depth == head.depth:
+            items += await self._unstored(stored_head, wanted)
         low, high = (lowest, min(cursor.depth, highest)) if self._backwards else (cursor.depth, highest)
-        while low <= high and len(items) < wanted:
-            count = min(wanted - len(items), _RUNS_AT_ONCE, high - low + 1)
+        while low <= high and not _fill_a_page(items, wanted):
+            count = min(wanted - len(items), RUNS_AT_ONCE, high - low + 1)
             first = high - count + 1 if self._backwards else low
-            numbers = await self._ledger.lineage(self._key, head.number, first, first + count - 1)
-            rows = await self._ledger.read_runs(
-                "message_index", numbers, self._key, cursor.depth, cursor.position, wanted, **self._sql_words
-            )
-            items += [_Item(*row) for row in rows]
+            items += await self._stored(first, first + count - 1, wanted)
             low, high = (low, high - count) if self._backwards else (low + count, high)
-        return items if self._backwards else items + unstored
+        if not (self._backwards or _fill_a_page(items, wanted)):
+            items += await self._unstored(stored_head, wanted)
+        return items
 
-    async def _unstored(self, stored_head: bool) -> list[_Item]:
-        """The head's messages that have no rows: all while it is active, or those that a decline adds."""
+    async def _stored(self, low: int, high: int, wanted: int) -> list[_Item]:
+        cursor, items = self._cursor, []
+        lineage = await self._ledger.lineage(self._key, self._head.number, low, high)
+        numbers = [ancestor.columns.number for ancestor in lineage]
+        for size, *columns in await self._ledger.read_listed(
+            "message_index", numbers, self._key, cursor.depth, cursor.position, wanted, **self._sql_words
+        ):
+            if not tables.has_sound_columns(columns):
+                raise Damaged(tables.MESSAGES.noun)
+            _, run, position, depth, _ = columns
+            items.append(_Item(depth, run, position, size))
+        return items
+
+    async def _unstored(self, stored_head: bool, wanted: int) -> list[_Item]:
+        """The head's messages that its events give: all while it is active, or those that a decline adds."""
         head, cursor = self._head, self._cursor
-        messages: dict[int, pb.Message] = {}
+        window = _Window(head, cursor.position if cursor.depth == head.depth else -1, self._backwards, wanted)
         if not stored_head:
-            transcript = await self._ledger.transcript(self._key, head, cursor.sequence, messages.__setitem__)
-            messages.update(transcript.unsettled())
+            await self._fold(window)
         elif 0 < head.declined_sequence <= cursor.sequence:
-            messages.update(
-                enumerate(declined_messages(head.number, head.run.run_id, list(head.waiting_calls)), 2**40)
-            )
-        items = [
-            _Item(head.depth, head.number, position, message.ByteSize(), message)
-            for position, message in sorted(messages.items())
-        ]
-        if cursor.depth != head.depth:
-            return items
-        return [
-            item
-            for item in items
-            if (item.position < cursor.position if self._backwards else item.position > cursor.position)
-        ]
+            declined = declined_messages(head.number, head.run.run_id, list(head.waiting_calls))
+            for position, message in enumerate(declined, 2**40):
+                window.add(position, message)
+        return window.items
+
+    async def _fold(self, window: _Window) -> None:
+        transcript, until = Transcript(self._head, window.add), self._cursor.sequence
+        async for batch in self._ledger.batches_of_run(self._key, self._head, until):
+            for event in batch.events().events[: until + 1 - batch.first]:
+                transcript.apply(event)
+            if window.is_full and not self._backwards:
+                last = window.items[-1].position
+                if all(position > last for position, _ in transcript.unsettled()):
+                    return
+        for position, message in transcript.unsettled():
+            window.add(position, message)
 
     async def fetch(self, items: list[_Item]) -> list[pb.Message]:
         unstored = [item.message for item in items if item.message]
         places = sorted((item.depth, item.position) for item in items if not item.message)
         if not places:
             return unstored
-        numbers = {item.run for item in items}
-        rows = await self._ledger.read_runs("message_range", numbers, self._key, *places[0], *places[-1])
-        ordered = sorted(rows, key=lambda row: (row[0], row[1]), reverse=self._backwards)
-        found = [pb.Message.FromString(row[2]) for row in ordered]
+        numbers = {item.run for item in items if not item.message}
+        rows = await self._ledger.read_listed("message_range", numbers, self._key, *places[0], *places[-1])
+        if len(rows) != len(places):
+            raise await self._ledger.absence(self._key, tables.MESSAGES.noun)
+        ordered = sorted(
+            map(tables.MESSAGES.check, rows), key=lambda row: (row[3], row[2]), reverse=self._backwards
+        )
+        found = [pb.Message.FromString(row[-1]) for row in ordered]
         return unstored + found if self._backwards else found + unstored
+
+
+def _fill_a_page(items: list[_Item], wanted: int) -> bool:
+    """Whether they are a page and one more."""
+    return len(items) > fitting([item.size for item in items], wanted - 1)
 
 
 async def messages(
@@ -112,6 +160,8 @@ async def messages(
     token = "" if request.page_token == FROM_THE_START else request.page_token
     if token:
         cursor = _Cursor(*read_token(token, kind, 4))
+        if cursor.head > session.summary.run_count or cursor.sequence > session.summary.session.last_sequence:
+            raise invalid("page_token", "is not one that this list gave")
     else:
         cursor = _Cursor(
             session.summary.session.last_sequence, session.summary.head, 0, LAST if backwards else -1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, Protocol
 
-from runcontrol_server.contract.errors import Refused, StartupError
+from runcontrol_server.contract.errors import Refused
 
 Row = Sequence[Any]
 # A statement from writes.sql, with the rows of parameters to run it for.
@@ -14,44 +14,38 @@ Statements = list[tuple[str, list[Row]]]
 # Where replicas tell each other what they have committed.
 CHANNEL = "runcontrol"
 
-# Seconds between a replica's giving its runs up and the end of its lease, in which it has to stop them.
-LEASE_MARGIN = 2.5
-
 _SQL = files(__package__) / "sql"
+_FRAGMENTS = {
+    "run": "r.message_count, r.record_count, r.write_count, r.blob_count, r.size, r.place, r.created,"
+    " r.place_checksum, r.effects_checksum, r.session, r.number, r.run_id, r.previous, r.depth, r.status,"
+    " r.tenant, r.agent, r.user_id, r.alias, r.checksum",
+    # A session's row follows the columns of its last batch, which `last_batch` joins to it.
+    "session": "b.session, b.first, b.last, b.run, b.final, b.checksum, s.*",
+    "last_batch": "b.session = s.key"
+    " AND b.first = (SELECT first FROM batches WHERE session = s.key ORDER BY first DESC LIMIT 1)",
+}
 
 
-def _named(file: str) -> dict[str, str]:
-    parts = re.split(r"^-- name: (\w+)\n", (_SQL / file).read_text(), flags=re.MULTILINE)
-    return {
-        name: re.sub(r"--.*\n", "", text).strip() for name, text in zip(parts[1::2], parts[2::2], strict=True)
-    }
+def expanded(sql: str) -> str:
+    """Without its comments, and with the fragment for each word after an @."""
+    return re.sub(r"@(\w+)", lambda word: _FRAGMENTS[word[1]], re.sub(r"--.*\n", "", sql)).strip()
 
 
-READS = _named("reads.sql")
-WRITES = _named("writes.sql")
-REPLICAS = _named("replicas.sql")
-MAINTENANCE = _named("maintenance.sql")
-# Migration N takes a ledger from format N - 1 to format N.
-MIGRATIONS = [
-    file.read_text() for file in sorted((_SQL / "migrations").iterdir(), key=lambda file: file.name)
-]
-FORMAT = len(MIGRATIONS)
+def sql_file(name: str) -> str:
+    return (_SQL / name).read_text()
 
 
-def upgrade_script(where: str, tables: set[str], version: int, **types: str) -> str:
-    """The SQL that brings a database with these tables to the current format. Empty if it is there."""
-    if tables and "runcontrol_format" not in tables:
-        raise StartupError(
-            f"{where} is not a RunControl ledger: it has other tables, such as {min(tables)!r}"
-        )
-    if version > FORMAT:
-        raise StartupError(
-            f"{where} has ledger format {version}; this release reads up to {FORMAT}. Upgrade RunControl"
-        )
-    if version == FORMAT:
-        return ""
-    steps = "".join(MIGRATIONS[version:]).format(**types)
-    return f"{steps}DELETE FROM runcontrol_format; INSERT INTO runcontrol_format VALUES ({FORMAT});"
+def named(file: str) -> dict[str, str]:
+    parts = re.split(r"^-- name: (\w+)\n", sql_file(file), flags=re.MULTILINE)
+    return {name: expanded(text) for name, text in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+READS = named("reads.sql")
+WRITES = named("writes.sql")
+ERASING = named("erasing.sql")
+REPLICAS = named("replicas.sql")
+MAINTENANCE = named("maintenance.sql")
+FORMAT = 2
 
 
 class Conflict(Exception):
@@ -68,19 +62,25 @@ class Damaged(Refused):
     def __init__(self, what: str) -> None:
         advice = "Restore the ledger from a backup, or delete the session"
         super().__init__("SESSION_DAMAGED", f"The ledger has damage in {what}. {advice}")
+        self.what = what
 
 
 class Database(Protocol):
     # Whether other replicas use it too.
     shared: bool
-    # This process's name in the `replicas` table.
-    replica: str
+
+    @property
+    def replica(self) -> str:
+        """This process's name in the `replicas` table."""
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         """`long` marks a query that may read much, and so must not run on the loop."""
 
     async def commit(self, statements: Statements, size: int) -> None:
-        """Runs one durable transaction of about `size` bytes. Calls never overlap."""
+        """Runs one durable transaction of about `size` bytes. Calls never overlap.
+
+        Called again with the same list after a LedgerFailed, it stores it once.
+        """
 
     async def watch(
         self,
@@ -90,8 +90,8 @@ class Database(Protocol):
     ) -> None:
         """Keeps the lease and passes on notices, until cancelled. An empty notice says some were missed.
 
-        `on_renewed` gets the time, on the monotonic clock, at which `on_expelled` follows without another
-        renewal. Other replicas leave this one's runs alone for `LEASE_MARGIN` seconds more.
+        `on_renewed` gets the time, on the monotonic clock, until which workers may act. `on_expelled` says
+        that the lease is lost.
         """
 
     async def close(self) -> None: ...

@@ -1,22 +1,26 @@
 """Pages of sessions and runs."""
 
 import base64
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
-from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import invalid
-from runcontrol_server.ledger.database import Row
-from runcontrol_server.ledger.ledger import Ledger, record_of
-from runcontrol_server.ledger.rows import REWOUND
+from runcontrol_server.ledger.database import Damaged, Row, expanded
+from runcontrol_server.ledger.ledger import Ledger, record_of, session_of
+from runcontrol_server.ledger.tables import REWOUND
 from runcontrol_server.rules import fields
-from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+T = TypeVar("T")
+log = logging.getLogger("runcontrol.ledger")
 
 LAST = 2**62 + 2**61
+# In bytes, but for a page of one item.
+LARGEST_PAGE = 3 * limits.PAGE
 
 
 def page_token(kind: str, *numbers: int) -> str:
@@ -38,7 +42,7 @@ def fitting(sizes: Sequence[int], most: int) -> int:
     total = 0
     for index, size in enumerate(sizes[:most]):
         total += size
-        if index and total > 3 * limits.PAGE:
+        if index and total > LARGEST_PAGE:
             return index
     return min(len(sizes), most)
 
@@ -63,30 +67,42 @@ class _Query:
         if user_id:
             self.where("user_id = {} AND user_id <> ''", user_id)
 
-    async def page(self, ledger: Ledger, columns: str, token: str, size: int) -> tuple[Sequence[Row], str]:
-        """Looks at sizes first, so that a page of large items is not read only to be cut."""
+    async def page(
+        self, ledger: Ledger, columns: str, data: str, token: str, size: int
+    ) -> tuple[list[Row], str]:
+        """Looks at the sizes of the `data` column first, so that large items are not read only to be cut."""
         self.where(f"{self.order} < {{}}", read_token(token, self.order, 1)[0] if token else LAST)
         source = f"FROM {self.tables} WHERE {' AND '.join(self._conditions)} ORDER BY {self.order} DESC"
         source += f" LIMIT ${len(self._parameters) + 1}"
         fetch, most = ledger.database.fetch, fields.page_size(size)
-        length = f"length({columns.partition(',')[0]})"
-        index = await fetch(f"SELECT {length} {source}", *self._parameters, most + 1, long=True)
+        index = await fetch(
+            expanded(f"SELECT length({data}) {source}"), *self._parameters, most + 1, long=True
+        )
         taken = fitting([row[0] for row in index], most)
-        rows = await fetch(f"SELECT {columns}, {self.order} {source}", *self._parameters, taken, long=True)
+        select = expanded(f"SELECT length({data}), {self.order}, {columns} {source}")
+        rows = await fetch(select, *self._parameters, taken, long=True)
         # The rows may have changed between the two queries.
-        rows = rows[: fitting([len(row[0]) for row in rows], most)]
-        return rows, page_token(self.order, rows[-1][-1]) if rows and len(index) > len(rows) else ""
+        rows = rows[: fitting([row[0] for row in rows], most)]
+        token = page_token(self.order, rows[-1][1]) if rows and len(index) > len(rows) else ""
+        return [row[2:] for row in rows], token
+
+
+def _sound(rows: list[Row], read: Callable[[Row], T]) -> list[T]:
+    """A list of many sessions leaves out what is damaged. Asking for that by name gives the error."""
+    found = []
+    for row in rows:
+        try:
+            found.append(read(row))
+        except Damaged as error:
+            log.warning("A list leaves out a damaged row: %s", error)
+    return found
 
 
 async def sessions(ledger: Ledger, tenant: str, request: api.ListSessionsRequest) -> api.ListSessionsResponse:
-    query = _Query("sessions", "updated")
+    query = _Query("sessions s LEFT JOIN batches b ON @last_batch", "updated")
     query.whose(tenant, request.agent, request.user_id)
-    last = "(SELECT last FROM batches WHERE session = key ORDER BY first DESC LIMIT 1)"
-    rows, token = await query.page(ledger, f"summary, {last}", request.page_token, request.page_size)
-    found: list[pb.Session] = []
-    for data, sequence, _ in rows:
-        found.append(stored.Summary.FromString(data).session)
-        found[-1].last_sequence = sequence or 0
+    rows, token = await query.page(ledger, "@session", "summary", request.page_token, request.page_size)
+    found = [stored.summary.session for stored in _sound(rows, session_of)]
     return api.ListSessionsResponse(sessions=found, next_page_token=token)
 
 
@@ -95,25 +111,30 @@ async def runs(
 ) -> api.ListRunsResponse:
     labels = list(request.labels.items())
     if key is not None:
-        query = _Query("runs", "number")
-        query.where("runs.session = {}", key)
+        query = _Query("runs r", "number")
+        query.where("r.session = {}", key)
     elif labels:
-        query = _Query("labels l CROSS JOIN runs", "l.created")
+        query = _Query("labels l CROSS JOIN runs r", "l.created")
         query.where(
-            "runs.session = l.session AND number = l.run AND l.name = {} AND l.value = {}", *labels.pop()
+            "r.session = l.session AND number = l.run AND l.name = {} AND l.value = {}", *labels.pop()
         )
     else:
-        query = _Query("runs", "created")
+        query = _Query("runs r", "created")
     query.whose(tenant, request.agent, request.user_id)
+    # The runs of a deleted session, or of an unfinished fork, have rows too.
+    query.where("(SELECT 1 FROM sessions WHERE key = r.session) = 1")
     if request.status:
         query.where("status = {}", request.status)
     if not request.include_rewound:
         query.where(f"place <> {REWOUND}")
     for label in labels:
         query.where(
-            "EXISTS (SELECT 1 FROM labels o WHERE o.session = runs.session AND o.run = runs.number"
+            "EXISTS (SELECT 1 FROM labels o WHERE o.session = r.session AND o.run = r.number"
             " AND o.name = {} AND o.value = {})",
             *label,
         )
-    rows, token = await query.page(ledger, "record, place", request.page_token, request.page_size)
-    return api.ListRunsResponse(runs=[record_of(row).run for row in rows], next_page_token=token)
+    rows, token = await query.page(ledger, "@run, r.record", "record", request.page_token, request.page_size)
+    records = _sound(rows, record_of) if key is None else map(record_of, rows)
+    # Damage to the index of labels must not add a run that lacks them.
+    found = [record.run for record in records if request.labels.items() <= record.run.labels.items()]
+    return api.ListRunsResponse(runs=found, next_page_token=token)

@@ -3,21 +3,23 @@
 import random
 import time
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import msgspec
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract import limits
+from runcontrol_server.contract import storage
+from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.database import Row
+from runcontrol_server.ledger.tables import ROW_OVERHEAD, Counts, sealed
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.rules.change import Change, is_users
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
-NEVER_STARTED, IN_CONVERSATION, REWOUND = 0, 1, 2
-ARTIFACT, STATE = b"a", b"s"
-BLOB_PART = limits.MIB
+BLOB_PART = storage.PART
 
 _last_key = 0
 
@@ -67,6 +69,10 @@ class Address:
         user, agent = (msgspec.json.encode(names).decode() for names in shared)
         return str(self.key), user, agent
 
+    @cached_property
+    def scope_aliases(self) -> list[int]:
+        return [tables.alias(scope) for scope in self.scopes]
+
     def scope_of(self, key: str, artifact: bool) -> str:
         if is_users(self.user_id, key):
             return self.scopes[1]
@@ -87,6 +93,9 @@ class Batch(msgspec.Struct, frozen=True, gc=False):
     def events(self) -> api.StartRunResponse:
         return api.StartRunResponse.FromString(self.data)
 
+    def row(self) -> Row:
+        return sealed(self.session, self.first, self.last, self.run, int(self.final), data=self.data)
+
 
 def batches_of(address: Address, change: Change) -> list[Batch]:
     return [
@@ -98,13 +107,23 @@ def batches_of(address: Address, change: Change) -> list[Batch]:
     ]  # fmt: skip
 
 
-def run_row(address: Address, record: stored.RunRecord, effects: bytes) -> Row:
-    run = record.run
-    return (
-        address.key, record.number, run.run_id, record.previous, record.depth,
-        IN_CONVERSATION if record.depth else NEVER_STARTED, run.status,
-        address.tenant, address.agent, address.user_id, new_key(), record.SerializeToString(), effects,
+def run_row(address: Address, record: stored.RunRecord, effects: bytes, counts: Counts) -> Row:
+    columns = (
+        address.key, record.number, record.run.run_id, record.previous, record.depth, record.run.status,
+        address.tenant, address.agent, address.user_id,
     )  # fmt: skip
+    place = tables.IN_CONVERSATION if record.depth else tables.NEVER_STARTED
+    return tables.run_row(counts, place, new_key(), columns, record.SerializeToString(), effects)
+
+
+def label_rows(key: int, record: stored.RunRecord) -> list[Row]:
+    return [tables.label_row(key, record.number, *label) for label in record.run.labels.items()]
+
+
+def session_row(address: Address, summary: stored.Summary) -> Row:
+    names = address.tenant, address.session_id, address.agent, address.user_id
+    sequence = summary.session.last_sequence
+    return tables.session_row(address.key, *names, new_key(), sequence, summary.SerializeToString())
 
 
 def transaction_of(
@@ -116,69 +135,81 @@ def transaction_of(
     batches: list[Batch],
 ) -> Transaction:
     key = address.key
-    rows: dict[str, list[Row]] = {
-        "insert_batch": [
-            (key, batch.first, batch.last, batch.run, int(batch.final), batch.data) for batch in batches
-        ]
-    }
-    if new or change.summary_changed:
-        values = owner, new_key(), summary.session.last_sequence, summary.SerializeToString()
-        if new:
-            rows["insert_session"] = [
-                (key, address.tenant, address.session_id, address.agent, address.user_id, *values)
-            ]
-        else:
-            rows["update_session"] = [(key, *values)]
+    rows: dict[str, list[Row]] = {"insert_batch": [batch.row() for batch in batches]}
+    counts = _add_contents(rows, address, change)
+    initial_writes = counts.pop(0).writes if 0 in counts else 0
+    if new:
+        rows["insert_session"] = [(owner, initial_writes, *session_row(address, summary))]
+    elif change.summary_changed:
+        rows["update_session"] = [(key, owner, *session_row(address, summary)[-4:])]
     if change.runs:
         effects = {ending.record.number: ending.effects.SerializeToString() for ending in change.endings}
         rows["put_run"] = [
-            run_row(address, record, effects.get(number, b"")) for number, record in change.runs.items()
+            run_row(address, record, effects.get(number, b""), counts.pop(number, Counts()))
+            for number, record in change.runs.items()
         ]
-        rows["insert_label"] = [
-            (key, record.number, *label) for record in change.accepted for label in record.run.labels.items()
-        ]
+        rows["insert_label"] = [row for record in change.accepted for row in label_rows(key, record)]
         rows["insert_caller"] = [(key, *caller) for caller in change.callers]
         rows["delete_callers"] = [(key, ending.record.number) for ending in change.endings]
-    if change.messages:
-        rows["insert_message"] = [(key, *message) for message in change.messages]
+    if counts:
+        rows["count_rows"] = [(key, run, *msgspec.structs.astuple(added)) for run, added in counts.items()]
     if change.moves:
-        rows["move_run"] = [(key, run, IN_CONVERSATION if live else REWOUND) for run, live in change.moves]
-        rows["move_writes"] = [(key, run, int(live)) for run, live in change.moves]
-    if change.writes:
-        rows["insert_write"] = [
-            (
-                address.scope_of(write.key, write.artifact),
-                (ARTIFACT if write.artifact else STATE) + write.key.encode(),
-                key, write.run, write.blob_id, write.value,
-            )
-            for write in change.writes
-        ]  # fmt: skip
-    if change.records:
-        rows["insert_record"] = [(key, *record) for record in change.records]
-    if change.blobs:
-        # The last part is always short, so a reader can tell a whole blob from one deleted under it.
-        rows["insert_blob"] = [
-            (
-                address.scope_of(blob.artifact_name, True), blob.blob_id, part, key, blob.run,
-                memoryview(blob.data)[part * BLOB_PART : (part + 1) * BLOB_PART],
-            )
-            for blob in change.blobs
-            for part in range(len(blob.data) // BLOB_PART + 1)
-        ]  # fmt: skip
+        spans = _spans(change.moves)
+        rows["move_runs"] = [
+            (key, low, high, tables.IN_CONVERSATION if live else tables.REWOUND) for low, high, live in spans
+        ]
+        rows["move_writes"] = [(key, low, high, int(live)) for low, high, live in spans]
     if change.receipts:
-        rows["insert_receipt"] = [(key, *receipt) for receipt in change.receipts]
-    return Transaction(rows, change.size + 64 * len(change.moves), [address.topic] if batches else [])
+        rows["insert_receipt"] = [tables.receipt_row(key, *receipt) for receipt in change.receipts]
+    size = change.size + 4 * ROW_OVERHEAD * len(change.moves)
+    return Transaction(rows, size, [address.topic] if batches else [])
 
 
-def deletion_of(address: Address, last_sequence: int) -> Transaction:
+def _add_contents(rows: dict[str, list[Row]], address: Address, change: Change) -> dict[int, Counts]:
+    """Adds the rows that runs count, and gives those counts by run."""
+    key, counts = address.key, defaultdict[int, Counts](Counts)
+
+    def add(statement: str, run: int, row: Row, data: bytes | None) -> Counts:
+        rows.setdefault(statement, []).append(row)
+        counts[run].size += len(data or b"") + ROW_OVERHEAD
+        return counts[run]
+
+    for run, depth, position, data in change.messages:
+        add("insert_message", run, sealed(key, run, position, depth, data=data), data).messages += 1
+    for run, position, part in change.records:
+        row: Row = sealed(key, run, position, part.series, int(part.last), data=part.data)
+        add("insert_record", run, row, part.data).records += 1
+    for write in change.writes:
+        name = (tables.ARTIFACT if write.artifact else tables.STATE) + write.key.encode()
+        scope = address.scope_of(write.key, write.artifact)
+        row = tables.write_row(key, write.run, scope, name, write.blob_id, write.value)
+        add("insert_write", write.run, row, write.value).writes += 1
+    for link in change.blob_links:
+        size = tables.UNFINISHED if link.size is None else link.size
+        scope = address.scope_of(link.artifact_name, True)
+        row = tables.blob_link_row(key, link.run, link.blob_id, scope, size)
+        add("put_blob_link", link.run, row, None).blobs += link.size is not None
+    if change.blob_parts:
+        rows["insert_blob"] = [sealed(blob_id, part, data=data) for blob_id, part, data in change.blob_parts]
+    return counts
+
+
+def _spans(moves: list[tuple[int, bool]]) -> list[tuple[int, int, bool]]:
+    """Runs with consecutive numbers move with one statement."""
+    spans = []
+    for (_, live), group in groupby(enumerate(moves), lambda entry: (entry[1][0] - entry[0], entry[1][1])):
+        numbers = [number for _, (number, _) in group]
+        spans.append((numbers[0], numbers[-1], live))
+    return spans
+
+
+def deletion_of(address: Address, last_sequence: int | None) -> Transaction:
+    """Takes the session away, and leaves its rows for an `Eraser`.
+
+    It conflicts with any event after `last_sequence`, which is None for a session too damaged to have more.
+    """
     key = address.key
-    rows: dict[str, list[Row]] = {
-        # This empty batch is deleted with the rest. It makes the deletion conflict with a run that another
-        # replica has just started.
-        "insert_batch": [(key, last_sequence + 1, last_sequence + 1, 0, 0, b"")],
-        "delete_session": [(key,)],
-        "delete_writes": [(key, address.scopes[0])],
-        "delete_blobs": [(key,)],
-    }
-    # The size is unknown, so it is taken to be large.
-    return Transaction(rows, limits.REQUEST, [address.topic])
+    rows: dict[str, list[Row]] = {"delete_session": [(key,)], "insert_erasure": [tables.erasure_row(key)]}
+    if last_sequence is not None:
+        rows["insert_batch"] = [Batch(key, last_sequence + 1, last_sequence + 1, 0, "", False, b"").row()]
+    return Transaction(rows, 0, [address.topic])

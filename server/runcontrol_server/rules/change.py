@@ -39,10 +39,12 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
-class NewBlob:
+class BlobLink:
+    """Makes a blob a run's. It has no size while parts of it are still to come."""
+
     run: int
     blob_id: str
-    data: bytes
+    size: int | None
     artifact_name: str = ""
 
 
@@ -66,27 +68,39 @@ class Change:
     writes: list[Write] = field(default_factory=list)
     # Each is a run's number and depth, a position in that run and a Message.
     messages: list[tuple[int, int, int, bytes]] = field(default_factory=list)
-    # Each is a run's number, a position in that run and the data.
-    records: list[tuple[int, int, bytes]] = field(default_factory=list)
-    blobs: list[NewBlob] = field(default_factory=list)
+    # Each is a run's number, a position in that run and a record or a part of one.
+    records: list[tuple[int, int, storage.Record]] = field(default_factory=list)
+    blob_links: list[BlobLink] = field(default_factory=list)
+    # Each is a blob's id, the number of a part and its data.
+    blob_parts: list[tuple[str, int, bytes]] = field(default_factory=list)
     receipts: list[tuple[str, bytes]] = field(default_factory=list)
     # Runs whose caller is attached to the named replica.
     callers: list[tuple[int, str]] = field(default_factory=list)
 
     def add_blob(self, run: int, name: str, media_type: str, data: bytes) -> pb.Blob:
-        self.blobs.append(NewBlob(run, uuid4().hex, data))
-        self.size += len(data)
-        return pb.Blob(blob_id=self.blobs[-1].blob_id, name=name, media_type=media_type, size=len(data))
+        blob = pb.Blob(blob_id=uuid4().hex, name=name, media_type=media_type, size=len(data))
+        for part, piece in enumerate(storage.parts(data)):
+            self.put_blob(run, storage.PutBlob(blob.blob_id, part, piece))
+        return blob
+
+    def link_blob(self, run: int, blob: pb.Blob) -> pb.Blob:
+        """Gives a run another run's blob, so that a fork has it even without that run."""
+        self.blob_links.append(BlobLink(run, blob.blob_id, blob.size))
+        return blob
 
     def add_message(self, record: stored.RunRecord, position: int, data: bytes) -> None:
         self.messages.append((record.number, record.depth, position, data))
 
     def add_record(self, run: int, position: int, report: storage.Record) -> None:
-        self.records.append((run, position, report.data))
+        self.records.append((run, position, report))
         self.size += len(report.data) + 1
 
     def put_blob(self, run: int, report: storage.PutBlob) -> None:
-        self.blobs.append(NewBlob(run, report.blob_id, report.data, report.artifact_name))
+        is_last = len(report.data) < storage.PART
+        if is_last or report.part == 0:
+            size = report.part * storage.PART + len(report.data) if is_last else None
+            self.blob_links.append(BlobLink(run, report.blob_id, size, report.artifact_name))
+        self.blob_parts.append((report.blob_id, report.part, report.data))
         self.size += len(report.data) + 1
 
     def __bool__(self) -> bool:

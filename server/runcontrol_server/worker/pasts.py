@@ -9,20 +9,36 @@ import msgspec
 from runcontrol_server.agent import PastRun, RunStopped
 from runcontrol_server.agent.host import Host
 from runcontrol_server.contract import limits
-from runcontrol_server.contract.storage import Past, ReadPast
+from runcontrol_server.contract.storage import Past, PastPage, ReadPast, Rest
 from runcontrol_server.worker import wire
 
 # What a run takes in memory beyond its stored bytes.
 _RUN_OVERHEAD = 600
-_decoder = msgspec.msgpack.Decoder(list[Past])
+_decoder = msgspec.msgpack.Decoder(PastPage)
 
 
 async def read(host: Host, head: int, low: int, high: int) -> list[PastRun]:
     """The runs that lead to run `head`, at depths `low` to `high`. An active one comes as it stands."""
-    answer = await host.ask(partial(ReadPast, head=head, low=low, high=high))
-    if answer is None:
-        raise RunStopped
-    return [PastRun(past) for past in _decoder.decode(answer)]
+    runs: list[Past] = []
+    # The parts so far of the latest run's records. Those that a crash has cut off never get their last.
+    unfinished: dict[int, list[bytes]] = {}
+    rest: Rest | None = None
+    while rest or low + len(runs) <= high:
+        answer = await host.ask(partial(ReadPast, head=head, low=low + len(runs), high=high, rest=rest))
+        if answer is None:
+            raise RunStopped
+        page = _decoder.decode(answer)
+        for piece in page.pieces:
+            if piece.record:
+                runs.append(Past(piece.record, [], []))
+                unfinished = {}
+            runs[-1].messages += piece.messages
+            for series, last, data in piece.records:
+                unfinished.setdefault(series, []).append(data)
+                if last:
+                    runs[-1].records.append(b"".join(unfinished.pop(series)))
+        rest = page.rest
+    return [PastRun(past) for past in runs]
 
 
 @dataclass
@@ -48,7 +64,7 @@ class Pasts:
         known = self._sessions.get(session) or _Conversation()
         missing: list[PastRun] = []
         while not known.reaches(head, depth):
-            count = min(max(depth - len(known.runs), len(missing), 1), 256)
+            count = min(max(depth - len(known.runs), len(missing), 1), depth, 256)
             for past in reversed(await read(host, head, depth - count + 1, depth)):
                 missing.append(past)
                 head, depth = missing[-1].previous, depth - 1

@@ -110,8 +110,12 @@ class Subscription:
             self._cursor, self._behind = reached, True
             # SQLite's short reads never yield, and a long replay takes many.
             await asyncio.sleep(0)
-        elif not await ledger.read("session_exists", self._key):
-            self._errors[self._key] = Refused("SESSION_NOT_FOUND", "The session was deleted")
+        elif not (last := await ledger.read("last_sequence", self._key)):
+            self._errors.setdefault(self._key, Refused("SESSION_NOT_FOUND", "The session was deleted"))
+        elif last[0][0] < self._cursor:
+            # As after a fail-over to a standby that lagged. New events with those numbers would be skipped.
+            lost = Refused("LEDGER_FAILED", "The database has lost events that this stream had sent")
+            self._errors.setdefault(self._key, lost)
         return batches
 
     def _wake(self) -> None:

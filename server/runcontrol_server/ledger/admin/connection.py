@@ -1,18 +1,23 @@
 """An admin command's connection to a ledger. It takes no lock or lease, so servers go on beside it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger.database import Row, Statements
+from runcontrol_server.ledger import scanning
+from runcontrol_server.ledger.database import FORMAT, MAINTENANCE, Row, Statements
+from runcontrol_server.ledger.scanning import Cursor as Cursor
 
-Cursor = Callable[[int], Awaitable[Sequence[Row]]]
-
-_CHUNK_BYTES = 4 * limits.MIB
-_CHUNK_ROWS = 128
+_ROWS_AT_ONCE = 128
+# The columns that can be large, by table.
+_DATA = {
+    "sessions": ["summary"],
+    "runs": ["record", "effects"],
+    "writes": ["value"],
+    **{table: ["data"] for table in ("batches", "messages", "records", "blobs", "receipts")},
+}
 
 
 @dataclass(frozen=True)
@@ -63,24 +68,39 @@ class AdminConnection(ABC):
     ) -> None:
         raise TypeError("an admin connection has no lease to keep")
 
+    async def scrub(self) -> bool:
+        """Takes what has been erased out of a SQLite ledger's files. Tells whether it could."""
+        return True
+
+    async def format(self) -> int:
+        return int((await self.fetch(MAINTENANCE["format"]))[0][0])
+
+    async def refuse_older_format(self) -> None:
+        if (version := await self.format()) < FORMAT:
+            raise StartupError(
+                f"{self.where} has ledger format {version}, and this command needs format {FORMAT}. Save it "
+                "with `runcontrol ledger backup`, stop its servers, and run `runcontrol ledger upgrade`"
+            )
+
     async def stream(self, sql: str, *parameters: Any) -> AsyncIterator[Row]:
-        """Reads a snapshot a few rows at a time: the larger they turn out to be, the fewer.
+        """Reads small rows from a snapshot.
 
         PostgreSQL keeps each stream's cursor until the snapshot ends, so it is for whole tables only.
         """
-        take, count = await self._cursor(sql, *parameters), 4
-        while True:
-            rows = await take(count)
+        take = await self._cursor(sql, *parameters)
+        while rows := await take(_ROWS_AT_ONCE):
             for row in rows:
                 yield row
-            if len(rows) < count:
-                return
-            largest = max(sum(len(value) for value in row if isinstance(value, bytes)) for row in rows)
-            count = max(min(count * 4, _CHUNK_ROWS, _CHUNK_BYTES // (largest + 1)), 1)
+
+    async def scan(self, table: str) -> AsyncIterator[Row]:
+        """Reads all the rows of a table from a snapshot, in no particular order."""
+        size = " + ".join(f"coalesce(length({column}), 0)" for column in _DATA.get(table, ())) or "0"
+        async for rows in scanning.chunks(self._cursor, f"SELECT * FROM {table}", size):
+            for row in rows:
+                yield row
 
 
-def require_current(where: str, upgrade: str) -> None:
-    if upgrade:
-        raise StartupError(
-            f"{where} is empty or has an older format. `runcontrol serve` brings it up to date"
-        )
+def require_current(where: str, version: int) -> None:
+    """Refuses a database that is no ledger yet. Each command says which formats it takes."""
+    if not version:
+        raise StartupError(f"{where} is empty. `runcontrol serve` makes a ledger of it")

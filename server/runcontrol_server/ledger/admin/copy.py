@@ -16,10 +16,10 @@ from runcontrol_server.ledger.ledger import is_postgres
 _LEFT_OUT = {"runcontrol_format", "replicas", "commits", "mail"}
 
 
-def columns_by_table() -> dict[str, list[str]]:
+async def columns_by_table(version: int) -> dict[str, list[str]]:
     """The tables that hold a ledger's content, each after those that it refers to."""
     with closing(sqlite3.connect(":memory:")) as fresh:
-        fresh.executescript(upgrade.of_sqlite(fresh, ""))
+        await upgrade.migrate_sqlite(fresh, "", version)
         names = fresh.execute("SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid").fetchall()
         return {
             name: [column for (column,) in fresh.execute("SELECT name FROM pragma_table_info(?)", [name])]
@@ -29,20 +29,22 @@ def columns_by_table() -> dict[str, list[str]]:
 
 
 async def copy(source: AdminConnection, target: str) -> Counter[str]:
-    """Gives the number of rows in each table."""
+    """Gives the number of rows in each table. A new SQLite file has the source's format."""
     copied = Counter[str]()
 
-    async def rows(name: str, columns: list[str]) -> AsyncIterator[Row]:
-        async for row in source.stream(f"SELECT {', '.join(columns)} FROM {name}"):
+    async def rows(name: str) -> AsyncIterator[Row]:
+        async for row in source.scan(name):
             copied[name] += 1
             yield row
 
     await source.snapshot()
-    tables = [Table(name, columns, rows(name, columns)) for name, columns in columns_by_table().items()]
+    version = await source.format()
+    tables = [Table(name, columns, rows(name)) for name, columns in (await columns_by_table(version)).items()]
     if is_postgres(target):
         from runcontrol_server.ledger.admin.postgres import fill_postgres
 
+        await source.refuse_older_format()
         await fill_postgres(target, tables)
     else:
-        await fill_sqlite(Path(target), tables)
+        await fill_sqlite(Path(target), tables, version)
     return copied

@@ -6,25 +6,25 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import Enum
 
-from runcontrol_server.contract import limits
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.admin.connection import AdminConnection
-from runcontrol_server.ledger.database import MAINTENANCE, Conflict
+from runcontrol_server.ledger.database import MAINTENANCE, Conflict, Row
+from runcontrol_server.ledger.erasure import Eraser
+from runcontrol_server.ledger.ledger import DamagedSession, session_of
 from runcontrol_server.ledger.rows import Address
+from runcontrol_server.ledger.tables import LOWEST
 from runcontrol_server.ledger.writer import Writer
-from runcontrol_server.stored.v1 import stored_pb2 as stored
 
-_BYTES_AT_ONCE = 4 * limits.MIB
-# SQLite has one writer, and a server that has to wait long to write fails its runs.
-_LARGEST_BESIDE_A_SERVER = 128 * limits.MIB
+# SQLite has one writer, and the server's commits must get their turns.
 _PAUSE_FOR_THE_SERVER = 0.03
+_POLL_SECONDS = 0.05
 
 
 class WhyKept(Enum):
     BUSY = "it has an active or queued run"
     WAITING = "it waits for input"
     CHANGED = "it changed meanwhile"
-    LARGE = "erasing it from outside would stall the server. Use `runcontrol delete`"
+    DAMAGED = "it is damaged, so its age is unknown. `runcontrol delete` erases it"
 
 
 @dataclass
@@ -39,38 +39,52 @@ class IdleSession:
 async def prune(
     connection: AdminConnection, seconds: float, waiting_too: bool, dry_run: bool
 ) -> AsyncIterator[IdleSession]:
-    """Gives each session that has not changed for `seconds`, once it has been erased or kept."""
+    """Gives each session that has not changed for `seconds`, once it has been deleted or kept.
+
+    It ends when the rows of the deleted ones are erased.
+    """
+    await connection.refuse_older_format()
     before = rows.key_at(max(time.time_ns() - int(seconds * 1e9), 0))
-    writer, after = Writer(connection), 0
+    writer, after = Writer(connection), LOWEST
     while page := await connection.fetch(MAINTENANCE["sessions_before"], after, before):
-        after, group = page[-1][0], list[IdleSession]()
-        shares_the_writer = not connection.shared and await connection.is_served()
-        for key, tenant, owner, data, last in page:
-            session = stored.Summary.FromString(data).session
-            ((size,),) = await connection.fetch(MAINTENANCE["session_size"], key)
-            idle = IdleSession(
-                Address(key, tenant, session.session_id, session.agent, session.user_id),
-                last or 0,
-                size,
-                None,
-            )
-            if owner is not None or session.active_run_id or session.queued_run_ids:
-                idle.kept = WhyKept.BUSY
-            elif session.open_interrupts and not waiting_too:
-                idle.kept = WhyKept.WAITING
-            elif shares_the_writer and size > _LARGEST_BESIDE_A_SERVER:
-                idle.kept = WhyKept.LARGE
-            group.append(idle)
-            if key == after or sum(member.size for member in group) > _BYTES_AT_ONCE:
-                if not dry_run:
-                    await asyncio.gather(*(_erase(writer, member) for member in group if not member.kept))
-                    await asyncio.sleep(_PAUSE_FOR_THE_SERVER * shares_the_writer)
-                while group:
-                    yield group.pop(0)
+        group = [await _judge(connection, row, waiting_too) for row in page]
+        after = group[-1].address.key
+        if not dry_run:
+            await asyncio.gather(*(_delete(writer, idle) for idle in group if not idle.kept))
+            if not connection.shared and await connection.is_served():
+                await asyncio.sleep(_PAUSE_FOR_THE_SERVER)
+        for idle in group:
+            yield idle
+    if not dry_run:
+        await _finish(connection, writer, after)
 
 
-async def _erase(writer: Writer, idle: IdleSession) -> None:
+async def _judge(connection: AdminConnection, row: Row, waiting_too: bool) -> IdleSession:
+    try:
+        found = session_of(row)
+    except DamagedSession as error:
+        return IdleSession(error.address, 0, 0, WhyKept.DAMAGED)
+    session, kept = found.summary.session, None
+    if found.owner is not None or session.active_run_id or session.queued_run_ids:
+        kept = WhyKept.BUSY
+    elif session.open_interrupts and not waiting_too:
+        kept = WhyKept.WAITING
+    ((size,),) = await connection.fetch(MAINTENANCE["session_size"], found.address.key)
+    return IdleSession(found.address, session.last_sequence, size, kept)
+
+
+async def _delete(writer: Writer, idle: IdleSession) -> None:
     try:
         await writer.write(rows.deletion_of(idle.address, idle.last_sequence))
     except Conflict:
         idle.kept = WhyKept.CHANGED
+
+
+async def _finish(connection: AdminConnection, writer: Writer, last_key: int) -> None:
+    """A server erases between its own commits, and so holds up none of its calls. Without one, this does."""
+    eraser = Eraser(connection, writer)
+    eraser.scrub = connection.scrub
+    while await connection.fetch(MAINTENANCE["erasure_to_wait_for"], last_key):
+        if not await connection.is_served():
+            await eraser.erase_all()
+        await asyncio.sleep(_POLL_SECONDS)

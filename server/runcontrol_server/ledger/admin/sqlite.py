@@ -12,8 +12,8 @@ from typing import Any
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
-from runcontrol_server.ledger.backends.sqlite import numbered
-from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.backends.sqlite import connect, empty_the_log, failure_of, in_dialect
+from runcontrol_server.ledger.database import WRITES, Row, Statements
 
 _BUSY_SECONDS = 30
 
@@ -23,7 +23,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        raise (Conflict if isinstance(error, sqlite3.IntegrityError) else LedgerFailed)(str(error)) from error
+        raise failure_of(error) from error
 
 
 class SqliteAdmin(AdminConnection):
@@ -35,7 +35,7 @@ class SqliteAdmin(AdminConnection):
         if not self._path.is_file():
             raise StartupError(f"There is no ledger at {path}")
         try:
-            self._connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
+            self._connection = connect(self._path, _BUSY_SECONDS)
             require_current(self.where, upgrade.of_sqlite(self._connection, self.where))
         except sqlite3.Error as error:
             raise StartupError(f"{path} cannot be opened as a ledger: {error}") from None
@@ -43,20 +43,24 @@ class SqliteAdmin(AdminConnection):
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         with _translated():
-            return self._connection.execute(numbered(sql), parameters).fetchall()
+            return self._connection.execute(in_dialect(sql), parameters).fetchall()
 
     async def commit(self, statements: Statements, size: int) -> None:
         with _translated(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             for name, rows in statements:
-                self._connection.executemany(numbered(WRITES[name]), rows)
+                self._connection.executemany(in_dialect(WRITES[name]), rows)
 
     async def close(self) -> None:
         self._connection.close()
 
     async def snapshot(self) -> None:
         await self.fetch("BEGIN")
-        await self.fetch("SELECT version FROM runcontrol_format")
+        await self.format()
+
+    async def scrub(self) -> bool:
+        with _translated():
+            return empty_the_log(self._connection)
 
     async def is_served(self) -> bool:
         try:
@@ -73,7 +77,7 @@ class SqliteAdmin(AdminConnection):
 
     async def _cursor(self, sql: str, *parameters: Any) -> Cursor:
         with _translated():
-            cursor = self._connection.execute(numbered(sql), parameters)
+            cursor = self._connection.execute(in_dialect(sql), parameters)
 
         async def take(count: int) -> Sequence[Row]:
             with _translated():
@@ -82,7 +86,7 @@ class SqliteAdmin(AdminConnection):
         return take
 
 
-async def fill_sqlite(path: Path, tables: list[Table]) -> None:
+async def fill_sqlite(path: Path, tables: list[Table], version: int) -> None:
     """Makes a new file, which gets its name only once it is whole and on the disk."""
     path = path.expanduser()
     if not path.parent.is_dir():
@@ -95,9 +99,8 @@ async def fill_sqlite(path: Path, tables: list[Table]) -> None:
         partial = Path(folder, path.name)
         partial.touch(0o600)
         with _translated(), closing(sqlite3.connect(partial, isolation_level=None)) as connection:
-            connection.executescript(
-                f"PRAGMA fullfsync = ON; BEGIN; {upgrade.of_sqlite(connection, str(path))}"
-            )
+            connection.executescript("PRAGMA fullfsync = ON; PRAGMA secure_delete = ON; BEGIN")
+            await upgrade.migrate_sqlite(connection, str(path), version)
             for table in tables:
                 marks = ", ".join("?" * len(table.columns))
                 insert = f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({marks})"

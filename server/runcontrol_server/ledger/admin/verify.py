@@ -1,228 +1,28 @@
-"""Replays every session's events, and checks that the rest of the ledger agrees with them."""
+"""Checks every row against its checksum, and every session against its events."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract import jsontext
-from runcontrol_server.ledger import rows
+from runcontrol_server.contract.storage import PART
+from runcontrol_server.ledger import rows, tables
 from runcontrol_server.ledger.admin.connection import AdminConnection
-from runcontrol_server.ledger.database import MAINTENANCE, Row
-from runcontrol_server.ledger.ledger import Ledger
-from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import status
-from runcontrol_server.rules.transcript import Transcript
-from runcontrol_server.stored.v1 import stored_pb2 as stored
+from runcontrol_server.ledger.admin.replay import Disagreement, Replay
+from runcontrol_server.ledger.database import MAINTENANCE, Damaged, Row
+from runcontrol_server.ledger.ledger import session_of
 
 # Queries whose rows are all damage: a session's key, and the word for {}.
 _FINDINGS: list[tuple[str, tuple[int, ...], str]] = [
-    ("broken_blobs", (rows.BLOB_PART,), "the blob {} is not whole"),
+    ("broken_blobs", (PART,), "the blob {} is not whole"),
+    ("lost_artifacts", (), "an artifact has lost its content, the blob {}"),
     ("misplaced_writes", (), "the state written by run {!r} did not move with it"),
-    ("broken_records", (), "a private record of run {!r} is missing"),
+    ("miscounted_runs", (), "a message, a private record, a write or a blob of run {!r} is missing"),
+    ("miscounted_sessions", (), "a part of its initial state is missing"),
     ("leftovers", (), "its {} were left behind"),
 ]
-
-
-class _Damage(Exception):
-    pass
-
-
-def _require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise _Damage(otherwise)
-
-
-@dataclass
-class _Run:
-    """A run between its RunAccepted and its RunEnded."""
-
-    record: stored.RunRecord
-    transcript: Transcript
-    messages: dict[int, pb.Message]
-    started: bool = False
-    # Its last write of each of the session's own keys.
-    state: dict[bytes, bytes | None] = field(default_factory=dict)
-
-    def require(self, holds: object, otherwise: str) -> None:
-        _require(holds, f"run {self.record.run.run_id!r} {otherwise}")
-
-
-class _Replay:
-    """It holds the runs that are open, and a few numbers for each other one."""
-
-    def __init__(self, connection: AdminConnection, address: Address) -> None:
-        self.sequence = 0
-        self.places: dict[int, int] = {}
-        self._connection = connection
-        self._ledger = Ledger(connection)
-        self._address = address
-        self._open: dict[int, _Run] = {}
-        self._numbers = {"": 0}
-        self._previous: dict[int, int] = {}
-        self._waiting: dict[int, list[str]] = {}
-        self._head = self._active = 0
-
-    async def _read(self, name: str, *parameters: Any) -> list[Row]:
-        return [
-            tuple(row)
-            for row in await self._connection.fetch(MAINTENANCE[name], self._address.key, *parameters)
-        ]
-
-    async def play(self) -> None:
-        batches, reached = await self._ledger.batches(self._address.key, 0)
-        while batches:
-            for batch in batches:
-                events = batch.events().events
-                for event in events:
-                    self.sequence += 1
-                    _require(event.sequence == self.sequence, f"event {self.sequence} is missing")
-                    await self._apply(batch.run, event)
-                held = events and (events[0].sequence, self.sequence, events[-1].HasField("run_ended"))
-                _require(
-                    held == (batch.first, batch.last, batch.final),
-                    f"the index of the events from {batch.first} does not match them",
-                )
-            batches, reached = await self._ledger.batches(self._address.key, reached)
-        for run in self._open.values():
-            run.require(not status.is_final(run.record.run), "is stored as ended, but has no RunEnded")
-            run.require(run.started == (run.record.run.status != status.QUEUED), "has the wrong status")
-            await self._check_state(run)
-
-    async def _apply(self, number: int, event: pb.Event) -> None:
-        kind = event.WhichOneof("kind")
-        if kind == "rewound":
-            _require(event.rewound.head_run_id in self._numbers, f"event {self.sequence} rewinds to no run")
-            self._head = self._numbers[event.rewound.head_run_id]
-        if not number:
-            return
-        if kind == "run_accepted":
-            await self._accept(number)
-        if number not in self._open:
-            raise _Damage(
-                f"event {self.sequence} is outside its run: before its RunAccepted or after its RunEnded"
-            )
-        run = self._open[number]
-        try:
-            run.transcript.apply(event)
-        except KeyError:
-            run.require(False, f"closes a call or a message that is not open, at event {self.sequence}")
-        match kind:
-            case "run_accepted":
-                for blob in event.run_accepted.files:
-                    await self._check_blob(blob)
-            case "run_started":
-                self._start(run)
-            case "tool_result" if event.tool_result.HasField("result_blob"):
-                await self._check_blob(event.tool_result.result_blob)
-            case "artifact_saved" if self._is_own(event.artifact_saved.name, True):
-                await self._check_blob(event.artifact_saved)
-            case "state_changed":
-                changed = event.state_changed
-                values = dict.fromkeys(changed.removed_keys) | jsontext.split(changed.set_json)
-                for key, text in values.items():
-                    if self._is_own(key, False):
-                        run.state[rows.STATE + key.encode()] = None if text is None else text.encode()
-            case "run_ended":
-                await self._end(self._open.pop(number), event.run_ended)
-
-    def _is_own(self, key: str, artifact: bool) -> bool:
-        """What sessions share is not copied by a fork, and can go with another session."""
-        return self._address.scope_of(key, artifact) == self._address.scopes[0]
-
-    async def _accept(self, number: int) -> None:
-        _require(number not in self.places, f"event {self.sequence} accepts a run again")
-        found = await self._read("run_row", number)
-        _require(found, f"the run of event {self.sequence} is missing from the index")
-        data, self.places[number], *columns = found[0]
-        record, address = stored.RunRecord.FromString(data), self._address
-        messages: dict[int, pb.Message] = {}
-        run = self._open[number] = _Run(record, Transcript(record, messages.__setitem__), messages)
-        self._numbers[record.run.run_id] = number
-        expected = [record.run.run_id, record.previous, record.depth, record.run.status]
-        run.require(
-            columns == [*expected, address.tenant, address.agent, address.user_id]
-            and (record.number, record.first_sequence) == (number, self.sequence),
-            "is indexed wrongly",
-        )
-        labels = {row[0]: row[1] for row in await self._read("labels_of_run", number)}
-        run.require(labels == dict(record.run.labels), "has labels that its index has not")
-
-    def _start(self, run: _Run) -> None:
-        record = run.record
-        run.require(not self._active, "started while another was active")
-        run.require(record.previous == self._head, "does not continue from the head")
-        inherited = [waiting.call.tool_call_id for waiting in record.inherited_calls]
-        run.require(
-            inherited == self._waiting.get(self._head, []), "does not take over the calls that waited"
-        )
-        self._previous[record.number] = self._head
-        self._head = self._active = record.number
-        run.started = True
-
-    async def _end(self, run: _Run, ended: pb.Run) -> None:
-        record, transcript = run.record, run.transcript
-        record.run.rewound = ended.rewound
-        run.require((record.run, record.last_sequence) == (ended, self.sequence), "is not stored as it ended")
-        waiting = [waiting.call.tool_call_id for waiting in record.waiting_calls]
-        if run.started:
-            self._active = 0
-            run.require(transcript.open_calls.keys() == set(waiting), "has a tool call without a result")
-            run.require(not transcript.open_messages, "has a message without an end")
-        if waiting:
-            self._waiting[record.number] = waiting
-        folded = [(record.depth, *numbered) for numbered in sorted(run.messages.items()) if run.started]
-        found = await self._read("messages_of_run", record.number)
-        run.require(
-            [(depth, position, pb.Message.FromString(data)) for depth, position, data in found] == folded,
-            "has a stored transcript that differs from its events",
-        )
-        await self._check_state(run)
-
-    async def _check_state(self, run: _Run) -> None:
-        found = await self._read("state_of_run", run.record.number, self._address.scopes[0], rows.STATE)
-        written = {row[0]: row[1] for row in found}
-        run.require(written == run.state, "has stored state that differs from its events")
-
-    async def _check_blob(self, blob: pb.Blob) -> None:
-        ((size,),) = await self._connection.fetch(
-            MAINTENANCE["blob_size"], self._address.scopes[0], blob.blob_id
-        )
-        _require(size == blob.size, f"the blob {blob.blob_id} is missing or has the wrong size")
-
-    async def compare(self, summary: stored.Summary, owner: str | None, run_count: int) -> None:
-        session, address = summary.session, self._address
-        _require(run_count == len(self.places), "a run in the index has no events")
-        _require(session.last_sequence <= self.sequence, f"event {self.sequence + 1} is missing")
-        _require(
-            (session.session_id, session.agent, session.user_id)
-            == (address.session_id, address.agent, address.user_id),
-            "its summary is another session's",
-        )
-        head, active = (self._numbers.get(run_id) for run_id in (session.head_run_id, session.active_run_id))
-        _require(summary.head == head == self._head, "its head is not the one that its events lead to")
-        queued = {run.record.run.run_id for run in self._open.values() if not run.started}
-        _require(
-            active == self._active and set(session.queued_run_ids) == queued,
-            "its active and queued runs are not those without a RunEnded",
-        )
-        _require(owner is not None or not active, "it has an active run, but no owner to be recovered from")
-        expected = dict.fromkeys(self.places, rows.NEVER_STARTED) | dict.fromkeys(
-            self._previous, rows.REWOUND
-        )
-        number = self._head
-        while number:
-            expected[number] = rows.IN_CONVERSATION
-            number = self._previous.get(number, 0)
-        _require(self.places == expected, "the runs marked as rewound are not those off the path to its head")
-        artifacts = await self._ledger.artifacts(address, lambda _, is_live: is_live)
-        _require(
-            sorted(artifacts, key=lambda blob: blob.name) == list(session.artifacts),
-            "the artifacts that it lists are not those that are stored",
-        )
+# Where a row has its session's key, if not first.
+_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "erasures": 2}
 
 
 async def _name_of(connection: AdminConnection, key: int) -> str:
@@ -230,31 +30,51 @@ async def _name_of(connection: AdminConnection, key: int) -> str:
     return f"In {rows.session_name(*found[0])}" if found else "In a deleted session"
 
 
+async def _keys_of(connection: AdminConnection, table: str, row: Row) -> set[int]:
+    if table != "blobs":
+        return {row[_KEY_INDEX.get(table, 0)]}
+    return {key for (key,) in await connection.fetch(MAINTENANCE["sessions_of_blob"], row[0])} or {0}
+
+
 async def verify(connection: AdminConnection, checked: Counter[str]) -> AsyncIterator[str]:
     """Gives a line for each finding. A session's replay stops at its first, since others follow from it."""
     await connection.snapshot()
+    await connection.refuse_older_format()
     for finding in await connection.corruption():
         yield f"In the database: {finding}"
-    async for key, tenant, session_id, agent, user_id, owner, data, runs in connection.stream(
-        MAINTENANCE["all_sessions"]
-    ):
-        address = Address(key, tenant, session_id, agent, user_id)
-        replay = _Replay(connection, address)
-        try:
-            await replay.play()
-            await replay.compare(stored.Summary.FromString(data), owner, runs)
-        except _Damage as damage:
-            yield f"In {address}: {damage}"
-        except (DecodeError, TypeError, ValueError):
-            yield f"In {address}: a row cannot be decoded, after event {replay.sequence}"
-        checked.update(sessions=1, runs=runs, events=replay.sequence)
-    async for key, value, size in connection.stream(MAINTENANCE["all_artifacts"]):
-        try:
-            blob = stored.Artifact.FromString(value).blob
-            if size != blob.size:
-                yield f"{await _name_of(connection, key)}: the artifact {blob.name!r} has lost its content"
-        except (DecodeError, TypeError):
-            yield f"{await _name_of(connection, key)}: an artifact cannot be decoded"
+    damaged: set[int] = set()
+    for table, is_sound in tables.CHECKS.items():
+        failing = Counter[int]()
+        async for row in connection.scan(table):
+            if not is_sound(row):
+                failing.update(await _keys_of(connection, table, row))
+        for key, count in failing.items():
+            yield f"{await _name_of(connection, key)}: wrong checksums in the table {table}: {count}"
+        damaged.update(failing)
+    after = tables.LOWEST
+    while page := await connection.fetch(MAINTENANCE["sessions_after"], after):
+        for after, runs in page:
+            checked.update(sessions=1, runs=runs)
+            if after not in damaged and (problem := await _replay(connection, after, runs, checked)):
+                yield f"{await _name_of(connection, after)}: {problem}"
     for query, parameters, finding in _FINDINGS:
         async for key, word in connection.stream(MAINTENANCE[query], *parameters):
             yield f"{await _name_of(connection, key)}: {finding.format(word)}"
+
+
+async def _replay(connection: AdminConnection, key: int, runs: int, checked: Counter[str]) -> str:
+    """Gives the problem, if there is one."""
+    try:
+        (row,) = await connection.fetch(MAINTENANCE["session_by_key"], key)
+        session = session_of(row)
+        replay = Replay(connection, session.address)
+        await replay.play()
+        await replay.compare(session.summary, session.owner, runs)
+    except Disagreement as disagreement:
+        return str(disagreement)
+    except Damaged as damage:
+        return f"a row is missing from {damage.what}"
+    except (DecodeError, TypeError, ValueError):
+        return "a row cannot be decoded"
+    checked.update(events=replay.sequence)
+    return ""

@@ -108,10 +108,6 @@ class Postgres:
     def replica(self) -> str:
         return self._lease.replica
 
-    @replica.setter
-    def replica(self, replica: str) -> None:
-        self._lease.replica = replica
-
     @classmethod
     async def open(cls, url: str) -> Self:
         connector = Connector(url, _SETTINGS)

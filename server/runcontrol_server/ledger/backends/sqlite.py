@@ -9,22 +9,54 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
-from runcontrol_server.ledger.database import WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.database import FORMAT, WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.writer import Unstorable
 
 _BUSY_SECONDS = 5
+# Commits wait for as long as a scrub waits for readers.
+_SCRUB_PATIENCE_MILLISECONDS = 20
 # Each streaming session rewrites a page of its own, so the stock 1,000 would be reached in every few commits.
 _CHECKPOINT_PAGES = 8000
 
 
+# What the shared SQL says in PostgreSQL's words. With one writer, SQLite needs no locks on rows.
+_DIALECT = {
+    "$": "?",
+    " FOR KEY SHARE": "",
+    " FOR SHARE": "",
+    "nextval(pg_get_serial_sequence('writes', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM writes)",
+}
+
+
 @functools.lru_cache(512)
-def numbered(sql: str) -> str:
-    return sql.replace("$", "?")
+def in_dialect(sql: str) -> str:
+    for theirs, ours in _DIALECT.items():
+        sql = sql.replace(theirs, ours)
+    return sql
+
+
+def connect(path: Path, busy_seconds: float) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=busy_seconds, isolation_level=None, check_same_thread=False)
+    # Damaged text must fail its row's checksum, and not every query that comes across it.
+    connection.text_factory = functools.partial(str, errors="replace")
+    return connection
+
+
+def failure_of(error: sqlite3.Error) -> Exception:
+    if isinstance(error, sqlite3.IntegrityError):
+        return Conflict(str(error))
+    return (LedgerFailed if isinstance(error, sqlite3.OperationalError) else Unstorable)(str(error))
+
+
+def empty_the_log(connection: sqlite3.Connection) -> bool:
+    """Tells whether it could, which takes a moment with no reader."""
+    return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
 
 class Sqlite:
@@ -37,14 +69,21 @@ class Sqlite:
     shared = False
 
     def __init__(self, path: Path) -> None:
+        """Use `open`."""
         self.replica = uuid4().hex
-        self._path = path.expanduser().resolve()
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        self._lock = os.open(f"{path}-lock", os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._writer, self._reader, self._long_reader = (connect(path, 1) for _ in range(3))
+        self._writing = asyncio.Lock()
+        self._write_thread = ThreadPoolExecutor(1, "runcontrol-commit")
+        self._read_thread = ThreadPoolExecutor(1, "runcontrol-read")
+
+    @classmethod
+    async def open(cls, path: Path) -> Self:
         try:
-            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-            self._lock = os.open(f"{self._path}-lock", os.O_CREAT | os.O_RDWR, 0o600)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._writer = self._connect()
-            self._prepare()
+            self = cls(path.expanduser().resolve())
+            await self._prepare(str(path))
         except BlockingIOError:
             raise StartupError(
                 f"{path} is locked by another RunControl server. Replicas need PostgreSQL"
@@ -52,51 +91,63 @@ class Sqlite:
         except (OSError, sqlite3.Error) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise StartupError(f"{path} cannot be opened as a ledger: {cause}") from None
-        self._reader, self._long_reader = self._connect(), self._connect()
-        self._write_thread = ThreadPoolExecutor(1, "runcontrol-commit")
-        self._read_thread = ThreadPoolExecutor(1, "runcontrol-read")
+        return self
 
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
-
-    def _prepare(self) -> None:
-        script = upgrade.of_sqlite(self._writer, str(self._path))
+    async def _prepare(self, where: str) -> None:
+        # Another program's database is refused before anything in it is changed.
+        upgrade.of_sqlite(self._writer, where)
         self._writer.executescript(f"""
             PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-            PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;
-            PRAGMA cache_size = -16000; PRAGMA journal_size_limit = {64 * limits.MIB};
-            PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES};
-            BEGIN IMMEDIATE; {script}
-            DELETE FROM replicas; INSERT INTO replicas VALUES ('{self.replica}', 0);
-            COMMIT;
-            PRAGMA busy_timeout = 0;
+            PRAGMA secure_delete = ON; PRAGMA cache_size = -16000;
+            PRAGMA journal_size_limit = {64 * limits.MIB}; PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES};
+            BEGIN IMMEDIATE;
         """)
+        await upgrade.migrate_sqlite(self._writer, where)
+        self._writer.execute("DELETE FROM replicas")
+        self._writer.execute("INSERT INTO replicas VALUES (?, 0, ?)", [self.replica, FORMAT])
+        self._writer.commit()
+        self._writer.executescript("PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0")
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         try:
             if not long:
-                return self._reader.execute(numbered(sql), parameters).fetchall()
+                return self._reader.execute(in_dialect(sql), parameters).fetchall()
             return await asyncio.get_running_loop().run_in_executor(
-                self._read_thread, lambda: self._long_reader.execute(numbered(sql), parameters).fetchall()
+                self._read_thread, lambda: self._long_reader.execute(in_dialect(sql), parameters).fetchall()
             )
         except sqlite3.Error as error:
             raise LedgerFailed(str(error)) from error
 
     async def commit(self, statements: Statements, size: int) -> None:
         in_thread = functools.partial(asyncio.get_running_loop().run_in_executor, self._write_thread)
-        try:
-            await self._begin()
-            if size > limits.MIB:
-                await in_thread(self._execute, statements)
-            else:
-                self._execute(statements)
-            await in_thread(self._writer.commit)
-        except sqlite3.Error as error:
-            with suppress(sqlite3.Error):
-                self._writer.rollback()
-            raise (Conflict if isinstance(error, sqlite3.IntegrityError) else LedgerFailed)(
-                str(error)
-            ) from error
+        async with self._writing:
+            try:
+                await self._begin()
+                if size > limits.MIB:
+                    await in_thread(self._execute, statements)
+                else:
+                    self._execute(statements)
+                await in_thread(self._writer.commit)
+            except sqlite3.Error as error:
+                with suppress(sqlite3.Error):
+                    self._writer.rollback()
+                raise failure_of(error) from error
+
+    async def scrub(self) -> bool:
+        """Takes what has been erased out of the files, if no reader is in the way. Tells whether it did."""
+
+        def scrub() -> bool:
+            self._writer.execute(f"PRAGMA busy_timeout = {_SCRUB_PATIENCE_MILLISECONDS}")
+            try:
+                return empty_the_log(self._writer)
+            finally:
+                self._writer.execute("PRAGMA busy_timeout = 0")
+
+        async with self._writing:
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._write_thread, scrub)
+            except sqlite3.Error as error:
+                raise LedgerFailed(str(error)) from error
 
     async def _begin(self) -> None:
         """Waits for another program, such as the sqlite3 shell, to finish its write."""
@@ -113,7 +164,7 @@ class Sqlite:
 
     def _execute(self, statements: Statements) -> None:
         for name, rows in statements:
-            self._writer.executemany(numbered(WRITES[name]), rows)
+            self._writer.executemany(in_dialect(WRITES[name]), rows)
 
     async def watch(
         self,

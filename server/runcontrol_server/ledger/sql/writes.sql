@@ -1,47 +1,84 @@
 -- A transaction runs its statements in the order of this file.
 
+-- name: require_fork
+-- Breaks a constraint unless replica $2 is still making the fork, so that nothing is added to one being erased.
+INSERT INTO erasures (session) SELECT CAST(NULL AS BIGINT)
+WHERE NOT EXISTS (SELECT 1 FROM erasures WHERE session = $1 AND replica = $2 AND forking = 1 FOR SHARE);
+
 -- name: insert_session
-INSERT INTO sessions (key, tenant, session_id, agent, user_id, owner, updated, sequence, summary)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9);
+INSERT INTO sessions (
+    owner, write_count, key, tenant, session_id, agent, user_id, alias, updated, sequence, checksum, summary
+) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12);
 
 -- name: update_session
-UPDATE sessions SET owner = $2, updated = $3, sequence = $4, summary = $5 WHERE key = $1 AND sequence <= $4;
+UPDATE sessions SET owner = $2, updated = $3, sequence = $4, checksum = $5, summary = $6
+WHERE key = $1 AND sequence <= $4;
 
 -- name: insert_batch
-INSERT INTO batches (session, first, last, run, final, data) VALUES ($1, $2, $3, $4, $5, $6);
+-- It breaks a constraint if the session has been deleted.
+INSERT INTO batches (session, first, last, run, final, checksum, data)
+VALUES ((SELECT key FROM sessions WHERE key = $1 FOR KEY SHARE), $2, $3, $4, $5, $6, $7);
+
+-- name: insert_batch_of_fork
+INSERT INTO batches (session, first, last, run, final, checksum, data) VALUES ($1, $2, $3, $4, $5, $6, $7);
 
 -- name: insert_write
-INSERT INTO writes (scope, key, session, run, live, blob_id, value) VALUES ($1, $2, $3, $4, 1, $5, $6);
+INSERT INTO writes (id, id_alias, live, scope_alias, session, run, scope, key, key_alias, blob_id, checksum, value)
+SELECT id, id, 1, $1, $2, $3, $4, $5, $6, $7, $8, $9
+FROM (SELECT nextval(pg_get_serial_sequence('writes', 'id')) AS id) next;
 
 -- name: move_writes
-UPDATE writes SET live = $3 WHERE session = $1 AND run = $2;
+UPDATE writes SET live = $4, scope_alias = abs(scope_alias) * (2 * $4 - 1)
+WHERE session = $1 AND run BETWEEN $2 AND $3;
 
--- name: move_run
-UPDATE runs SET place = $3 WHERE session = $1 AND number = $2;
+-- name: move_runs
+UPDATE runs SET place = $4, place_checksum = place_checksum - place + CAST($4 AS INTEGER)
+WHERE session = $1 AND number BETWEEN $2 AND $3;
 
 -- name: put_run
-INSERT INTO runs (session, number, run_id, previous, depth, place, status, tenant, agent, user_id, created, record, effects)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+-- The counts are those of the rows that this transaction adds.
+INSERT INTO runs (
+    message_count, record_count, write_count, blob_count, size, place, created, place_checksum, effects_checksum,
+    session, number, run_id, previous, depth, status, tenant, agent, user_id, alias, checksum, record, effects
+) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)
 ON CONFLICT (session, number) DO UPDATE SET
-    previous = excluded.previous, depth = excluded.depth, status = excluded.status, record = excluded.record,
+    message_count = runs.message_count + excluded.message_count,
+    record_count = runs.record_count + excluded.record_count,
+    write_count = runs.write_count + excluded.write_count,
+    blob_count = runs.blob_count + excluded.blob_count,
+    size = runs.size + excluded.size,
+    previous = excluded.previous, depth = excluded.depth, status = excluded.status,
+    checksum = excluded.checksum, record = excluded.record,
     place = CASE WHEN runs.place = 0 THEN excluded.place ELSE runs.place END,
+    place_checksum = runs.place_checksum + CASE WHEN runs.place = 0 THEN excluded.place ELSE 0 END,
+    effects_checksum = CASE WHEN length(excluded.effects) > 0 THEN excluded.effects_checksum ELSE runs.effects_checksum END,
     effects = CASE WHEN length(excluded.effects) > 0 THEN excluded.effects ELSE runs.effects END;
 
+-- name: count_rows
+UPDATE runs SET message_count = message_count + $3, record_count = record_count + $4,
+    write_count = write_count + $5, blob_count = blob_count + $6, size = size + $7
+WHERE session = $1 AND number = $2;
+
 -- name: insert_label
-INSERT INTO labels (session, run, name, value, created)
-SELECT session, number, $3, $4, created FROM runs WHERE session = $1 AND number = $2;
+INSERT INTO labels (created, session, run, name, value, checksum)
+SELECT created, session, number, $3, $4, $5 FROM runs WHERE session = $1 AND number = $2;
 
 -- name: insert_message
-INSERT INTO messages (session, run, depth, position, data) VALUES ($1, $2, $3, $4, $5);
+INSERT INTO messages (session, run, position, depth, checksum, data) VALUES ($1, $2, $3, $4, $5, $6);
 
 -- name: insert_record
-INSERT INTO records (session, run, position, data) VALUES ($1, $2, $3, $4);
+INSERT INTO records (session, run, position, series, last, checksum, data) VALUES ($1, $2, $3, $4, $5, $6, $7);
+
+-- name: put_blob_link
+INSERT INTO blob_links (session, run, blob_id, scope, size, alias, checksum) VALUES ($1, $2, $3, $4, $5, $6, $7)
+ON CONFLICT (session, run, blob_id) DO UPDATE SET size = excluded.size, checksum = excluded.checksum;
 
 -- name: insert_blob
-INSERT INTO blobs (scope, blob_id, part, session, run, data) VALUES ($1, $2, $3, $4, $5, $6);
+INSERT INTO blobs (blob_id, part, checksum, data) VALUES ($1, $2, $3, $4);
 
 -- name: insert_receipt
-INSERT INTO receipts (session, name, data) VALUES ($1, $2, $3);
+INSERT INTO receipts (session, name, alias, checksum, data)
+VALUES ((SELECT key FROM sessions WHERE key = $1 FOR KEY SHARE), $2, $3, $4, $5);
 
 -- name: insert_caller
 INSERT INTO callers (session, run, replica)
@@ -54,36 +91,54 @@ DELETE FROM callers WHERE session = $1 AND run = $2 AND replica = $3;
 -- name: delete_callers
 DELETE FROM callers WHERE session = $1 AND run = $2;
 
--- name: copy_messages
-INSERT INTO messages (session, run, depth, position, data)
-SELECT $3, run, depth, position, data FROM messages WHERE session = $1 AND run = $2;
-
--- name: copy_records
-INSERT INTO records (session, run, position, data)
-SELECT $3, run, position, data FROM records WHERE session = $1 AND run = $2;
-
--- name: copy_writes
-INSERT INTO writes (scope, key, session, run, live, blob_id, value)
-SELECT $5, key, $3, run, 1, blob_id, value FROM writes WHERE session = $1 AND run = $2 AND scope = $4 ORDER BY id;
-
--- name: copy_blobs
-INSERT INTO blobs (scope, blob_id, part, session, run, data)
-SELECT $5, blob_id, part, $3, run, data FROM blobs WHERE session = $1 AND run = $2 AND scope = $4;
-
 -- name: delete_session
 DELETE FROM sessions WHERE key = $1;
 
--- name: delete_writes
--- What stays is the current value of each shared key, and every version of a shared artifact.
-DELETE FROM writes WHERE session = $1 AND (
-    scope = $2 OR live = 0 OR (blob_id = '' AND EXISTS (
-        SELECT 1 FROM writes later
-        WHERE later.scope = writes.scope AND later.key = writes.key AND later.live = 1 AND later.id > writes.id
-    )) AND value IS NOT NULL
+-- name: insert_erasure
+INSERT INTO erasures (replica, forking, session, checksum) VALUES ($1, $2, $3, $4);
+
+-- name: claim_erasure
+UPDATE erasures SET replica = $3, forking = 0 WHERE session = $1 AND replica = $2;
+
+-- name: erase_batches
+-- Each of these takes the first $2 of the session's rows.
+DELETE FROM batches WHERE session = $1
+    AND first IN (SELECT first FROM batches WHERE session = $1 ORDER BY first LIMIT $2);
+
+-- name: erase_runs
+DELETE FROM runs WHERE session = $1
+    AND number IN (SELECT number FROM runs WHERE session = $1 ORDER BY number LIMIT $2);
+
+-- name: erase_receipts
+DELETE FROM receipts WHERE session = $1
+    AND name IN (SELECT name FROM receipts WHERE session = $1 ORDER BY name LIMIT $2);
+
+-- name: erase_labels
+DELETE FROM labels WHERE (session, run, name) IN (
+    SELECT session, run, name FROM labels WHERE session = $1 ORDER BY run, name LIMIT $2
 );
 
--- name: delete_blobs
-DELETE FROM blobs WHERE session = $1 AND blob_id NOT IN (SELECT blob_id FROM writes WHERE session = $1);
+-- name: erase_messages
+DELETE FROM messages WHERE (session, run, position) IN (
+    SELECT session, run, position FROM messages WHERE session = $1 ORDER BY run, position LIMIT $2
+);
+
+-- name: erase_records
+DELETE FROM records WHERE (session, run, position) IN (
+    SELECT session, run, position FROM records WHERE session = $1 ORDER BY run, position LIMIT $2
+);
+
+-- name: erase_blob_part
+DELETE FROM blobs WHERE blob_id = $1 AND part = $2;
+
+-- name: erase_blob_link
+DELETE FROM blob_links WHERE session = $1 AND run = $2 AND blob_id = $3;
+
+-- name: erase_write
+DELETE FROM writes WHERE id = $1;
+
+-- name: delete_erasure
+DELETE FROM erasures WHERE session = $1;
 
 -- name: insert_mail
 INSERT INTO mail (id, recipient, sender, data) VALUES ($1, $2, $3, $4);
