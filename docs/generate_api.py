@@ -61,7 +61,7 @@ def calls(file, comment):
     yield "## Errors"
     yield (
         'The domain of each `ErrorInfo` is "runcontrol". INVALID_FIELD has the field in its `field`\n'
-        "metadata and in a `BadRequest`. QUEUE_FULL and SERVER_FULL come with a `RetryInfo`. After\n"
+        "metadata and in a `BadRequest`. RESOURCE_EXHAUSTED comes with a `RetryInfo`. After\n"
         "UNAVAILABLE or INTERNAL a change may or may not have been stored: repeat the request with the\n"
         "same ids."
     )

@@ -55,6 +55,7 @@ def _policy(settings: Settings) -> Policy:
         settings.session_idle,
         _STREAMING[settings.streaming],
         frozenset(settings.user_setting),
+        settings.undo_timeout,
     )
 
 

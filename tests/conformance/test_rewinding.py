@@ -6,7 +6,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.conformance.script import script
-from tests.conformance.talk import UNKNOWN, call, custom, last_prompt, results, said
+from tests.conformance.talk import UNKNOWN, call, custom, last_prompt, lines, results, said
 from tests.harness import new_id
 
 needs = pytest.mark.needs
@@ -117,3 +117,12 @@ def test_rewind_takes_back_the_artifacts_of_a_cancelled_run(talk, path):
     assert [artifact.name for artifact in answer.session.artifacts] == ["old.txt"]
     assert "found first" in result_of(talk, "load", name="old.txt")
     assert "found nothing" in result_of(talk, "load", name="new.txt")
+
+
+def test_a_rewind_runs_the_undo_actions_that_tools_have_stored(talk, path):
+    calls = call("book", path=path, line="a"), call("book_blocking", path=path, line="b")
+    stream = talk.run(script([calls[0], call("echo", text="a", seconds=0)], [calls[1]]))
+    effects = talk.rewind(before_run_id=stream.run_id).effects
+    states = {effect.call.name: effect.undo for effect in effects}
+    assert states == {"book": pb.UNDO_DONE, "echo": pb.UNDO_UNSPECIFIED, "book_blocking": pb.UNDO_DONE}
+    assert lines(path) == ["a", "b", "undone b", "undone a"]

@@ -58,6 +58,18 @@ async def look_for_file(path: str) -> str:
     return await wait_for_file(path)
 
 
+async def book(path: str, line: str) -> str:
+    """Appends a line to a file, and another when it is rewound."""
+    return book_blocking(path, line)
+
+
+def book_blocking(path: str, line: str) -> str:
+    """Does the same in a thread."""
+    _append(path, line)
+    current_run().on_rewind(_append, path=path, line=f"undone {line}")
+    return f"booked {line}"
+
+
 async def hang(path: str) -> str:
     """Writes its process id to a file, and never returns."""
     _append(path, os.getpid())
@@ -122,4 +134,4 @@ async def leave_running(folder: str) -> str:
 
 # Those that need no approval.
 FREE = [note, echo, hang, explode, wait_for_file, sleep_then_note, await_signal, block_on_signal]
-FREE += [block_unruly, await_unruly, leave_running, look, look_for_file]
+FREE += [block_unruly, await_unruly, leave_running, look, look_for_file, book, book_blocking]

@@ -210,6 +210,34 @@ TOOL_OUTCOME_UNKNOWN: ToolOutcome.ValueType  # 4
 """It may have begun and was cut off, so it may or may not have had its effect."""
 global___ToolOutcome = ToolOutcome
 
+class _Undo:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _UndoEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Undo.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    UNDO_UNSPECIFIED: _Undo.ValueType  # 0
+    """It has no undo action."""
+    UNDO_POSSIBLE: _Undo.ValueType  # 1
+    """It has one that has not run, as in a dry run or with `keep_effects`."""
+    UNDO_UNDER_WAY: _Undo.ValueType  # 2
+    UNDO_DONE: _Undo.ValueType  # 3
+    UNDO_FAILED: _Undo.ValueType  # 4
+    """`RewindRequest.undo_run_id` tries again."""
+
+class Undo(_Undo, metaclass=_UndoEnumTypeWrapper):
+    """Whether an effect is taken back, by the actions that its tool has stored with `on_rewind`."""
+
+UNDO_UNSPECIFIED: Undo.ValueType  # 0
+"""It has no undo action."""
+UNDO_POSSIBLE: Undo.ValueType  # 1
+"""It has one that has not run, as in a dry run or with `keep_effects`."""
+UNDO_UNDER_WAY: Undo.ValueType  # 2
+UNDO_DONE: Undo.ValueType  # 3
+UNDO_FAILED: Undo.ValueType  # 4
+"""`RewindRequest.undo_run_id` tries again."""
+global___Undo = Undo
+
 class _Role:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -729,6 +757,7 @@ class Event(google.protobuf.message.Message):
     QUEUE_CHANGED_FIELD_NUMBER: builtins.int
     INTERRUPTS_DECLINED_FIELD_NUMBER: builtins.int
     RUN_CONTINUED_FIELD_NUMBER: builtins.int
+    UNDO_CHANGED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -777,6 +806,10 @@ class Event(google.protobuf.message.Message):
     def interrupts_declined(self) -> global___InterruptsDeclined: ...
     @property
     def run_continued(self) -> global___RunContinued: ...
+    @property
+    def undo_changed(self) -> global___Effect:
+        """An undo action has begun or ended. These come before the Rewound that they belong to."""
+
     def __init__(
         self,
         *,
@@ -798,10 +831,11 @@ class Event(google.protobuf.message.Message):
         queue_changed: global___QueueChanged | None = ...,
         interrupts_declined: global___InterruptsDeclined | None = ...,
         run_continued: global___RunContinued | None = ...,
+        undo_changed: global___Effect | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed"] | None: ...
 
 global___Event = Event
 
@@ -1071,8 +1105,8 @@ class Rewound(google.protobuf.message.Message):
     def restored_run_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def effects(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Effect]:
-        """Tool calls of the rewound runs that ran or may have run, but for read-only ones. A rewind does not
-        take back what they did outside the session.
+        """Tool calls of the rewound runs that ran or may have run, but for read-only ones, and their other
+        writes outside the session. What they did stays, unless its `undo` is DONE.
         """
 
     @property
@@ -1103,8 +1137,13 @@ class Effect(google.protobuf.message.Message):
     RUN_ID_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
+    UNDO_FIELD_NUMBER: builtins.int
+    UNDO_ERROR_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     outcome: global___ToolOutcome.ValueType
+    undo: global___Undo.ValueType
+    undo_error: builtins.str
+    """Set when `undo` is FAILED."""
     @property
     def call(self) -> global___ToolCall: ...
     def __init__(
@@ -1113,9 +1152,11 @@ class Effect(google.protobuf.message.Message):
         run_id: builtins.str = ...,
         call: global___ToolCall | None = ...,
         outcome: global___ToolOutcome.ValueType = ...,
+        undo: global___Undo.ValueType = ...,
+        undo_error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "outcome", b"outcome", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "outcome", b"outcome", "run_id", b"run_id", "undo", b"undo", "undo_error", b"undo_error"]) -> None: ...
 
 global___Effect = Effect
 

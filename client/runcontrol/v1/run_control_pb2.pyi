@@ -176,6 +176,7 @@ class StartRunRequest(google.protobuf.message.Message):
     EXPECTED_HEAD_RUN_ID_FIELD_NUMBER: builtins.int
     STREAMING_FIELD_NUMBER: builtins.int
     ON_CRASH_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Created if it does not exist; generated if empty."""
     run_id: builtins.str
@@ -200,6 +201,8 @@ class StartRunRequest(google.protobuf.message.Message):
     streaming: global___Streaming.ValueType
     """It holds for this run, queued or not. A resume chooses afresh, and joining a run changes nothing."""
     on_crash: global___OnCrash.ValueType
+    keep_effects: builtins.bool
+    """With `replace_run_id` or ON_BUSY_REWIND: runs no undo actions."""
     @property
     def input(self) -> runcontrol.v1.ledger_pb2.Input: ...
     @property
@@ -228,9 +231,10 @@ class StartRunRequest(google.protobuf.message.Message):
         expected_head_run_id: builtins.str | None = ...,
         streaming: global___Streaming.ValueType = ...,
         on_crash: global___OnCrash.ValueType = ...,
+        keep_effects: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "streaming", b"streaming", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "after_sequence", b"after_sequence", "agent", b"agent", "disconnect_grace", b"disconnect_grace", "expected_head_run_id", b"expected_head_run_id", "input", b"input", "keep_effects", b"keep_effects", "labels", b"labels", "limits", b"limits", "on_busy", b"on_busy", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "replace_run_id", b"replace_run_id", "run_id", b"run_id", "session_id", b"session_id", "streaming", b"streaming", "user_id", b"user_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_expected_head_run_id", b"_expected_head_run_id"]) -> typing.Literal["expected_head_run_id"] | None: ...
 
 global___StartRunRequest = StartRunRequest
@@ -301,6 +305,7 @@ class CancelRequest(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     AFTER_STEP_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     run_id: builtins.str
     """Empty means whatever the session is doing now. Set it so that a late Cancel cannot hit a later run."""
@@ -315,6 +320,8 @@ class CancelRequest(google.protobuf.message.Message):
     """Lets the step under way finish, for at most `grace` if that is set. A later plain Cancel stops it at once.
     `Input.proceed` goes on from there.
     """
+    keep_effects: builtins.bool
+    """With `rewind`: runs no undo actions."""
     @property
     def grace(self) -> google.protobuf.duration_pb2.Duration:
         """Time for the agent to notice the signal and finish its current step before it is made to stop.
@@ -331,9 +338,10 @@ class CancelRequest(google.protobuf.message.Message):
         reason: builtins.str = ...,
         request_id: builtins.str = ...,
         after_step: builtins.bool = ...,
+        keep_effects: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["grace", b"grace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "grace", b"grace", "reason", b"reason", "request_id", b"request_id", "rewind", b"rewind", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "grace", b"grace", "keep_effects", b"keep_effects", "reason", b"reason", "request_id", b"request_id", "rewind", b"rewind", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
 
 global___CancelRequest = CancelRequest
 
@@ -375,15 +383,23 @@ class RewindRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     BEFORE_RUN_ID_FIELD_NUMBER: builtins.int
     TO_RUN_ID_FIELD_NUMBER: builtins.int
+    UNDO_RUN_ID_FIELD_NUMBER: builtins.int
     EXPECTED_HEAD_RUN_ID_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     before_run_id: builtins.str
     """Undoes this run and all after it. If it is already rewound, nothing changes."""
     to_run_id: builtins.str
-    """Makes this run the latest. It may be a rewound run, which undoes a rewind."""
+    """Makes this run the latest. It may be a rewound run, which undoes a rewind, unless an effect
+    of a run that would come back has been undone.
+    """
+    undo_run_id: builtins.str
+    """Leaves the head, and runs those undo actions of this rewound run that have failed or were kept.
+    The session must have no active run.
+    """
     expected_head_run_id: builtins.str
     """Refuses the request if the session's head is another run."""
     dry_run: builtins.bool
@@ -391,23 +407,27 @@ class RewindRequest(google.protobuf.message.Message):
     reason: builtins.str
     request_id: builtins.str
     """A repeated request with the same id gets the first answer and changes nothing."""
+    keep_effects: builtins.bool
+    """Moves the head without running undo actions."""
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
         before_run_id: builtins.str = ...,
         to_run_id: builtins.str = ...,
+        undo_run_id: builtins.str = ...,
         expected_head_run_id: builtins.str | None = ...,
         dry_run: builtins.bool = ...,
         reason: builtins.str = ...,
         request_id: builtins.str = ...,
+        keep_effects: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "before_run_id", b"before_run_id", "expected_head_run_id", b"expected_head_run_id", "target", b"target", "to_run_id", b"to_run_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "before_run_id", b"before_run_id", "dry_run", b"dry_run", "expected_head_run_id", b"expected_head_run_id", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "target", b"target", "to_run_id", b"to_run_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "before_run_id", b"before_run_id", "expected_head_run_id", b"expected_head_run_id", "target", b"target", "to_run_id", b"to_run_id", "undo_run_id", b"undo_run_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expected_head_run_id", b"_expected_head_run_id", "before_run_id", b"before_run_id", "dry_run", b"dry_run", "expected_head_run_id", b"expected_head_run_id", "keep_effects", b"keep_effects", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "target", b"target", "to_run_id", b"to_run_id", "undo_run_id", b"undo_run_id"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expected_head_run_id", b"_expected_head_run_id"]) -> typing.Literal["expected_head_run_id"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["before_run_id", "to_run_id"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["before_run_id", "to_run_id", "undo_run_id"] | None: ...
 
 global___RewindRequest = RewindRequest
 

@@ -181,8 +181,11 @@ class RunControlServicer(object):
         stopping the active run first. Nothing is erased: rewound runs stay readable and restorable.
         State shared between sessions goes back too, unless another session has written it since.
         A reopened interrupt gets a new id, so an old answer can never run its tool again.
+        Like every way of rewinding, it first runs the undo actions of those runs, newest first. One that fails is
+        reported in its effect. Other changes of the session wait meanwhile.
 
-        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED. ABORTED: HEAD_MOVED.
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED, EFFECTS_UNDONE.
+        ABORTED: HEAD_MOVED, SESSION_BUSY.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -7,9 +7,14 @@ from runcontrol_server.contract import limits
 from runcontrol_server.contract.unicode import printable
 
 
-def failure_of(error: BaseException) -> pb.Failure:
+def ungrouped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
+    return error
+
+
+def failure_of(error: BaseException) -> pb.Failure:
+    error = ungrouped(error)
     # An AgentError is what the agent chose to say, whatever caused it.
     if not isinstance(error, AgentError):
         error = recognise(error) or error

@@ -24,6 +24,7 @@ from runcontrol_server.agent.speech import FreshSpeech, HeldSpeech, Speech
 from runcontrol_server.agent.state import State
 from runcontrol_server.agent.steps import Step, Steps
 from runcontrol_server.agent.tools import ToolUse, send_result
+from runcontrol_server.agent.undo import add_undo
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.agent.values import (
     Blob,
@@ -362,6 +363,13 @@ class Run:
         if self._steps.current():
             # A finished step is not taken again, so no later attempt would have the action.
             self._host.send(BoundToWorker())
+
+    def on_rewind(self, function: Callable[..., object], /, **args: Any) -> None:
+        """Stores how to take an effect back, and returns once that is durable.
+
+        `function` is at the top level of a module, `args` are JSON, and a second call must do no harm.
+        """
+        add_undo(self._host, self._steps.current_call(), function, args)
 
     async def _complete(self) -> None:
         self._speech.finish()

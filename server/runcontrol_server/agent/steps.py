@@ -65,6 +65,13 @@ class Steps:
             step = step.outer
         return step
 
+    def current_call(self) -> str:
+        """The id of the innermost tool call that the calling code is part of, or an empty string."""
+        step = self.current()
+        while step and not isinstance(step.name, str):
+            step = step.outer
+        return str(step.name) if step else ""
+
 
 class Step:
     """`async with run.step():`, or `with` in a thread. An adapter with callbacks uses `start` and `end`.

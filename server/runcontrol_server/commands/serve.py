@@ -172,6 +172,9 @@ db_option = option(
     default=25,
     type=Number(0),
 )
+@option(
+    "--undo-timeout", "Seconds that each undo action may take.", default=30, type=Number(0, min_open=True)
+)
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")
 def serve(**options: Any) -> None:

@@ -1,8 +1,11 @@
 """What a running agent tells the control plane. Fields of bytes hold serialised protobuf messages."""
 
+from typing import Self
+
 from msgspec import Struct
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 CLIENT_TOOL = "runcontrol:client_tool"
 DECLINED = "The user declined this call, so it did not run."
@@ -105,8 +108,21 @@ class Admit(Question):
     nested: bool
 
 
+class AddUndo(Question):
+    """Stores an UndoAction. The answer is empty, or the limit that it passes."""
+
+    action: bytes
+
+
 class Seal(Question):
     """May the run count as completed, whatever stop comes from now on?"""
+
+
+class Chore(Struct, array_like=True, gc=False):
+    """A call of the function with this "module:name"."""
+
+    function: str
+    args_json: str
 
 
 class Start(Struct, tag=True, array_like=True, gc=False):
@@ -125,3 +141,10 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     tenant: str
     # The worker's name for the run.
     ticket: int = 0
+    # If set, the worker does this for the run, and does not call the agent.
+    chore: Chore | None = None
+
+    @classmethod
+    def of_chore(cls, session_key: int, tenant: str, record: stored.RunRecord, chore: Chore) -> Self:
+        named = stored.RunRecord(run=pb.Run(session_id=record.run.session_id, run_id=record.run.run_id))
+        return cls(session_key, named.SerializeToString(), b"", {}, {}, [], [], {}, tenant, chore=chore)

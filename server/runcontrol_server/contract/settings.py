@@ -104,6 +104,7 @@ class Settings:
     max_tenant_runs: int | None
     max_queue: int
     max_in_flight: int
+    undo_timeout: float
     drain: float
     heartbeat: float
     adk_memory: str

@@ -15,7 +15,7 @@ from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.ledger.database import Damaged
-from runcontrol_server.rules import continuing, lifecycle, progress, status
+from runcontrol_server.rules import continuing, lifecycle, progress, status, undoing
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -260,6 +260,11 @@ class RunDriver:
                 verdict = progress.admit(self.session, self._active, call, question.nested)
                 # The worker must know of a pause before it hears that the call has to wait.
                 self.pass_on_stop()
+                self._journal.after_commit(partial(self._answer, question, verdict))
+            case reports.AddUndo():
+                verdict = undoing.add(
+                    self.session, self._active, stored.UndoAction.FromString(question.action)
+                )
                 self._journal.after_commit(partial(self._answer, question, verdict))
             case reports.Seal():
                 self._journal.after_commit(

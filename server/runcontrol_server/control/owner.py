@@ -1,8 +1,8 @@
 """A session in memory: it starts the session's runs, ends them, and answers those who wait for that."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from runcontrol.v1 import ledger_pb2 as pb
@@ -10,14 +10,16 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, no_run
 from runcontrol_server.contract.reports import Done
 from runcontrol_server.control import recovery
+from runcontrol_server.control.answers import LaterAnswer, LaterAnswers
 from runcontrol_server.control.briefing import Briefing, read_briefing
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
+from runcontrol_server.control.undoer import Undoer
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import continuing, lifecycle, stopping
+from runcontrol_server.rules import continuing, lifecycle, stopping, undoing
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import ActiveRun, Session
@@ -25,9 +27,6 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
-
-# It is set once the answer is durable, or to None if the journal fails first.
-LaterAnswer = asyncio.Future[api.CancelResponse | None]
 
 
 class Owner:
@@ -43,6 +42,8 @@ class Owner:
         end_leftovers = partial(replica.holdings.retirement.end_leftovers, address.key)
         self.journal = Journal(replica.feed, address, session, new, end_leftovers, self._on_failure)
         self.driver: RunDriver | None = None
+        self.undoer: Undoer | None = None
+        self.answers = LaterAnswers()
         # Set while no code of the session's runs is under way.
         self.quiet = asyncio.Event()
         self.quiet.set()
@@ -51,12 +52,11 @@ class Owner:
         self._claim: Claim | None = None
         # The active run's, if it began here. The ledger does not have the secrets in it.
         self._briefing: Briefing | None = None
-        self._later_answers: list[tuple[stored.Pending, LaterAnswer]] = []
 
     @property
     def has_work(self) -> bool:
-        """Whether it has a run that is active, or waits for a worker. If so, no other replica acts on it."""
-        return bool(self.driver or self._claim)
+        """Whether it uses a worker, or waits for one. If so, no other replica acts on it."""
+        return bool(self.driver or self.undoer or self._claim)
 
     # Reading what the rules need
 
@@ -78,13 +78,32 @@ class Owner:
         if target is None:
             return Move(head)
         record: stored.RunRecord | None = await self.get(getattr(pending, target))
+        if record and target == "undo_run_id":
+            return Move(head, undoable=await self._with_undo([record.number]))
         if record and target == "before_run_id":
             if record.run.rewound:
                 return Move(head)
             record = await self.ledger.run(self.address.key, record.previous) if record.previous else None
         if record is head:
             return Move(head)
-        return await self.ledger.plan_move(self.address, record, head.depth if head else 0)
+        move = await self.ledger.plan_move(self.address, record, head.depth if head else 0)
+        move.undoable = await self._with_undo(moved.number for moved in move.undone)
+        restored = (await self._with_undo(moved.number for moved in move.restored)).values()
+        move.unrestorable = next((each.run.run_id for each in restored if undoing.has_undone(each)), "")
+        return move
+
+    async def _with_undo(self, numbers: Iterable[int]) -> dict[int, stored.RunRecord]:
+        """The records of those of these runs that have undo actions."""
+        head, wanted = self.session.head, set(self.session.summary.runs_with_undo)
+        return {
+            number: record
+            for number in filter(wanted.__contains__, numbers)
+            if (
+                record := head
+                if head and head.number == number
+                else await self.ledger.run(self.address.key, number)
+            )
+        }
 
     async def earlier_answer(self, receipt: str) -> api.CancelResponse | LaterAnswer | None:
         """The answer to the first request with this receipt."""
@@ -92,7 +111,7 @@ class Owner:
             return None
         for pending in self.session.summary.pending:
             if pending.receipt == receipt:
-                return self.answer_when_stopped(pending)
+                return self.answers.expect(pending)
         data = await self.ledger.receipt(self.address.key, receipt)
         return None if data is None else api.CancelResponse.FromString(data)
 
@@ -103,6 +122,8 @@ class Owner:
         session = self.session
         if session.active and not self.driver:
             await self._go_on_or_end(session.active)
+        elif session.summary.pending and not (session.active or self.undoer):
+            await self._end_run_and_answer(None)
         if self.driver:
             self.driver.pass_on_stop()
         while session.summary.successors > 1 and (record := session.next_in_queue):
@@ -222,12 +243,6 @@ class Owner:
         if not self.journal.failure:
             observer.run_continued(self.address.tenant, record, cause)
 
-    def answer_when_stopped(self, pending: stored.Pending) -> LaterAnswer:
-        """The answer to a request that is stored in the session until the active run has ended."""
-        answer: LaterAnswer = asyncio.get_running_loop().create_future()
-        self._later_answers.append((stored.Pending.FromString(pending.SerializeToString()), answer))
-        return answer
-
     async def _end_run_and_answer(self, done: Done | None) -> Ending | None:
         """Ends the active run, and carries out the requests that waited for that.
 
@@ -246,15 +261,37 @@ class Owner:
             if done and session.active:
                 ending, self._briefing = lifecycle.end(session, session.active, done), None
             done = None
+            if pending and (due := undoing.due(session, pending, move.undoable.values())):
+                self._begin_undoing(due)
+                break
             if pending:
                 response = stopping.answer_pending(session, pending, record, move)
-                self.journal.after_commit(partial(self._give, self._take_answers(pending), response))
+                self.journal.after_commit(partial(self._give, self.answers.take(pending), response))
         return ending
 
-    def _take_answers(self, pending: stored.Pending) -> list[LaterAnswer]:
-        taken = [answer for waiting, answer in self._later_answers if waiting == pending]
-        self._later_answers = [entry for entry in self._later_answers if entry[0] != pending]
-        return taken
+    def _begin_undoing(self, due: list[undoing.Due]) -> None:
+        self.undoer = Undoer(self.replica, self.journal, self.session)
+        self.quiet.clear()
+        self._lock.add_user()
+        task = spawn(self._undo_and_advance(self.undoer, due))
+        self.replica.undoing.add(task)
+        task.add_done_callback(self.replica.undoing.discard)
+
+    async def _undo_and_advance(self, undoer: Undoer, due: list[undoing.Due]) -> None:
+        try:
+            with suppress(Conflict, Damaged, LedgerFailed), self.guarded():
+                await undoer.undo(due)
+            async with self._lock:
+                self.undoer = None
+                self.quiet.set()
+                with self.guarded():
+                    await self.advance()
+            await self.journal.durable()
+        except (Conflict, Damaged, LedgerFailed):
+            # The request is stored, so whoever recovers the session goes on with it.
+            pass
+        finally:
+            self._lock.remove_user()
 
     def _give(self, answers: list[LaterAnswer], response: api.CancelResponse | None) -> None:
         for answer in answers:
@@ -268,8 +305,6 @@ class Owner:
         await recovery.load(self.ledger, self.address.key, session)
         if session.active:
             session.active.handing_over = self.replica.draining
-        else:
-            await self._end_run_and_answer(None)
         session.touch()
         await self.advance()
         await self.journal.settled()
@@ -290,6 +325,7 @@ class Owner:
             self.replica.give_up_session(self.address, error)
         if self.driver:
             self.driver.abandon()
+        if self.undoer:
+            self.undoer.abandon()
         self._withdraw_claim()
-        answers, self._later_answers = self._later_answers, []
-        self._give([answer for _, answer in answers], None)
+        self._give(self.answers.take(None), None)

@@ -1,5 +1,6 @@
 """What all the sessions of this server share."""
 
+import asyncio
 from dataclasses import dataclass
 
 from runcontrol.v1 import run_control_pb2 as api
@@ -30,6 +31,8 @@ class Policy:
     streaming: "api.Streaming.ValueType"
     # The settings that a caller who is tied to an end user may give.
     user_settings: frozenset[str]
+    # Seconds for each undo action.
+    undo_timeout: float
 
 
 def ledger_failed(error: Exception) -> Refused:
@@ -48,6 +51,7 @@ class Replica:
         self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
         self.running: set[RunDriver] = set()
+        self.undoing: set[asyncio.Task[None]] = set()
         # Sessions that the ledger may still show as run by this replica.
         self.unrecovered: set[SessionName] = set()
         self.draining = False

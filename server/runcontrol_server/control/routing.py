@@ -4,8 +4,9 @@ import asyncio
 import time
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
-from runcontrol_server.contract.errors import no_session
+from runcontrol_server.contract.errors import Refused, no_session
 from runcontrol_server.control.commands import start, stop
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.owner import Owner
@@ -34,6 +35,14 @@ class _TryAgain(Exception):
 
 def _name(command: stored.Command) -> SessionName:
     return command.tenant, command.session_id
+
+
+async def _wait_outside(lock: SessionLock, quiet: asyncio.Event) -> NoReturn:
+    """What the command waits for needs the lock that it holds."""
+    lock.release()
+    await quiet.wait()
+    await lock.acquire()
+    raise _TryAgain
 
 
 class Router:
@@ -100,7 +109,7 @@ class Router:
         elif kind != "delete":
             outcome = await _STOP_COMMANDS[kind](owner, command)
         elif pending := stopping.stop_for_deletion(owner.session, command):
-            outcome = owner.answer_when_stopped(pending)
+            outcome = owner.answers.expect(pending)
         else:
             await owner.advance()
             return await self._erase(owner, command)
@@ -121,12 +130,8 @@ class Router:
         if owner:
             if not owner.journal.failure:
                 await owner.journal.settled()
-            elif owner.driver:
-                # The failed run's end needs the lock that this command holds.
-                lock.release()
-                await owner.quiet.wait()
-                await lock.acquire()
-                raise _TryAgain
+            elif not owner.quiet.is_set():
+                await _wait_outside(lock, owner.quiet)
             if owner.journal.failure or (self._ledger.database.shared and not owner.has_work):
                 del self.owners[_name(command)]
                 owner = None
@@ -134,6 +139,9 @@ class Router:
             owner, elsewhere = await self._read(lock, command)
         if command.user_id not in ("", owner.address.user_id):
             raise no_session(command.session_id)
+        if owner.undoer and not command.HasField("recover"):
+            # The rewind that undo actions belong to comes before any later change.
+            await _wait_outside(lock, owner.quiet)
         return owner, elsewhere
 
     async def _read(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
@@ -171,6 +179,8 @@ class Router:
             # can only be a retry or a refusal, and neither changes anything.
             if owner.session.run_under_way:
                 return await start.start(owner, command)
+            if owner.session.summary.pending:
+                raise Refused("SESSION_BUSY", "The session is being rewound")
         elif reply := await self.forwarder.forward(replica, command):
             return reply
         elif command.HasField("cancel") and not command.cancel.run_id:

@@ -69,10 +69,14 @@ def decide(session: Session, request: api.StartRunRequest, queue_limit: int) -> 
         _check_queue(session, queue_limit)
         return Admission.ENQUEUE
     if run_id := session.run_under_way:
-        raise Refused("SESSION_BUSY", f"The run {run_id!r} is active in this session", run_id=run_id)
+        raise busy(run_id)
     raise Refused(
         "RESUME_REQUIRED", "The session waits for input: answer its open interrupts, or cancel them"
     )
+
+
+def busy(run_id: str) -> Refused:
+    return Refused("SESSION_BUSY", f"The run {run_id!r} is active in this session", run_id=run_id)
 
 
 def _check_queue(session: Session, limit: int) -> None:

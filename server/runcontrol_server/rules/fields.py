@@ -179,7 +179,9 @@ def rewind(request: api.RewindRequest) -> None:
     required("session_id", request.session_id)
     target = request.WhichOneof("target")
     if target is None:
-        raise invalid("target", "is required: set before_run_id or to_run_id")
+        raise invalid("target", "is required: set before_run_id, to_run_id or undo_run_id")
     required(target, getattr(request, target))
+    if request.undo_run_id and request.keep_effects:
+        raise invalid("keep_effects", "cannot come with undo_run_id")
     name("request_id", request.request_id)
     size("reason", request.reason, limits.REASON)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
-from runcontrol_server.rules import progress
+from runcontrol_server.rules import progress, undoing
 from runcontrol_server.rules.session import Session
 from runcontrol_server.rules.transcript import add_effect
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -27,6 +27,10 @@ class Move:
     restored: list[MovedRun] = field(default_factory=list)
     # The session's artifacts afterwards; None if the move leaves them as they are.
     artifacts: list[pb.Blob] | None = None
+    # The runs with undo actions among those that are undone, by number and oldest first.
+    undoable: dict[int, stored.RunRecord] = field(default_factory=dict)
+    # The id of a run that would be restored although an effect of it has been undone.
+    unrestorable: str = ""
 
     def __bool__(self) -> bool:
         return bool(self.undone or self.restored)
@@ -55,7 +59,10 @@ def preview(session: Session, move: Move, pending: stored.Pending) -> pb.Rewound
     for moved in move.undone:
         effects = fresh.get(moved.number) or stored.Effects.FromString(moved.effects)
         rewound.truncated |= effects.truncated
-        for effect in effects.effects:
+        for effect in undoing.with_states(move.undoable.get(moved.number), effects.effects):
+            size = add_effect(rewound, effect, size)
+    for record in move.undoable.values() if pending.undo_run_id else ():
+        for effect in undoing.with_states(record, ()):
             size = add_effect(rewound, effect, size)
     return rewound
 

@@ -1,13 +1,14 @@
 """What Cancel, Rewind and the other commands that stop runs do to a session.
 
 A request is first checked, which may refuse it and changes nothing. It becomes a `Pending`. If the active
-run has to end first, that is stored in the session and answered later. Otherwise it is answered at once.
+run has to end first, or undo actions have to run, that is stored in the session and answered later.
+Otherwise it is answered at once.
 """
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract.errors import Refused
-from runcontrol_server.rules import admission, fields, lifecycle, rewind, status
+from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.rules import admission, fields, lifecycle, rewind, status, undoing
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -57,14 +58,14 @@ def cancel_active(session: Session, command: stored.Command, pending: stored.Pen
 
 def cancel_inactive(
     session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
-) -> api.CancelResponse:
+) -> api.CancelResponse | None:
     """Cancels a run that is queued, waits for input or has ended, and makes the `move` that was asked for."""
     if record:
         was_next = record is session.next_in_queue
         pending.stopped = lifecycle.stop(session, record, _requested(pending, bool(pending.before_run_id)))
         if was_next or (record.depth and (pending.stopped or move)):
             _hold_queue(session)
-    return answer(session, pending, record, move)
+    return _answer_unless_undoing(session, pending, record, move)
 
 
 # Rewind
@@ -77,11 +78,22 @@ def check_rewind(session: Session, command: stored.Command, target: stored.RunRe
         raise Refused("RUN_NOT_STARTED", problem)
     admission.check_head(session, request)
     pending = _pending(command, request.reason)
-    if request.before_run_id:
-        pending.before_run_id = request.before_run_id
-    else:
-        pending.to_run_id = request.to_run_id
+    if request.undo_run_id and not target.run.rewound:
+        raise invalid("undo_run_id", "is still part of the conversation. Rewinding it runs its undo actions")
+    if request.undo_run_id and session.active and not request.dry_run:
+        raise admission.busy(session.public.active_run_id)
+    which = request.WhichOneof("target") or ""
+    setattr(pending, which, getattr(request, which))
     return pending
+
+
+def check_move(move: Move) -> None:
+    if move.unrestorable:
+        raise Refused(
+            "EFFECTS_UNDONE",
+            f"The run {move.unrestorable!r} cannot come back, since an effect of it has been undone",
+            run_id=move.unrestorable,
+        )
 
 
 def rewind_must_wait(session: Session, request: api.RewindRequest, target: stored.RunRecord) -> bool:
@@ -100,15 +112,16 @@ def rewind_active(session: Session, pending: stored.Pending) -> None:
 
 def rewind_inactive(
     session: Session, request: api.RewindRequest, pending: stored.Pending, move: Move
-) -> api.CancelResponse:
+) -> api.CancelResponse | None:
     if request.dry_run:
         return api.CancelResponse(session=session.public, rewound=rewind.preview(session, move, pending))
     waiting = session.next_in_queue if move or request.to_run_id else None
     if waiting:
+        pending.run_id = waiting.run.run_id
         pending.stopped = lifecycle.stop(session, waiting, _requested(pending, rewind=False))
     if move or waiting:
         _hold_queue(session)
-    return answer(session, pending, waiting, move)
+    return _answer_unless_undoing(session, pending, waiting, move)
 
 
 # A new run that takes another's place
@@ -118,7 +131,7 @@ def rewind_for_successor(
     session: Session, command: stored.Command, replaced: stored.RunRecord | None
 ) -> stored.Pending:
     """What a superseding StartRun takes out of the conversation. It has no target if nothing."""
-    pending = stored.Pending(requested_by=command.requested_by)
+    pending = stored.Pending(requested_by=command.requested_by, keep_effects=command.start.keep_effects)
     if replaced and replaced.depth:
         pending.before_run_id = replaced.run.run_id
     elif (
@@ -148,7 +161,7 @@ def supersede(
     if why.rewind and session.active:
         _defer(session, pending)
     elif why.rewind:
-        answer(session, pending, None, move)
+        _answer_unless_undoing(session, pending, None, move)
 
 
 def steer(session: Session, command: stored.Command) -> None:
@@ -203,11 +216,11 @@ def moves_head(pending: stored.Pending) -> bool:
 
 def answer_pending(
     session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
-) -> api.CancelResponse:
-    """Carries out a stored request, now that the run that it waited for has ended."""
+) -> api.CancelResponse | None:
+    """Carries out a stored request, now that it need wait no longer. None if it can no longer be done."""
     session.summary.pending.remove(pending)
     session.touch()
-    return answer(session, pending, record, move)
+    return None if move.unrestorable else answer(session, pending, record, move)
 
 
 def answer(
@@ -225,6 +238,15 @@ def answer(
     return response
 
 
+def _answer_unless_undoing(
+    session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
+) -> api.CancelResponse | None:
+    if undoing.due(session, pending, move.undoable.values()):
+        _defer(session, pending)
+        return None
+    return answer(session, pending, record, move)
+
+
 def _head_is_live(session: Session) -> bool:
     return bool(session.active or session.public.open_interrupts)
 
@@ -238,6 +260,7 @@ def _stop_active_and_wait(session: Session, pending: stored.Pending, why: pb.Sto
 
 def _defer(session: Session, pending: stored.Pending) -> None:
     """Being stored, the request survives its caller and the server."""
+    pending.sequence = session.public.last_sequence
     session.summary.pending.append(pending)
     session.touch()
 
@@ -255,7 +278,12 @@ def _hold_queue(session: Session) -> None:
 
 
 def _pending(command: stored.Command, reason: str) -> stored.Pending:
-    return stored.Pending(receipt=receipt_of(command), reason=reason, requested_by=command.requested_by)
+    return stored.Pending(
+        receipt=receipt_of(command),
+        reason=reason,
+        requested_by=command.requested_by,
+        keep_effects=command.cancel.keep_effects or command.rewind.keep_effects,
+    )
 
 
 def _requested(pending: stored.Pending, rewind: bool) -> pb.Stop:

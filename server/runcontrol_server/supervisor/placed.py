@@ -31,9 +31,7 @@ class PlacedRun:
         self._run_number = run_number
         self._on_reports = on_reports
         self._clock = wire.StopClock()
-        self._asked_to_stop = False
-        # Set when not even a shield may hold the kill back.
-        self._latest_kill = inf
+        self.was_asked_to_stop = False
         self._timer: asyncio.TimerHandle | None = None
         # How the agent ended, if it did so by itself before its clean-up.
         self._own_ending: Done | None = None
@@ -67,7 +65,7 @@ class PlacedRun:
         return done
 
     def _on_unwound(self, unwound: wire.Unwound) -> None:
-        if self._asked_to_stop and (unwound.left_processes or unwound.left_inside):
+        if self.was_asked_to_stop and (unwound.left_processes or unwound.left_inside):
             # It completed just as its stop was sent, so it does not get to leave anything.
             unwound.worker_must_end = True
         elif self._worker.isolated:
@@ -77,7 +75,7 @@ class PlacedRun:
         self._unwound.set_result(unwound)
 
     def _ending_without_a_word(self) -> Done:
-        if self._own_ending or self._asked_to_stop:
+        if self._own_ending or self.was_asked_to_stop:
             return replace(self._own_ending or Done(), method=pb.STOP_METHOD_KILLED)
         if self._worker.problem:
             return lost("LIMIT_EXCEEDED", self._worker.problem)
@@ -85,7 +83,7 @@ class PlacedRun:
 
     def stop(self, grace: float, reason: str) -> None:
         if not self._unwound.done():
-            self._asked_to_stop = True
+            self.was_asked_to_stop = True
             self._clock.due = min(self._clock.due, time.monotonic() + grace)
             self._worker.send(wire.Stop(self._ticket, self._clock.due, reason))
             self._set_timer()
@@ -96,10 +94,6 @@ class PlacedRun:
     async def wait_for_workers_end(self) -> None:
         while self._worker.state not in (WorkerState.KEEPING, WorkerState.GONE):
             await asyncio.sleep(0.01)
-
-    def cut_short(self) -> None:
-        self._latest_kill = time.monotonic() + wire.CLEAN_UP
-        self._set_timer()
 
     def answer(self, question: Question, data: bytes | None) -> None:
         self._worker.send(wire.Answer(question.id, data))
@@ -136,7 +130,7 @@ class PlacedRun:
 
     @property
     def _kill_time(self) -> float:
-        return min(self._clock.cancel_time + wire.CLEAN_UP, self._latest_kill)
+        return self._clock.cancel_time + wire.CLEAN_UP
 
     def _set_timer(self) -> None:
         if self._timer:

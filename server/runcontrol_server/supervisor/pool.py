@@ -116,12 +116,6 @@ class Pool:
             if worker.transport and not worker.transport.is_closing():
                 (worker.transport.pause_reading if paused else worker.transport.resume_reading)()
 
-    def cut_runs_short(self) -> None:
-        """Gives each run the time to clean up and no more, whatever its grace and shields."""
-        for worker in self.all(WorkerState.BUSY, WorkerState.DRAINING):
-            for run in filter(None, worker.runs.values()):
-                run.cut_short()
-
     # Claims
 
     def claim(self, tenant: str, session_key: int) -> Claim:

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent import AgentError, PastRun, Run
-from runcontrol_server.agent.failures import failure_of
+from runcontrol_server.agent.failures import failure_of, ungrouped
 from runcontrol_server.agent.host import Asking, OpenMessage
 from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
@@ -19,7 +19,7 @@ from runcontrol_server.contract.reports import AtBoundary, Done, Report, Shielde
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
-from runcontrol_server.worker import pasts, wire
+from runcontrol_server.worker import chores, pasts, wire
 from runcontrol_server.worker.activity import Activity
 from runcontrol_server.worker.calls import ToolCalls
 from runcontrol_server.worker.outbox import Outbox
@@ -98,25 +98,29 @@ class HostedRun:
             return
         record = stored.RunRecord.FromString(self._start.record)
         try:
-            if record.trace:
-                telemetry.continue_trace(record.trace)
-            agent = self._resources.agents.get(record.run.agent)
-            if agent is None:
-                raise AgentError(f"This server has no agent {record.run.agent!r}")
-            run = self.scope.run = await self._prepare(record)
-            try:
-                await agent.run(run)
-            except asyncio.CancelledError:
-                if not self._finishing or self.scope.stopping:
-                    raise
-            finally:
-                self._returned = True
-                run.state.save()
+            await (chores.perform(self._start.chore) if self._start.chore else self._call_agent(record))
             if not self.scope.stopping:
-                await run._complete()
+                if self.scope.run:
+                    await self.scope.run._complete()
                 self._outcome.status = pb.RUN_STATUS_COMPLETED
         except BaseException as error:
             self._fail(error, record.run)
+
+    async def _call_agent(self, record: stored.RunRecord) -> None:
+        if record.trace:
+            telemetry.continue_trace(record.trace)
+        agent = self._resources.agents.get(record.run.agent)
+        if agent is None:
+            raise AgentError(f"This server has no agent {record.run.agent!r}")
+        run = self.scope.run = await self._prepare(record)
+        try:
+            await agent.run(run)
+        except asyncio.CancelledError:
+            if not self._finishing or self.scope.stopping:
+                raise
+        finally:
+            self._returned = True
+            run.state.save()
 
     async def _prepare(self, record: stored.RunRecord) -> Run:
         start = self._start
@@ -129,8 +133,7 @@ class HostedRun:
         return run
 
     def _fail(self, error: BaseException, run: pb.Run) -> None:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = ungrouped(error)
         if not isinstance(error, asyncio.CancelledError):
             log.error(
                 "The agent failed", exc_info=error, extra={"session_id": run.session_id, "run_id": run.run_id}

@@ -54,7 +54,9 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     # A run that resumes or proceeds is never queued, since it was checked against this head. It gets the next
     # free worker.
     queued = (
-        queued or bool(session.successors and supersedes) or not (pairs or unfinished or owner.claim_worker())
+        queued
+        or bool(supersedes and (session.successors or session.summary.pending))
+        or not (pairs or unfinished or owner.claim_worker())
     )
     secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
     record = admission.new_record(request, replica.policy.limits, secret_ids)

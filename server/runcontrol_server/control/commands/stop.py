@@ -1,8 +1,10 @@
 """The commands that stop runs and move the head."""
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.control.owner import LaterAnswer, Owner
+from runcontrol_server.control.answers import LaterAnswer
+from runcontrol_server.control.owner import Owner
 from runcontrol_server.rules import stopping
+from runcontrol_server.rules.rewind import Move
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 Answer = api.CancelResponse | LaterAnswer
@@ -16,20 +18,25 @@ async def cancel(owner: Owner, command: stored.Command) -> Answer:
     pending = stopping.check_cancel(session, command, record)
     if session.active and record is session.active.record:
         stopping.cancel_active(session, command, pending)
-        return owner.answer_when_stopped(pending)
-    return stopping.cancel_inactive(session, pending, record, await owner.plan_move(pending))
+        return owner.answers.expect(pending)
+    answer = stopping.cancel_inactive(session, pending, record, await owner.plan_move(pending))
+    return answer or owner.answers.expect(pending)
 
 
 async def rewind(owner: Owner, command: stored.Command) -> Answer:
     request, session = command.rewind, owner.session
     if earlier := await owner.earlier_answer(stopping.receipt_of(command)):
         return earlier
-    target = await owner.get(request.before_run_id or request.to_run_id)
+    target = await owner.get(request.before_run_id or request.to_run_id or request.undo_run_id)
     pending = stopping.check_rewind(session, command, target)
-    if stopping.rewind_must_wait(session, request, target):
+    must_wait = stopping.rewind_must_wait(session, request, target)
+    # A move that has to wait is planned when its time comes, and now only if it might be refused.
+    move = Move(session.head) if must_wait and not target.run.rewound else await owner.plan_move(pending)
+    stopping.check_move(move)
+    if must_wait:
         stopping.rewind_active(session, pending)
-        return owner.answer_when_stopped(pending)
-    return stopping.rewind_inactive(session, request, pending, await owner.plan_move(pending))
+        return owner.answers.expect(pending)
+    return stopping.rewind_inactive(session, request, pending, move) or owner.answers.expect(pending)
 
 
 async def release_queue(owner: Owner, command: stored.Command) -> Answer:

@@ -25,6 +25,7 @@ class Summary(google.protobuf.message.Message):
     HEAD_FIELD_NUMBER: builtins.int
     SUCCESSORS_FIELD_NUMBER: builtins.int
     PENDING_FIELD_NUMBER: builtins.int
+    RUNS_WITH_UNDO_FIELD_NUMBER: builtins.int
     run_count: builtins.int
     """Runs are numbered from 1 in the order of their acceptance. 0 means no run."""
     head: builtins.int
@@ -34,7 +35,11 @@ class Summary(google.protobuf.message.Message):
     def session(self) -> runcontrol.v1.ledger_pb2.Session: ...
     @property
     def pending(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pending]:
-        """Requests that wait for the active run to end."""
+        """Requests that wait for the active run to end, or for undo actions."""
+
+    @property
+    def runs_with_undo(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The runs whose undo actions are this session's to run. A fork begins with none."""
 
     def __init__(
         self,
@@ -44,9 +49,10 @@ class Summary(google.protobuf.message.Message):
         head: builtins.int = ...,
         successors: builtins.int = ...,
         pending: collections.abc.Iterable[global___Pending] | None = ...,
+        runs_with_undo: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "session", b"session", "successors", b"successors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "runs_with_undo", b"runs_with_undo", "session", b"session", "successors", b"successors"]) -> None: ...
 
 global___Summary = Summary
 
@@ -98,6 +104,7 @@ class RunRecord(google.protobuf.message.Message):
     OPENING_COUNT_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     UNPRICED_FIELD_NUMBER: builtins.int
+    UNDO_ACTIONS_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -160,6 +167,10 @@ class RunRecord(google.protobuf.message.Message):
     def barred_call_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The calls that a resume denied or cancelled, in this run or in one that it proceeds with."""
 
+    @property
+    def undo_actions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UndoAction]:
+        """Oldest first."""
+
     def __init__(
         self,
         *,
@@ -191,11 +202,48 @@ class RunRecord(google.protobuf.message.Message):
         opening_count: builtins.int = ...,
         origin: builtins.int = ...,
         unpriced: builtins.bool = ...,
+        undo_actions: collections.abc.Iterable[global___UndoAction] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
+
+@typing.final
+class UndoAction(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    ARGS_JSON_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    FAILED_SEQUENCE_FIELD_NUMBER: builtins.int
+    function: builtins.str
+    """As "module:name"."""
+    args_json: builtins.str
+    state: runcontrol.v1.ledger_pb2.Undo.ValueType
+    error: builtins.str
+    failed_sequence: builtins.int
+    """The event that told of its failure. Only a request that came after that tries it again."""
+    @property
+    def call(self) -> runcontrol.v1.ledger_pb2.ToolCall:
+        """The id and name of the call that stored it. Outside any call, only the function's name."""
+
+    def __init__(
+        self,
+        *,
+        call: runcontrol.v1.ledger_pb2.ToolCall | None = ...,
+        function: builtins.str = ...,
+        args_json: builtins.str = ...,
+        state: runcontrol.v1.ledger_pb2.Undo.ValueType = ...,
+        error: builtins.str = ...,
+        failed_sequence: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["args_json", b"args_json", "call", b"call", "error", b"error", "failed_sequence", b"failed_sequence", "function", b"function", "state", b"state"]) -> None: ...
+
+global___UndoAction = UndoAction
 
 @typing.final
 class Effects(google.protobuf.message.Message):
@@ -227,33 +275,43 @@ class Pending(google.protobuf.message.Message):
     RECEIPT_FIELD_NUMBER: builtins.int
     BEFORE_RUN_ID_FIELD_NUMBER: builtins.int
     TO_RUN_ID_FIELD_NUMBER: builtins.int
+    UNDO_RUN_ID_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REQUESTED_BY_FIELD_NUMBER: builtins.int
     RUN_ID_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
     receipt: builtins.str
     """Where its answer is stored; empty if the request had no id."""
     before_run_id: builtins.str
     to_run_id: builtins.str
+    undo_run_id: builtins.str
     reason: builtins.str
     requested_by: builtins.str
     run_id: builtins.str
     """The run that the request is about, and whether the request found it live."""
     stopped: builtins.bool
+    keep_effects: builtins.bool
+    sequence: builtins.int
+    """The session's last event when the request was stored."""
     def __init__(
         self,
         *,
         receipt: builtins.str = ...,
         before_run_id: builtins.str = ...,
         to_run_id: builtins.str = ...,
+        undo_run_id: builtins.str = ...,
         reason: builtins.str = ...,
         requested_by: builtins.str = ...,
         run_id: builtins.str = ...,
         stopped: builtins.bool = ...,
+        keep_effects: builtins.bool = ...,
+        sequence: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["before_run_id", b"before_run_id", "target", b"target", "to_run_id", b"to_run_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["before_run_id", b"before_run_id", "reason", b"reason", "receipt", b"receipt", "requested_by", b"requested_by", "run_id", b"run_id", "stopped", b"stopped", "target", b"target", "to_run_id", b"to_run_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["before_run_id", "to_run_id"] | None: ...
+    def HasField(self, field_name: typing.Literal["before_run_id", b"before_run_id", "target", b"target", "to_run_id", b"to_run_id", "undo_run_id", b"undo_run_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["before_run_id", b"before_run_id", "keep_effects", b"keep_effects", "reason", b"reason", "receipt", b"receipt", "requested_by", b"requested_by", "run_id", b"run_id", "sequence", b"sequence", "stopped", b"stopped", "target", b"target", "to_run_id", b"to_run_id", "undo_run_id", b"undo_run_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["before_run_id", "to_run_id", "undo_run_id"] | None: ...
 
 global___Pending = Pending
 
