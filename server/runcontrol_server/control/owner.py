@@ -1,13 +1,13 @@
 """A session in memory: it starts the session's runs, ends them, and answers those who wait for that."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract.errors import Refused, no_run
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.reports import Done
 from runcontrol_server.control import recovery
 from runcontrol_server.control.answers import LaterAnswer, LaterAnswers
@@ -16,12 +16,12 @@ from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
+from runcontrol_server.control.tree import RunTree
 from runcontrol_server.control.undoer import Undoer
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules import continuing, lifecycle, stopping, undoing
 from runcontrol_server.rules.change import Ending
-from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.supervisor.placement import Claim
@@ -41,6 +41,7 @@ class Owner:
         self.session = session
         end_leftovers = partial(replica.holdings.retirement.end_leftovers, address.key)
         self.journal = Journal(replica.feed, address, session, new, end_leftovers, self._on_failure)
+        self.runs = RunTree(self.ledger, self.journal, session)
         self.driver: RunDriver | None = None
         self.undoer: Undoer | None = None
         self.answers = LaterAnswers()
@@ -57,53 +58,6 @@ class Owner:
     def has_work(self) -> bool:
         """Whether it uses a worker, or waits for one. If so, no other replica acts on it."""
         return bool(self.driver or self.undoer or self._claim)
-
-    # Reading what the rules need
-
-    async def find(self, run_id: str) -> stored.RunRecord | None:
-        if record := self.session.find(run_id):
-            return record
-        record = None if self.journal.new else await self.ledger.run(self.address.key, run_id)
-        if record and self.session.is_behind(record):
-            raise Conflict("another replica has changed the session")
-        return record
-
-    async def get(self, run_id: str) -> stored.RunRecord:
-        if record := await self.find(run_id):
-            return record
-        raise no_run(run_id)
-
-    async def plan_move(self, pending: stored.Pending) -> Move:
-        head, target = self.session.head, pending.WhichOneof("target")
-        if target is None:
-            return Move(head)
-        record: stored.RunRecord | None = await self.get(getattr(pending, target))
-        if record and target == "undo_run_id":
-            return Move(head, undoable=await self._with_undo([record.number]))
-        if record and target == "before_run_id":
-            if record.run.rewound:
-                return Move(head)
-            record = await self.ledger.run(self.address.key, record.previous) if record.previous else None
-        if record is head:
-            return Move(head)
-        move = await self.ledger.plan_move(self.address, record, head.depth if head else 0)
-        move.undoable = await self._with_undo(moved.number for moved in move.undone)
-        restored = (await self._with_undo(moved.number for moved in move.restored)).values()
-        move.unrestorable = next((each.run.run_id for each in restored if undoing.has_undone(each)), "")
-        return move
-
-    async def _with_undo(self, numbers: Iterable[int]) -> dict[int, stored.RunRecord]:
-        """The records of those of these runs that have undo actions."""
-        head, wanted = self.session.head, set(self.session.summary.runs_with_undo)
-        return {
-            number: record
-            for number in filter(wanted.__contains__, numbers)
-            if (
-                record := head
-                if head and head.number == number
-                else await self.ledger.run(self.address.key, number)
-            )
-        }
 
     async def earlier_answer(self, receipt: str) -> api.CancelResponse | LaterAnswer | None:
         """The answer to the first request with this receipt."""
@@ -254,8 +208,8 @@ class Owner:
             if pending:
                 if stopping.moves_head(pending) or not done:
                     await self.journal.settled()
-                record = await self.find(pending.run_id) if pending.run_id else None
-                move = await self.plan_move(pending)
+                record = await self.runs.find(pending.run_id) if pending.run_id else None
+                move = await self.runs.plan_move(pending)
             if self.journal.failure:
                 raise self.journal.failure
             if done and session.active:

@@ -17,7 +17,7 @@ _Pairs = list[tuple[pb.Interrupt, pb.ResumeEntry]]
 async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     request, session, replica = command.start, owner.session, owner.replica
     admission.check_session(session.public, request)
-    if record := await owner.find(request.run_id):
+    if record := await owner.runs.find(request.run_id):
         admission.check_retry(record, request)
         return stored.Reply(session_key=owner.address.key, run=record, joined=True)
 
@@ -40,7 +40,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         fields.state_fits("input.state_json", (await owner.ledger.values(owner.address))[0], input.state_json)
     supersedes = decision is Admission.SUPERSEDE
     pending = stopping.rewind_for_successor(session, command, replaced) if supersedes else stored.Pending()
-    move = Move(session.head) if session.active else await owner.plan_move(pending)
+    move = Move(session.head) if session.active else await owner.runs.plan_move(pending)
     queued = decision in (Admission.ENQUEUE, Admission.STEER) or bool(session.active)
     # A draining owner still queues for other replicas, which go on with the session.
     if not queued or (replica.draining and command.origin == owner.ledger.database.replica):
@@ -116,10 +116,10 @@ async def _check_proceed(owner: Owner) -> Briefing:
 
 async def _replaced(owner: Owner, run_id: str) -> stored.RunRecord:
     """The first run of the turn that is replaced."""
-    record = await owner.get(run_id)
+    record = await owner.runs.get(run_id)
     if record.run.rewound:
         raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} is no longer part of the conversation")
-    return record if record.run.turn_run_id == run_id else await owner.get(record.run.turn_run_id)
+    return record if record.run.turn_run_id == run_id else await owner.runs.get(record.run.turn_run_id)
 
 
 async def _settings_of(owner: Owner, record: stored.RunRecord | None) -> str:

@@ -14,12 +14,12 @@ async def cancel(owner: Owner, command: stored.Command) -> Answer:
     request, session = command.cancel, owner.session
     if earlier := await owner.earlier_answer(stopping.receipt_of(command)):
         return earlier
-    record = await owner.get(request.run_id) if request.run_id else stopping.run_to_cancel(session)
+    record = await owner.runs.get(request.run_id) if request.run_id else stopping.run_to_cancel(session)
     pending = stopping.check_cancel(session, command, record)
     if session.active and record is session.active.record:
         stopping.cancel_active(session, command, pending)
         return owner.answers.expect(pending)
-    answer = stopping.cancel_inactive(session, pending, record, await owner.plan_move(pending))
+    answer = stopping.cancel_inactive(session, pending, record, await owner.runs.plan_move(pending))
     return answer or owner.answers.expect(pending)
 
 
@@ -27,11 +27,11 @@ async def rewind(owner: Owner, command: stored.Command) -> Answer:
     request, session = command.rewind, owner.session
     if earlier := await owner.earlier_answer(stopping.receipt_of(command)):
         return earlier
-    target = await owner.get(request.before_run_id or request.to_run_id or request.undo_run_id)
+    target = await owner.runs.get(request.before_run_id or request.to_run_id or request.undo_run_id)
     pending = stopping.check_rewind(session, command, target)
     must_wait = stopping.rewind_must_wait(session, request, target)
     # A move that has to wait is planned when its time comes, and now only if it might be refused.
-    move = Move(session.head) if must_wait and not target.run.rewound else await owner.plan_move(pending)
+    move = Move(session.head) if must_wait and not target.run.rewound else await owner.runs.plan_move(pending)
     stopping.check_move(move)
     if must_wait:
         stopping.rewind_active(session, pending)
