@@ -1,19 +1,19 @@
 """Takes one attempt of a run through a worker: starts it, stores its reports and answers its questions."""
 
 import asyncio
-from collections.abc import Sequence
 from functools import partial
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.contract.reports import Done, Question, Report, Start, Text, lost
+from runcontrol_server.contract.reports import Done, Question, Report, Start, lost
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.control.briefing import Briefing
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
+from runcontrol_server.control.streams.gathering import Gatherer
 from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.rules import continuing, lifecycle, progress, status, undoing
 from runcontrol_server.rules.change import Ending
@@ -23,8 +23,6 @@ from runcontrol_server.supervisor.placed import PlacedRun
 from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.system.tasks import spawn
-
-_MOST_HELD_CHARACTERS = 4096
 
 
 class RunDriver:
@@ -43,12 +41,10 @@ class RunDriver:
         self._claim = claim
         self._holdings = holdings
         self._ledger = feed.ledger
-        self._permits = feed.permits
+        self._gatherer = Gatherer(feed.permits, self._apply)
         self._journal = journal
         self.session = session
         self._placed: PlacedRun | None = None
-        self._held: Text | None = None
-        self._held_size = 0
         self._told_to_pause = False
         self._timers: list[asyncio.TimerHandle] = []
 
@@ -73,7 +69,7 @@ class RunDriver:
             self._pool.withdraw(self._claim)
         if start and worker:
             start.ticket = self._claim.ticket
-            self._placed = PlacedRun(worker, start, self._active.record.number, self._receive)
+            self._placed = PlacedRun(worker, start, self._active.record.number, self._gatherer.receive)
             return await self._follow(self._placed)
         if self._active.handing_over:
             continuing.hand_over(self._active, between_steps=True)
@@ -88,7 +84,7 @@ class RunDriver:
         try:
             done = await placed.wait()
         finally:
-            self._apply()
+            self._gatherer.flush()
             for timer in self._timers:
                 timer.cancel()
         if self._active.loss and done.method == pb.STOP_METHOD_FENCED:
@@ -206,32 +202,8 @@ class RunDriver:
         why = pb.Stop(cause=cause, reason=reason)
         self._timers.append(asyncio.get_running_loop().call_later(seconds, self.stop, why))
 
-    def _receive(self, received: list[Report]) -> None:
-        if len(received) != 1 or not self._hold(received[0]):
-            self._apply(received)
-
-    def _hold(self, report: Report) -> bool:
-        """While streams are behind, a few more tokens would only make a small batch that nobody can send."""
-        if type(report) is not Text:
-            return False
-        self._held_size += sum(map(len, report.pieces))
-        if self._held_size > _MOST_HELD_CHARACTERS:
-            return False
-        if self._held and self._held.message_id == report.message_id:
-            self._held.pieces += report.pieces
-        elif not self._held and self._permits.defer(self._apply):
-            self._held = report
-        else:
-            return False
-        return True
-
-    def _apply(self, received: Sequence[Report] = ()) -> None:
+    def _apply(self, received: list[Report]) -> None:
         session, active, journal = self.session, self._active, self._journal
-        if self._held:
-            received = [self._held, *received]
-        self._held, self._held_size = None, 0
-        if not received:
-            return
         for report in received:
             if isinstance(report, Question):
                 self._consider(report)
