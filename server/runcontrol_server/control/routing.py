@@ -13,7 +13,7 @@ from runcontrol_server.control.owner import Owner
 from runcontrol_server.control.replica import Replica, SessionName, ledger_failed
 from runcontrol_server.control.replicas.forwarding import Forwarder
 from runcontrol_server.ledger import rows
-from runcontrol_server.ledger.database import Conflict, LedgerFailed
+from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules import stopping
 from runcontrol_server.rules.session import Session
@@ -65,7 +65,12 @@ class Router:
         try:
             for _ in range(_MOST_ATTEMPTS):
                 with suppress(Conflict, _TryAgain):
-                    return await self._attempt(lock, command, lease)
+                    try:
+                        return await self._attempt(lock, command, lease)
+                    except Damaged:
+                        if not command.HasField("delete"):
+                            raise
+                    return await self._erase_damaged(lock, command)
             raise LedgerFailed("other replicas keep changing the session")
         except LedgerFailed as error:
             raise ledger_failed(error) from None
@@ -118,11 +123,31 @@ class Router:
 
     async def _erase(self, owner: Owner, command: stored.Command) -> stored.Reply:
         await owner.journal.durable()
-        await self._ledger.writer.write(rows.deletion_of(owner.address, owner.session.public.last_sequence))
-        self.owners.pop(_name(command), None)
-        self.replica.feed.nudge(owner.address.topic)
-        await self.replica.holdings.forget(owner.address.key)
+        return await self._delete(owner.address, owner.session.public.last_sequence)
+
+    async def _erase_damaged(self, lock: SessionLock, command: stored.Command) -> stored.Reply:
+        """For a session that cannot be loaded. A replica that still has it in memory must stop its run."""
+        async with lock:
+            address, replica = await self._ledger.locate(*_name(command), command.user_id)
+            if (owner := self.owners.get(_name(command))) and owner.has_work:
+                raise _TryAgain
+            if not (elsewhere := await self._if_another(replica)):
+                return await self._delete(address, None)
+        if reply := await self.forwarder.forward(elsewhere, command):
+            return reply
+        raise _TryAgain
+
+    async def _delete(self, address: Address, last_sequence: int | None) -> stored.Reply:
+        await self._ledger.writer.write(rows.deletion_of(address, last_sequence))
+        self.owners.pop((address.tenant, address.session_id), None)
+        self.replica.feed.nudge(address.topic)
+        await self.replica.holdings.forget(address.key)
         return stored.Reply()
+
+    async def _if_another(self, replica: str | None) -> str:
+        """The replica, if it is not this one and has its lease."""
+        is_other = replica and replica != self._ledger.database.replica
+        return replica if replica and is_other and await self._ledger.read("replica_exists", replica) else ""
 
     async def _load(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
         """The session, and the other replica that owns it if one does."""
@@ -146,7 +171,7 @@ class Router:
 
     async def _read(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
         ledger, request = self._ledger, command.start
-        found = await ledger.session(command.tenant, command.session_id)
+        found = await ledger.session(command.tenant, command.session_id, command.user_id)
         if found is None:
             if not command.HasField("start"):
                 raise no_session(command.session_id)
@@ -164,8 +189,7 @@ class Router:
         if any(session.is_behind(record) or record.run.rewound for record in records):
             raise _TryAgain
         owner = Owner(self.replica, lock, found.address, session, new=False)
-        other = "" if found.owner == ledger.database.replica else found.owner
-        if other and await ledger.read("replica_exists", other):
+        if other := await self._if_another(found.owner):
             return owner, other
         self.owners[_name(command)] = owner
         if found.owner is not None:

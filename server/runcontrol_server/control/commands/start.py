@@ -30,9 +30,9 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     decision = admission.decide(session, request, replica.policy.queue_limit)
     unfinished = await _check_proceed(owner) if request.input.proceed else None
     replaced = await _replaced(owner, request.replace_run_id) if request.replace_run_id else None
-    input = (
-        await _input_of(owner, replaced) if replaced and fields.regenerates(request.input) else request.input
-    )
+    input, stored_files = request.input, list[pb.Blob]()
+    if replaced and fields.regenerates(input):
+        input, stored_files = await _input_of(owner, replaced)
     settings_json = request.input.settings_json or await _settings_of(
         owner, session.head if pairs or unfinished else replaced
     )
@@ -73,8 +73,9 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         settings_json=settings_json,
         proceed=input.proceed,
     )
+    number = session.summary.run_count + 1
+    accepted.files.extend(session.change.link_blob(number, blob) for blob in stored_files)
     for file in input.files:
-        number = session.summary.run_count + 1
         accepted.files.append(session.change.add_blob(number, file.name, file.media_type, file.data))
     lifecycle.accept(session, record, accepted)
     if lifecycle.needs_caller(record) and (queued or record.disconnect_grace or owner.ledger.database.shared):
@@ -126,7 +127,8 @@ async def _settings_of(owner: Owner, record: stored.RunRecord | None) -> str:
     return (await owner.ledger.accepted(owner.address.key, record)).settings_json if record else ""
 
 
-async def _input_of(owner: Owner, record: stored.RunRecord) -> pb.Input:
+async def _input_of(owner: Owner, record: stored.RunRecord) -> tuple[pb.Input, list[pb.Blob]]:
+    """Its files come apart from it, as the blobs that they already are."""
     accepted = await owner.ledger.accepted(owner.address.key, record)
     input = pb.Input(
         text=accepted.text,
@@ -135,7 +137,4 @@ async def _input_of(owner: Owner, record: stored.RunRecord) -> pb.Input:
         message_id=accepted.message_id,
         tools=accepted.tools,
     )
-    for blob in accepted.files:
-        data = b"".join([part async for part in owner.ledger.blob(owner.address, blob.blob_id)])
-        input.files.add(name=blob.name, media_type=blob.media_type, data=data)
-    return input
+    return input, list(accepted.files)
