@@ -46,6 +46,7 @@ from runcontrol_server.contract.reports import (
     Seal,
     Spent,
     Start,
+    Stay,
 )
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -174,6 +175,15 @@ class Run:
         `within` names the step that it is part of, where it does not begin in that step's context.
         """
         return Step(self._steps, within=within)
+
+    @property
+    def pausing(self) -> bool:
+        """Whether the run is to stop before its next step."""
+        return self._steps.pausing
+
+    def stay(self) -> None:
+        """Keeps the run from being handed over, since it needs something that it has put in `secrets`."""
+        self._host.send(Stay())
 
     def omit_repeats(self, earlier: Iterable[Message]) -> None:
         """For code that is run again: a message that equals one of these is not sent a second time."""

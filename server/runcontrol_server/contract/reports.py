@@ -80,6 +80,10 @@ class BoundToWorker(Report):
     """A step has deferred an action, which would be lost if the run went on in another process."""
 
 
+class Stay(Report):
+    """The run needs one of its secrets, which no other server has."""
+
+
 class Done(Struct, array_like=True, gc=False):
     """The run's code has ended. `outcome` is a Run with its failure, interrupts and output."""
 

@@ -5,7 +5,6 @@ import time
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.worker import wire
@@ -20,7 +19,11 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
     replica.draining = True
     while True:
         impatient = presences.impatient
-        moving = {driver for driver in replica.running if _can_move(replica, driver, impatient)}
+        moving = {
+            driver
+            for driver in replica.running
+            if driver.can_move and (driver.session_key, driver.record.number) not in impatient
+        }
         for driver in moving:
             driver.hand_over()
         # A caller here may be following a run on another replica, which its leaving would stop.
@@ -40,10 +43,3 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
     presences.closed = True
     for subscription in replica.feed.of(None):
         subscription.fail(0, Refused("SHUTTING_DOWN", "The server is shutting down"))
-
-
-def _can_move(replica: Replica, driver: RunDriver, impatient: set[tuple[int, int]]) -> bool:
-    record = driver.record
-    if (driver.session_key, record.number) in impatient or record.secret_interrupt_ids:
-        return False
-    return replica.pool.agents[record.run.agent].can_continue and not record.bound_to_worker

@@ -57,6 +57,10 @@ class RunDriver:
         return self._journal.address.key
 
     @property
+    def can_move(self) -> bool:
+        return self._pool.agents[self.record.run.agent].can_continue and continuing.can_move(self._active)
+
+    @property
     def launched(self) -> bool:
         return self._placed is not None
 
@@ -218,8 +222,8 @@ class RunDriver:
 
     def _on_boundary(self) -> None:
         active = self._active
-        if self.record.bound_to_worker and self.record.run.status == status.RUNNING and self._placed:
-            # Its last step has tied it to this worker, so it is left to finish here.
+        if not self.can_move and self.record.run.status == status.RUNNING and self._placed:
+            # Its last step has tied it to this server, so it is left to finish here.
             active.handing_over = self._told_to_pause = False
             self._placed.pause(False)
         elif active.pausing and status.may_work(self.record.run):

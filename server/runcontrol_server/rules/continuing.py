@@ -29,6 +29,11 @@ def server_lost(record: stored.RunRecord, maybe_frozen: bool) -> Done:
     return lost("SERVER_LOST", "The server was lost while the run was active", method)
 
 
+def can_move(active: ActiveRun) -> bool:
+    """Whether another server would have all that the run needs."""
+    return not (active.stays or active.record.bound_to_worker or active.record.secret_interrupt_ids)
+
+
 def hand_over(active: ActiveRun, between_steps: bool) -> None:
     """The server is about to stop the run's code, since it is shutting down."""
     active.record.handed_over = between_steps

@@ -38,6 +38,8 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
         case reports.BoundToWorker():
             record.bound_to_worker = True
             session.store_progress(record)
+        case reports.Stay():
+            active.stays = True
         case reports.DeferredWrite():
             active.transcript.add_effect(pb.Effect.FromString(report.effect))
     _count_output(session, active, change.size - before)

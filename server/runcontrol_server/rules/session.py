@@ -27,6 +27,8 @@ class ActiveRun:
     step_grace: float | None = None
     # It is to stop between two steps, and go on at another server.
     handing_over: bool = False
+    # It needs a secret that only this server has.
+    stays: bool = False
     # Set while it has no process: how it ends if it does not go on.
     loss: Done | None = None
 
