@@ -8,7 +8,7 @@ SELECT current_setting('transaction_read_only') = 'on',
 
 -- name: join
 WITH joined AS (
-    INSERT INTO replicas (id, expires) VALUES ($1, extract(epoch FROM clock_timestamp()) + $2) RETURNING id
+    INSERT INTO replicas (id, expires, format) VALUES ($1, extract(epoch FROM clock_timestamp()) + $2, 2) RETURNING id
 )
 INSERT INTO commits (replica, number) SELECT id, 0 FROM joined;
 
