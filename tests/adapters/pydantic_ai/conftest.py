@@ -1,19 +1,22 @@
-from pathlib import Path
-
 import pytest
 
 from runcontrol_server.testing import Server
 from tests.harness import ROOT
 
-AGENTS = Path(__file__).with_name("agents.py")
-NAMES = """on_chat on_anthropic on_gemini on_responses on_bedrock on_groq unmetered dynamic finishing
-    garbling delegating unstreamed validated guarded screened compacting shop counting supplied with_mcp"""
+NAMES = {
+    "agents": """on_chat on_anthropic on_gemini on_responses on_bedrock on_groq unmetered dynamic finishing
+        garbling delegating unstreamed validated guarded screened compacting shop counting supplied
+        with_mcp""",
+    "stepping": """shopper_on_chat shopper_on_anthropic shopper_on_gemini shopper_on_responses judging
+        judging_at_length proofreading signing researching rationed marked hinted""",
+}
 
 
 @pytest.fixture(scope="package")
 def server(player):
     example = f"example={ROOT}/examples/pydantic_ai_agent.py:agent"
-    with Server(*(f"{AGENTS}:{name}" for name in NAMES.split()), example, env=player.env()) as started:
+    targets = [f"{__package__}.{module}:{name}" for module, names in NAMES.items() for name in names.split()]
+    with Server(*targets, example, env=player.env()) as started:
         yield started
 
 

@@ -23,6 +23,7 @@ CAPABILITIES = {
     "structured_output",
     "state",
     "shared_state",
+    "steps",
 }
 PROVIDERS = ["responses", "anthropic", "chat", "gemini"]
 CLIENTS = {

@@ -11,7 +11,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 from runcontrol_server.adapters.pydantic_ai import patches
 from runcontrol_server.adapters.pydantic_ai.guards import Guards
 from runcontrol_server.adapters.pydantic_ai.run import PydanticRun
-from runcontrol_server.adapters.pydantic_ai.state import Deps
+from runcontrol_server.adapters.pydantic_ai.state import Deps, RunDeps
 from runcontrol_server.agent import Agent, Run
 
 __all__ = ["adapt", "host"]
@@ -39,9 +39,15 @@ def host(
     pausable, guards = patches.pausable(agent), Guards(agent, options)
 
     async def run_agent(run: Run) -> None:
-        await PydanticRun(run, pausable, guards, (deps or typed.build)(run), typed.dump).play(options)
+        built = RunDeps(typed, run, (deps or typed.build)(run))
+        await PydanticRun(run, pausable, guards, built).play(options)
 
     description = agent.description or ""
     return Agent(
-        run_agent, "pydantic-ai", description, client_tools=True, checks_replies=guards.check_replies
+        run_agent,
+        "pydantic-ai",
+        description,
+        client_tools=True,
+        checks_replies=guards.check_replies,
+        can_continue=True,
     )

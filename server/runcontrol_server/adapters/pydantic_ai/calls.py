@@ -1,10 +1,11 @@
-"""An agent's tool calls, each admitted by the run before it starts."""
+"""An agent's tool calls, each admitted by the run before it starts, or answered from an earlier attempt."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_ai import (
     ApprovalRequired,
     CallDeferred,
@@ -13,89 +14,147 @@ from pydantic_ai import (
     RunContext,
     ToolCallPart,
     ToolDefinition,
-    ToolReturn,
+    ToolFailed,
     UserError,
 )
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.output import OutputContext
 
-from runcontrol_server.adapters.pydantic_ai.values import jsonable
-from runcontrol_server.agent import AgentError, Run, encodable
+from runcontrol_server.adapters.pydantic_ai import results
+from runcontrol_server.adapters.pydantic_ai.inner_calls import earlier_inner_ids, new_inner_id
+from runcontrol_server.adapters.pydantic_ai.marks import safety_of_tool
+from runcontrol_server.adapters.pydantic_ai.position import Position
+from runcontrol_server.agent import AgentError, Run, ToolResult, ToolUse, encodable
 
-# Empty in the served agent, and the name of the tool inside one. None where no such agent is running.
-running_tool: ContextVar[str | None] = ContextVar("runcontrol_pydantic_ai_tool", default=None)
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the served agent some code runs. Outside its tools, the tool's name and id are empty."""
+
+    position: Position
+    tool: str = ""
+    call_id: str = ""
+
+
+# None where no served agent is running.
+place: ContextVar[Place | None] = ContextVar("runcontrol_pydantic_ai_place", default=None)
 
 
 @dataclass
 class Calls(AbstractCapability[Any]):
     run: Run
+    within: Place
     # Empty for the served agent.
     author: str = ""
     before_output_function: Callable[[RunContext[Any]], None] = lambda _: None
-    after_tool: Callable[[], None] = lambda: None
-    # The JSON Schema of each tool's arguments, and the arguments that calls were approved with.
-    parameters: dict[str, Any] = field(default_factory=dict)
+    # The arguments that calls were approved with.
     approved_args: dict[str, Any] = field(default_factory=dict)
 
-    async def prepare_tools(
-        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
-    ) -> list[ToolDefinition]:
-        self.parameters.update((tool.name, tool.parameters_json_schema) for tool in tool_defs)
-        return tool_defs
+    def get_ordering(self) -> CapabilityOrdering:
+        # The agent's own hooks are then part of the call, and are not run again for one that has finished.
+        return CapabilityOrdering(position="outermost")
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
-        return await self._admitted(call, args, handler)
+        use, earlier = self._prepare(ctx, call)
+        if earlier is None:
+            return await self._admitted(use, call.tool_name, args, handler, is_counted=not self.author)
+        note = self.within.position.earlier_note(earlier.call_id)
+        if earlier.outcome != "succeeded":
+            raise ModelRetry(note["retry"]) if "retry" in note else ToolFailed(_problem(earlier))
+        self.within.position.recallable_calls += not self.author
+        raise SkipToolExecution(results.joined(earlier.value, note))
 
     async def wrap_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
     ) -> Any:
         """An output function is a tool whose result ends the run."""
         call = output_context.tool_call
-        if call and output_context.has_function and not ctx.partial_output:
-            self.before_output_function(ctx)
-            return await self._admitted(call, output, handler)
-        return await handler(output)
+        if not (call and output_context.has_function) or ctx.partial_output:
+            return await handler(output)
+        self.before_output_function(ctx)
+        use, earlier = self._prepare(ctx, call)
+        if earlier is None:
+            return await self._admitted(use, call.tool_name, output, handler, is_counted=False)
+        if earlier.outcome != "succeeded":
+            raise ModelRetry(_problem(earlier))
+        return earlier.value
 
-    async def _admitted(self, call: ToolCallPart, args: Any, handler: Any) -> Any:
-        shown = self.approved_args.pop(call.tool_call_id, call.args_as_dict())
+    def _prepare(self, ctx: RunContext[Any], call: ToolCallPart) -> tuple[ToolUse, ToolResult | None]:
+        """Gives the call, and the result that an earlier attempt had for it."""
+        outer_id = self.within.call_id
         # A sub-agent's ids need not differ from its parent's.
-        call_id = "" if self.author else call.tool_call_id
-        use = await self.run.tool(call.tool_name, shown, id=call_id, author=self.author).start()
+        call_id = new_inner_id(outer_id) if self.author else call.tool_call_id
+        if deferral := results.deferral_in(self.within.position.earlier_note(call_id)):
+            raise deferral
+        shown = self.approved_args.pop(call.tool_call_id, call.args_as_dict())
+        safety = safety_of_tool(ctx, call.tool_name)
+        use = self.run.tool(call.tool_name, shown, id=call_id, author=self.author, safety=safety)
+        return use, use.recall(among=earlier_inner_ids(self.run, outer_id))
+
+    async def _admitted(self, use: ToolUse, tool: str, args: Any, handler: Any, is_counted: bool) -> Any:
+        position = self.within.position
+        await use.start()
         try:
-            result = await _execute(call.tool_name, args, handler)
-        except (ApprovalRequired, CallDeferred):
+            result = await _execute(Place(position, tool, self.within.call_id or use.id), args, handler)
+        except Exception as error:
+            with self.run.together():
+                self._end_with(use, error, is_counted)
+            raise
+        with self.run.together():
+            self._succeed(use, result, is_counted)
+        return result
+
+    def _succeed(self, use: ToolUse, result: Any, is_counted: bool) -> None:
+        value, note = results.split(result)
+        self.within.position.recallable_calls += is_counted
+        self.within.position.save_call(use.id, note)
+        use.end(value)
+
+    def _end_with(self, use: ToolUse, error: Exception, is_counted: bool) -> None:
+        position = self.within.position
+        if isinstance(error, SkipToolExecution):
+            # Pydantic AI has yet to count this call.
+            self._succeed(use, error.result, is_counted=False)
+            position.recallable_calls += is_counted
+        elif isinstance(error, ApprovalRequired | CallDeferred):
             # Only the served agent's calls can wait for an interrupt.
             if self.author:
                 use.end({"error": "The call was deferred."}, "not_run")
-            raise
-        except (ModelRetry, ToolRetryError, ToolFailedError) as error:
+            else:
+                position.save_call(use.id, results.note_of_deferral(error))
+                use.step.end()
+        elif isinstance(error, ModelRetry | ToolRetryError | ToolFailed | ToolFailedError):
             # The model reads this error, so it must be encodable as a result is.
             vars(error).update(encodable(vars(error)))
+            is_retry = isinstance(error, ModelRetry | ToolRetryError)
+            position.save_call(use.id, {"retry": encodable(str(error))} if is_retry else {})
             use.end({"error": str(error)}, "failed")
-            raise
-        except Exception as error:
+        else:
+            # Pydantic AI has the model try again after a ValidationError, too.
+            if isinstance(error, ValidationError):
+                position.save_call(use.id, {"retry": encodable(str(error))})
             use.fail(error)
-            raise
-        self.after_tool()
-        use.end(jsonable(result.return_value if isinstance(result, ToolReturn) else result))
-        return result
 
 
-async def _execute(tool: str, args: Any, handler: Any) -> Any:
-    token = running_tool.set(tool)
+def _problem(result: ToolResult) -> str:
+    return str(result.value["error"])
+
+
+async def _execute(inside: Place, args: Any, handler: Any) -> Any:
+    token = place.set(inside)
     try:
         result = await handler(args)
     except UserError as error:
         if "DeferredToolRequests" in str(error):
-            raise _cannot_pause(tool) from error
+            raise _cannot_pause(inside.tool) from error
         raise
     finally:
-        running_tool.reset(token)
+        place.reset(token)
     if isinstance(result, DeferredToolRequests):
-        raise _cannot_pause(tool)
+        raise _cannot_pause(inside.tool)
     return encodable(result)
 
 

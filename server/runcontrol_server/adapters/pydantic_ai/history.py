@@ -7,6 +7,7 @@ from pydantic_ai import (
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
+    ModelRequestPart,
     ModelResponse,
     TextPart,
     ToolCallPart,
@@ -17,9 +18,9 @@ from pydantic_ai import (
 
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.common.text import prompt_texts
-from runcontrol_server.adapters.pydantic_ai import files
+from runcontrol_server.adapters.pydantic_ai import files, results
 from runcontrol_server.adapters.pydantic_ai.prompts import drop_claudes_thinking
-from runcontrol_server.agent import Copies, Document, Input, Run, encodable, json_text
+from runcontrol_server.agent import Copies, Document, Input, encodable, json_text
 
 _OUTCOMES: dict[str, Any] = {"succeeded": "success", "failed": "failed"}
 
@@ -40,9 +41,9 @@ def prompt_of(input: Input) -> str | list[UserContent]:
 
 
 class History:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._document = Document(run)
+    def __init__(self, document: Document) -> None:
+        self._run = run = document.run
+        self._document = document
         self._repair = Repair.of(self._document)
         self._copies: Copies[str] = Copies(self._document.memo)
         self._client_tools = [
@@ -65,34 +66,41 @@ class History:
             drop_claudes_thinking(messages)
         return messages
 
-    def save(self, messages: Sequence[ModelMessage]) -> None:
+    def save(self, messages: Sequence[ModelMessage], position: dict[str, Any]) -> None:
         self.saved = list(messages)
         texts = [self._copies.dump(message, _serialise) for message in messages]
-        self._document.update(messages=texts, client_tools=self._client_tools)
+        self._document.update(messages=texts, client_tools=self._client_tools, position=position)
 
     async def repaired(self) -> list[ModelMessage]:
         """What comes before a new user message. It adds the results and text that the messages lack."""
         messages = self.load()
         files.leave_out(await self._repair.refused_files(), messages)
-        if results := [await self._result(call) for call in _open_calls(messages)]:
-            # Parsing makes a file of a file's JSON, which a model would otherwise be given as text.
-            messages.append(_parse(_serialise(ModelRequest(results))))
+        closing = [part for call in open_calls(messages) for part in await self._closing_parts(call)]
+        if closing:
+            # Providers take a user's content only after all of the results.
+            messages.append(ModelRequest(sorted(closing, key=lambda part: isinstance(part, UserPromptPart))))
         last = messages[-1] if messages else None
         texts = self._repair.unfinished_texts(self._run.agent)
-        # A response is saved a moment before its message ends, so a stop can leave it both ways.
+        # Older ledgers have a response a moment before its message ends, so a stop can leave it both ways.
         saved = [last_response(messages).text]
-        if texts and not (texts == saved and (results or isinstance(last, ModelResponse))):
+        if texts and not (texts == saved and (closing or isinstance(last, ModelResponse))):
             messages.append(ModelResponse([TextPart(text) for text in texts]))
         return messages
 
     async def missed(self) -> list[ModelMessage]:
         return [ModelRequest([UserPromptPart(prompt_of(input))]) for input in await self._repair.missed()]
 
-    async def _result(self, call: ToolCallPart) -> ToolReturnPart:
-        result = await self._repair.stored_result(call.tool_call_id)
-        outcome: Any = _OUTCOMES.get(result.outcome, "interrupted") if result else "interrupted"
-        content = result.value if result else await self._repair.result_text(call.tool_call_id)
-        return ToolReturnPart(call.tool_name, content, call.tool_call_id, outcome=outcome)
+    async def _closing_parts(self, call: ToolCallPart) -> list[ModelRequestPart]:
+        name, call_id = call.tool_name, call.tool_call_id
+        result = await self._repair.stored_result(call_id)
+        if result is None:
+            problem = await self._repair.result_text(call_id)
+            return [ToolReturnPart(name, problem, call_id, outcome="interrupted")]
+        notes = self._document.value.get("position", {}).get("notes", {})
+        given = results.joined(result.value, notes.get(call_id, {}))
+        outcome: Any = _OUTCOMES.get(result.outcome, "interrupted")
+        part = ToolReturnPart(name, given.return_value, call_id, metadata=given.metadata, outcome=outcome)
+        return [part, UserPromptPart(given.content)] if given.content else [part]
 
 
 def last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
@@ -101,7 +109,7 @@ def last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
     return next(responses, ModelResponse([]))
 
 
-def _open_calls(messages: list[ModelMessage]) -> list[ToolCallPart]:
+def open_calls(messages: list[ModelMessage]) -> list[ToolCallPart]:
     answered: set[str | None] = set()
     for message in reversed(messages):
         if isinstance(message, ModelResponse):

@@ -1,18 +1,22 @@
 """Deferred calls as interrupts, and their answers as the results that the agent goes on with."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     ExternalToolset,
+    RunContext,
     ToolApproved,
     ToolDefinition,
     ToolDenied,
     ToolFailed,
     ToolReturn,
 )
+from pydantic_ai.capabilities import AbstractCapability
 
+from runcontrol_server.adapters.common.attempts import Question
 from runcontrol_server.adapters.pydantic_ai.calls import Calls
 from runcontrol_server.adapters.pydantic_ai.values import jsonable
 from runcontrol_server.agent import Run, encodable
@@ -44,12 +48,24 @@ def client_tools(run: Run) -> list[ExternalToolset[Any]]:
     return [ExternalToolset(tools)] if tools else []
 
 
-def ask(run: Run, calls: Calls, requests: DeferredToolRequests) -> None:
-    for call in *requests.approvals, *requests.calls:
-        use = run.tool(call.tool_name, call.args_as_dict(), id=call.tool_call_id)
-        metadata = jsonable(requests.metadata.get(call.tool_call_id))
-        if call in requests.approvals:
-            parameters = calls.parameters.get(call.tool_name)
-            run.request_approval(use, parameters=parameters, context=metadata, metadata=metadata)
-        else:
-            run.request_client_tool(use, context=metadata)
+@dataclass
+class Questions(AbstractCapability[Any]):
+    # The JSON Schema of each tool's arguments.
+    _parameters: dict[str, Any] = field(default_factory=dict)
+
+    async def prepare_tools(
+        self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        self._parameters.update((tool.name, tool.parameters_json_schema) for tool in tool_defs)
+        return tool_defs
+
+    def of(self, requests: DeferredToolRequests) -> list[Question]:
+        questions = []
+        for call in *requests.approvals, *requests.calls:
+            metadata, args = jsonable(requests.metadata.get(call.tool_call_id)), jsonable(call.args_as_dict())
+            questions.append(
+                Question(id=call.tool_call_id, name=call.tool_name, args=args, metadata=metadata)
+            )
+            if call in requests.approvals:
+                questions[-1]["parameters"] = self._parameters.get(call.tool_name, {})
+        return questions

@@ -3,7 +3,8 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from pydantic_ai import Agent, CustomEvent
@@ -12,7 +13,8 @@ from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from runcontrol_server.adapters.common.clients import share_fastmcp_servers
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.pydantic_ai import usage
-from runcontrol_server.adapters.pydantic_ai.calls import Calls, running_tool
+from runcontrol_server.adapters.pydantic_ai.calls import Calls, place
+from runcontrol_server.adapters.pydantic_ai.position import Position
 from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
 from runcontrol_server.adapters.pydantic_ai.values import jsonable
 from runcontrol_server.agent import current_run
@@ -30,6 +32,10 @@ def install() -> None:
     replace("pydantic_ai._agent_graph:_record_billed_usage", "usage, billed", _count_response)
     replace("pydantic_ai._agent_graph:_record_attempts_usage", "usage, attempts", _count_attempts)
     replace("pydantic_ai.direct:_prepare_model", "model, instrument", _count_direct_calls)
+    # position.py reads and sets these.
+    for field in "run_step", "output_retries_used":
+        _pydantic_ai.require(f"pydantic_ai._agent_graph:GraphAgentState.{field}")
+    _pydantic_ai.require("pydantic_ai.tool_manager:ToolManager.ctx")
     # guards.py reads these.
     _pydantic_ai.require("pydantic_ai.capabilities:Hooks._get", "self, key")
     _pydantic_ai.require("pydantic_ai._fallback:FallbackPredicates", "exception_handlers, response_handlers")
@@ -44,23 +50,33 @@ def install_for_mcp() -> None:
 
 
 def _in_run() -> bool:
-    """A task that a tool starts in `shared()` inherits `running_tool` but has no run."""
+    """A task that a tool starts in `shared()` inherits `place` but has no run."""
     try:
         current_run()
     except LookupError:
         return False
-    return running_tool.get() is not None
+    return place.get() is not None
 
 
 def _admit_calls(iterate: Function) -> Function:
-    """An agent that another one runs inherits no capabilities from it."""
+    """An agent that another one runs inherits no capabilities from it, and no hook is given the graph."""
+
+    @asynccontextmanager
+    async def followed(running: Any, position: Position) -> AsyncIterator[Any]:
+        async with running as agent_run:
+            position.follow(agent_run)
+            yield agent_run
 
     def patched(self: Agent[Any, Any], *arguments: Any, capabilities: Any = None, **options: Any) -> Any:
-        if _in_run() and not any(isinstance(capability, Calls) for capability in capabilities or ()):
-            run = current_run()
-            author = self.name if self.name and self.name != run.agent else running_tool.get() or "helper"
-            capabilities = [*(capabilities or ()), Calls(run, author), Sendable()]
         install_for_mcp()
+        within = place.get()
+        if not (within and _in_run()):
+            return iterate(self, *arguments, capabilities=capabilities, **options)
+        if any(isinstance(capability, Calls) for capability in capabilities or ()):
+            return followed(iterate(self, *arguments, capabilities=capabilities, **options), within.position)
+        run = current_run()
+        author = self.name if self.name and self.name != run.agent else within.tool or "helper"
+        capabilities = [*(capabilities or ()), Calls(run, within, author), Sendable()]
         return iterate(self, *arguments, capabilities=capabilities, **options)
 
     return patched

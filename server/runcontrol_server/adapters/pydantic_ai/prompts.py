@@ -1,6 +1,6 @@
 """Keeps a model's own responses from making its provider refuse later prompts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import ModelMessage, ModelResponse, RunContext, TextPart, ThinkingPart, ToolCallPart
@@ -14,6 +14,9 @@ from runcontrol_server.agent import encodable
 
 @dataclass
 class Sendable(AbstractCapability[Any]):
+    # The call ids that are taken. A history processor may have dropped some of them from the messages.
+    taken: set[str] = field(default_factory=set)
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
@@ -29,10 +32,10 @@ class Sendable(AbstractCapability[Any]):
         """Some providers repeat call ids, and a stream can break a character in two."""
         if response.tool_calls:
             earlier = (each for each in ctx.messages if isinstance(each, ModelResponse))
-            taken = {
+            self.taken.update(
                 call.tool_call_id for each in earlier if each is not response for call in each.tool_calls
-            }
-            response = _with_unique_ids(response, taken)
+            )
+            response = _with_unique_ids(response, self.taken)
         return encodable(response)
 
 

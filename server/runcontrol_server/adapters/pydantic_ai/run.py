@@ -1,6 +1,5 @@
 """One run of an agent."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pydantic_ai import (
@@ -14,48 +13,49 @@ from pydantic_ai import (
 )
 from pydantic_ai.agent import AbstractAgent
 
-from runcontrol_server.adapters.common.state import StateMirror
+from runcontrol_server.adapters.common.attempts import Ending, earlier_ids, end
 from runcontrol_server.adapters.pydantic_ai import files, interrupts
-from runcontrol_server.adapters.pydantic_ai.calls import Calls, running_tool
+from runcontrol_server.adapters.pydantic_ai.calls import Calls, Place, place
 from runcontrol_server.adapters.pydantic_ai.guards import Guards
-from runcontrol_server.adapters.pydantic_ai.history import History, last_response, prompt_of
+from runcontrol_server.adapters.pydantic_ai.history import History, last_response, open_calls, prompt_of
+from runcontrol_server.adapters.pydantic_ai.position import Position
 from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
 from runcontrol_server.adapters.pydantic_ai.speech import Speech, Streaming
+from runcontrol_server.adapters.pydantic_ai.state import RunDeps
 from runcontrol_server.adapters.pydantic_ai.steps import Steps
 from runcontrol_server.adapters.pydantic_ai.values import jsonable
-from runcontrol_server.agent import AgentError, ProviderError, Run
+from runcontrol_server.agent import AgentError, Document, ProviderError, Run
 
 
 class PydanticRun:
-    def __init__(
-        self,
-        run: Run,
-        agent: AbstractAgent[Any, Any],
-        guards: Guards,
-        deps: Any,
-        dump_state: Callable[[Any], dict[str, Any]],
-    ) -> None:
+    def __init__(self, run: Run, agent: AbstractAgent[Any, Any], guards: Guards, deps: RunDeps) -> None:
         self._run = run
         self._agent = agent
         self._guards = guards
-        self._deps = deps
-        self._dump_state = dump_state
-        self._mirror = StateMirror(run, dump_state(deps))
-        self._history = History(run)
+        self._deps = deps.value
+        document = Document(run)
+        self._history = History(document)
+        self._position = Position(document, self._history, deps)
         self._speech = Speech(run)
-        self._steps = Steps(self._history, self._speech)
-        self._calls = Calls(run, before_output_function=self._steps.commit, after_tool=self._save_state)
+        self._steps = Steps(run, self._position, self._speech)
+        self._calls = Calls(run, Place(self._position), before_output_function=self._steps.commit)
+        self._questions = interrupts.Questions()
 
     async def play(self, options: dict[str, Any]) -> None:
         """`options` are the operator's, for `agent.run`."""
         run = self._run
-        running_tool.set("")
-        capabilities = Streaming(self._speech, run.streams_tokens), self._steps, self._calls, Sendable()
+        if self._position.ending is not None:
+            end(run, self._position.ending)
+            return
+        place.set(self._calls.within)
+        streaming, sendable = Streaming(self._speech, run.streams_tokens), Sendable(earlier_ids(run))
+        capabilities = streaming, self._steps, self._calls, self._questions, sendable
         options = {
             "conversation_id": run.session_id,
             "user_id": run.user_id or None,
+            "usage": self._position.earlier_usage(),
             **options,
-            **(self._resumed() if run.answers else await self._fresh()),
+            **(self._resumed() if run.answers else await self._prompted()),
             "toolsets": [*(options.get("toolsets") or ()), *interrupts.client_tools(run)],
             "capabilities": [*(options.get("capabilities") or ()), *capabilities],
         }
@@ -72,8 +72,11 @@ class PydanticRun:
             raise
         self._finish(result)
 
-    async def _fresh(self) -> dict[str, Any]:
-        prompt, messages = prompt_of(self._run.input), await self._history.repaired()
+    async def _prompted(self) -> dict[str, Any]:
+        prompt = prompt_of(self._run.input)
+        if self._position.goes_on:
+            return {"user_prompt": prompt, "message_history": self._history.load()}
+        messages = await self._history.repaired()
         # A message that a guard refused, or never got to check, must not reach the model.
         if not self._guards.screen_input:
             messages += await self._history.missed()
@@ -84,8 +87,11 @@ class PydanticRun:
         return {"user_prompt": prompt, "message_history": messages}
 
     def _resumed(self) -> dict[str, Any]:
-        results = interrupts.answered(self._run, self._calls)
-        return {"message_history": self._history.load(), "deferred_tool_results": results}
+        messages, results = self._history.load(), interrupts.answered(self._run, self._calls)
+        awaited = {call.tool_call_id for call in open_calls(messages)}
+        # An earlier attempt may have got past the calls that the answers are for.
+        is_applied = self._position.goes_on and awaited.isdisjoint({*results.calls, *results.approvals})
+        return {"message_history": messages, "deferred_tool_results": None if is_applied else results}
 
     def _explain(self, error: Exception) -> AgentError | None:
         if isinstance(error, UsageLimitExceeded):
@@ -99,24 +105,20 @@ class PydanticRun:
         return None
 
     def _finish(self, result: AgentRunResult[Any]) -> None:
-        output = result.output
-        # A capability that skips or rescues the run can give a result without any messages.
-        if messages := result.all_messages():
-            self._history.save(messages)
-        self._save_state()
+        output, messages = result.output, result.all_messages()
+        response, ending = last_response(messages), Ending()
         if isinstance(output, DeferredToolRequests):
-            interrupts.ask(self._run, self._calls, output)
-            return
-        response = last_response(messages)
-        if response.tool_calls:
-            self._speech.accept()
-        # The output has been through the validators, and the reply's own text has not.
-        self._speech.accept_as(output if isinstance(output, str) else None)
-        if not isinstance(output, str) or (messages and output != response.text):
-            self._run.set_output(jsonable(output))
-
-    def _save_state(self) -> None:
-        self._mirror.replace(self._dump_state(self._deps))
+            ending["questions"] = self._questions.of(output)
+        elif not isinstance(output, str) or (messages and output != response.text):
+            ending["output"] = jsonable(output)
+        with self._run.together():
+            self._position.save_ending(messages, ending)
+            if response.tool_calls:
+                self._speech.accept()
+            if "questions" not in ending:
+                # The output has been through the validators, and the reply's own text has not.
+                self._speech.accept_as(output if isinstance(output, str) else None)
+        end(self._run, ending)
 
 
 def _with_settings(metadata: Any, settings: dict[str, Any]) -> Any:

@@ -67,6 +67,10 @@ class Speech:
         """Takes the finished response, as the agent's capabilities have left it."""
         self._response = response
 
+    @property
+    def has_offer(self) -> bool:
+        return self._response is not None
+
     def accept(self) -> None:
         """Lets the offered response stand, if there is one."""
         if response := self._response:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from runcontrol_server.adapters.common.fields import PlainFields
+from runcontrol_server.adapters.common.state import StateMirror
 from runcontrol_server.agent import AgentError, Run, encodable
 
 
@@ -19,6 +21,8 @@ class Deps:
             else None
         )
         self._state = _state_adapter(deps_type) if "state" in (self._fields or ()) else None
+        built = {"user_id", "state"} if self._state else {"user_id"}
+        self.plain = None if self._fields is None else PlainFields(self._type, besides=built)
         required = {
             name
             for name, field in (self._fields or {}).items()
@@ -27,7 +31,7 @@ class Deps:
         if self._fields is None:
             possible = deps_type in (type(None), object, Any) or type(None) in get_args(deps_type)
         else:
-            possible = required <= ({"user_id", "state"} if self._state else {"user_id"})
+            possible = required <= built
         if not possible:
             raise AgentError(
                 f"the agent needs deps of type {getattr(deps_type, '__name__', deps_type)}. "
@@ -52,6 +56,31 @@ class Deps:
         if not self._state:
             return {}
         return dict(self._state.dump_python(encodable(deps.state), mode="json", by_alias=True))
+
+
+class RunDeps:
+    """The dependencies of one run."""
+
+    def __init__(self, kind: Deps, run: Run, value: Any) -> None:
+        self.value = value
+        self._kind = kind
+        self._mirror = StateMirror(run, kind.dump(value))
+        self._defaults = StateMirror(run, self._plain_values())
+
+    def save_state(self) -> None:
+        self._mirror.replace(self._kind.dump(self.value))
+
+    def changes(self) -> dict[str, Any]:
+        """The other fields that the agent has changed. They last for a turn's attempts, as for one run."""
+        values = self._plain_values()
+        return {name: values[name] for name in self._defaults.changed(values)}
+
+    def restore(self, changes: dict[str, Any]) -> None:
+        if self._kind.plain:
+            self._kind.plain.restore(self.value, changes)
+
+    def _plain_values(self) -> dict[str, Any]:
+        return self._kind.plain.dump(self.value) if self._kind.plain else {}
 
 
 def _state_adapter(deps_type: Any) -> TypeAdapter[Any] | None:
