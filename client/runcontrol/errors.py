@@ -215,6 +215,10 @@ class CannotProceed(FailedPrecondition):
     reason = "CANNOT_PROCEED"
 
 
+class EffectsUndone(FailedPrecondition):
+    reason = "EFFECTS_UNDONE"
+
+
 class SessionDamaged(DataLoss):
     reason = "SESSION_DAMAGED"
 
@@ -231,6 +235,10 @@ class TenantFull(ServerFull):
     """The server has room only for other tenants' runs."""
 
     reason = "TENANT_FULL"
+
+
+class SignInsLimited(ResourceExhausted):
+    reason = "SIGN_INS_LIMITED"
 
 
 class LedgerFailed(Unavailable):
