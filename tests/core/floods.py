@@ -14,10 +14,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
+from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import grpc
@@ -203,16 +205,22 @@ def _floods(callers, times):
     }
 
 
+def _small_calls(address, http):
+    return Callers(SimpleNamespace(address=address, http=http)).small_calls()
+
+
 def main(times="1", *names):
     for name in names or _floods(Callers, 0):
         with tempfile.TemporaryDirectory() as folder, memory_limit(1024) as cgroup:
             with cgroup.entered():
                 server = serve(folder)
-            with server, ThreadPoolExecutor() as threads:
+            # The bystander has a process of its own, or it would wait for the flood's client.
+            bystander = ProcessPoolExecutor(1, get_context("spawn"))
+            with server, bystander, ThreadPoolExecutor() as threads:
                 flood = threads.submit(_floods(Callers(server), int(times))[name])
-                bystander, cancels = Callers(server), [0]
+                cancels = [0]
                 while not flood.done():
-                    cancels.append(bystander.small_calls())
+                    cancels.append(bystander.submit(_small_calls, server.address, server.http).result())
                     time.sleep(0.1)
                 assert not cgroup.kills_by_the_kernel
                 print(f"{name}: {peak(server)} MiB, slowest Cancel {max(cancels):.2f} s", flood.result())

@@ -96,6 +96,9 @@ class Intake:
                 if len(data) > limits.EVENT:
                     allocator.give_back_free_memory()
                 check_size(len(data), expected in _UPLOADS)
+                # A compressed request arrives at once, however large. Only a slot is a place for it to wait.
+                if call in self._extra and len(data) > limits.EVENT and not call.request.try_hold(len(data)):
+                    raise no_room("requests")
                 await call.request.hold(len(data))
             return data
         finally:
