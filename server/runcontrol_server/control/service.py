@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract import limits
+from runcontrol_server.contract import limits, storage
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.catalog import Catalog
@@ -22,7 +22,7 @@ from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.control.streams.reader import Reader
 from runcontrol_server.ledger import conversation
-from runcontrol_server.ledger.rows import BLOB_PART, topic
+from runcontrol_server.ledger.rows import topic
 from runcontrol_server.rules import fields, lifecycle
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -153,7 +153,7 @@ class Service(Catalog):
     async def read_blob(self, request: api.ReadBlobRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         share = caller.call.response
         # A part is held between responses too, so the room is kept from the first to the last.
-        await share.hold(BLOB_PART)
+        await share.hold(storage.PART)
         async with aclosing(super().read_blob(request, caller)) as responses:
             async for response in responses:
                 share.overdraw(len(response))

@@ -11,15 +11,12 @@ from itertools import groupby
 import msgspec
 
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract import storage
 from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.database import Row
 from runcontrol_server.ledger.tables import ROW_OVERHEAD, Counts, sealed
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.rules.change import Change, is_users
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-
-BLOB_PART = storage.PART
 
 _last_key = 0
 
