@@ -98,13 +98,15 @@ def test_a_first_host_that_never_answers_is_passed_over(servers, database, sessi
 
 def test_a_standby_that_lacks_the_last_commits_leaves_no_gap_and_no_wedged_replica(pair, servers, database):
     writer, reader = (replica.api for replica in pair)
-    writer.run("idle", "kept")
+    writer.run("idle", "kept"), writer.run("watched", "kept")
     talking(reader, "active")
     other_lease = database.owner("active")
     kept = reader.Cancel(session_id="active").session.last_sequence
     servers.add_standby(synchronous=False)
     servers.standby.stop("fast")
     writer.run("idle", "lost")
+    watcher, last = reader.watch("watched"), writer.run("watched", "lost").events[-1]
+    watcher.until(lambda event: event == last)
     hanging = talking(writer, "active", script(["pid"], ["say", "lost"], ["hang"]))
     # The other replica has read the turn that will be lost, and is about to store its own after it.
     with database.locked(f"SELECT FROM commits WHERE replica = '{other_lease}' FOR UPDATE"):
@@ -112,7 +114,7 @@ def test_a_standby_that_lacks_the_last_commits_leaves_no_gap_and_no_wedged_repli
         eventually(lambda: database.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"))
         with servers.failing_over():
             servers.primary.start()
-    assert refused(hanging.finish).reason == "LEDGER_FAILED"
+    assert refused(hanging.finish).reason == refused(watcher.finish).reason == "LEDGER_FAILED"
     eventually(lambda: cannot_act(worker_of(hanging)))
     assert "The database has lost commits" in pair[0].server.log
     with suppress(grpc.RpcError):
