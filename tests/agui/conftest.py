@@ -19,6 +19,7 @@ def server():
         f"{HERE}/agents.py:toolless",
         f"drafting={AGENTS}/drafting.py:agent",
         f"{AGENTS}/drafting.py:careful",
+        f"{ROOT}/tests/client/agents.py:builder",
         *("--http", "127.0.0.1:0", "--heartbeat", "0.2"),
         *("--allow-host", "Agents.test", "--allow-origin", "https://App.test:443/"),
         env={"PYTHONPATH": str(ROOT)},

@@ -41,6 +41,7 @@ def test_a_run_is_paused_and_proceeds_once_for_each_double_click(console, api, s
     gate.open()
     assert stream.finish().stop.after_step
     expect(console.page.locator(".note")).to_contain_text("after its step")
+    console.box.fill("a draft, which the button that comes in its place would send")
     double_click(console, "Proceed", console.button("Pause"))
     slow.unlink()
     expect(console.rows.last).to_have_accessible_name("↳ proceed, completed, head")

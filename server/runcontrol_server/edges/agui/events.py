@@ -75,6 +75,9 @@ class Translator:
                 return [ag.CustomEvent(name="runcontrol.artifact", value=blob_fields(event.artifact_saved))]
             case "run_accepted" if not event.run_accepted.resume:
                 self._calls = dict.fromkeys(self._calls, False)
+            case "run_continued":
+                cause = pb.ContinueCause.Name(event.run_continued.cause).removeprefix("CONTINUE_CAUSE_")
+                return [ag.CustomEvent(name="runcontrol.continued", value={"cause": cause})]
             case "run_ended":
                 self.ended = event.run_ended
         return []
@@ -89,14 +92,15 @@ class Translator:
             else [ag.TextMessageEndEvent(message_id=id)]
         )
         # AG-UI has no event that removes a message. The closing snapshot does, and this tells of it sooner.
-        if ended.withdrawn:
+        if ended.withdrawn or ended.restarted:
+            self.needs_snapshot = True
             self.withdrawn_reasoning += [id] if reasoning else []
             events.append(ag.CustomEvent(name="runcontrol.withdrawn", value={"messageId": id}))
         return events
 
     def _call(self, call: pb.ToolCall) -> list[ag.Event]:
         id = call.tool_call_id
-        # The ledger repeats a call when it is approved.
+        # The ledger repeats a call when it is approved, or is safe to repeat and was cut off.
         if self._calls.get(id):
             return []
         # Some models use an id again, and the client takes that for more of the earlier call.

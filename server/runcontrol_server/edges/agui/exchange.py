@@ -1,7 +1,7 @@
 """One request: the runs that it asks for, as one AG-UI run.
 
-A request answers what the thread waits for, then runs each new user message. With nothing to run, it
-is told how the thread stands.
+A request answers what the thread waits for, then runs each new user message. With none, it may
+proceed with an unfinished turn. With nothing to run, it is told how the thread stands.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from ag_ui import core as ag
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext
-from runcontrol_server.contract.errors import Refused
+from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.agui import events, forwarded, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
@@ -61,16 +61,23 @@ class Exchange:
     async def run(self) -> None:
         """Raises `Refused`, before or after it has sent events."""
         thread, input = self._thread, self._input
+        proceeds = forwarded.wants_to_proceed(input)
         await self._compare()
         if (
             thread.session.active_run_id not in ("", input.run_id)
-            and self._transcript.ends_with_user
+            and (proceeds or self._transcript.ends_with_user)
+            and not self._steers
             and not (self._comparison.replaced or (input.resume and not self._comparison.unsent))
             and await thread.wait_if_stopping()
         ):
             await self._compare()
         comparison = self._comparison
-        if not comparison.replaced and await self._answer():
+        if run_id := await self._earlier_run(proceeds):
+            await self._replay(run_id, thread.watch(run_id))
+            return
+        if proceeds or (comparison.retries and self._agent.can_continue and not input.resume):
+            await self._proceed()
+        elif not comparison.replaced and await self._answer():
             return
         while comparison.unsent and (not self._runs or _lets_next_run(self._runs[-1])):
             await self._run_next_message()
@@ -87,7 +94,44 @@ class Exchange:
         await self._thread.load()
         if self._thread.exists:
             admission.check_session(self._thread.session, api.StartRunRequest(agent=self._agent.name))
-        self._comparison = await self._transcript.compare()
+        comparison = self._comparison = await self._transcript.compare()
+        if self._steers:
+            # The client's earlier steering messages are not in the conversation until the step has finished.
+            queued = self._thread.session.queued_run_ids
+            waiting = {(await self._thread.accepted(run_id)).message_id for run_id in queued}
+            comparison.unsent = [message for message in comparison.unsent if message.id not in waiting]
+
+    @property
+    def _steers(self) -> bool:
+        """Whether the request's next message is to steer. Open interrupts still need their answers."""
+        is_first = not (self._runs or self._comparison.replaced)
+        return self._props.steers and is_first and bool(self._thread.session.active_run_id)
+
+    async def _earlier_run(self, proceeds: bool) -> str:
+        """The run of an earlier copy of a request that proceeds, retries or steers, if this is a repeat."""
+        comparison, session, run_id = self._comparison, self._thread.session, self._input.run_id
+        if comparison.unsent or self._input.resume:
+            return ""
+        if (proceeds or comparison.repeated) and run_id == session.head_run_id:
+            head = await self._thread.run(run_id)
+            if head and head.proceeds:
+                return run_id
+        is_retry_of_itself = comparison.retries and comparison.repeated == run_id and not proceeds
+        return run_id if is_retry_of_itself or (self._steers and run_id in session.queued_run_ids) else ""
+
+    async def _proceed(self) -> None:
+        thread, input = self._thread, self._input
+        if self._comparison.unsent or input.resume or forwarded.wants_regeneration(input):
+            problem = "cannot come with a new or edited message, resume or regenerate"
+            raise invalid("forwardedProps.runcontrol.proceed", problem)
+        self._comparison.correction = self._transcript.entries(await thread.conversation(), proceeding=True)
+        await self._start(
+            api.StartRunRequest(
+                run_id=uuid4().hex if await thread.run(input.run_id) else input.run_id,
+                input=pb.Input(proceed=True, settings_json=self._props.settings_json),
+                expected_head_run_id=thread.session.head_run_id,
+            )
+        )
 
     async def _answer(self) -> bool:
         """Runs the request's resume and front-end results, if any. True if it was a repeat, now replayed."""
@@ -173,17 +217,17 @@ class Exchange:
                 if (accepted.message_id, accepted.text) == (input.message_id, input.text):
                     raise Refused("RUN_ALREADY_REWOUND", f"The run {run_id!r} has been rewound since")
             run_id = uuid4().hex
-        starting = self._start(
-            api.StartRunRequest(
-                run_id=run_id,
-                input=input,
-                replace_run_id="" if self._runs else self._comparison.replaced,
-                # The transcript was compared with this conversation, and no other.
-                expected_head_run_id=self._runs[-1].run_id if self._runs else thread.session.head_run_id,
-            )
+        asked = api.StartRunRequest(
+            run_id=run_id, input=input, replace_run_id="" if self._runs else self._comparison.replaced
         )
+        if self._steers:
+            asked.on_busy = api.ON_BUSY_STEER
+        else:
+            # The transcript was compared with this conversation, and no other.
+            asked.expected_head_run_id = self._runs[-1].run_id if self._runs else thread.session.head_run_id
+        starting = self._start(asked)
         # The message's files must not stay in memory for as long as the run lasts.
-        del input
+        del input, asked
         await starting
         self._comparison.unsent.pop(0)
 
@@ -191,6 +235,7 @@ class Exchange:
         if self._state_json is None:
             self._state_json = await self._prepare()
         asked.agent, asked.streaming = self._agent.name, self._props.streaming
+        asked.on_crash = self._props.on_crash
         asked.input.state_json = "" if self._runs else self._state_json
         if self._agent.client_tools:
             asked.input.tools.extend(map(request.client_tool, self._input.tools or []))
@@ -223,7 +268,7 @@ class Exchange:
     async def _relay(
         self, run_id: str, responses: AsyncGenerator[bytes, None], rewinds: bool = False
     ) -> None:
-        thread, opening = self._thread, self._opening
+        thread, opening, steers = self._thread, self._opening, self._steers
         awaiting_approval = {
             interrupt.tool_call.tool_call_id
             for interrupt in thread.session.open_interrupts
@@ -236,8 +281,12 @@ class Exchange:
         async with aclosing(responses):
             async for response in responses:
                 batch = api.WatchResponse.FromString(response).events
-                if rewinds and any(event.HasField("run_started") for event in batch):
+                if (rewinds or steers) and any(event.HasField("run_started") for event in batch):
                     await thread.load()
+                    if steers and not self._comparison.keeps_no_copy:
+                        # The client has not seen how the run before it ended, nor which call ids that used.
+                        opening += await self._restate_before(run_id, self._comparison.unsent[1:])
+                        self._needs_snapshot = True
                     opening.append(self._state.snapshot(thread.state))
                 await self._send([*start, *opening, *translator.translate(batch)])
                 del start[:], opening[:]
@@ -245,14 +294,18 @@ class Exchange:
         self._needs_snapshot |= translator.needs_snapshot
         self._withdrawn_reasoning += translator.withdrawn_reasoning
 
-    async def _replay(self, run_id: str, responses: AsyncGenerator[bytes, None]) -> None:
-        """Takes the client back to the run's start, since it may hold a part of the run, and streams it."""
-        thread = self._thread
-        entries = self._transcript.entries(await thread.conversation())
+    async def _restate_before(self, run_id: str, unsent: list[ag.UserMessage]) -> list[ag.Event]:
+        """Snapshots of the conversation up to the run's user message, without what the run has added."""
+        entries = self._transcript.entries(await self._thread.conversation())
         before = takewhile(
             lambda entry: entry.source.run_id != run_id or entry.message.role == "user", entries
         )
-        self._opening += await self._transcript.restate(list(before), [])
+        return await self._transcript.restate(list(before), unsent)
+
+    async def _replay(self, run_id: str, responses: AsyncGenerator[bytes, None]) -> None:
+        """Takes the client back to the run's start, since it may hold a part of the run, and streams it."""
+        thread = self._thread
+        self._opening += await self._restate_before(run_id, [])
         self._opening.append(self._state.snapshot(thread.state))
         # Any open interrupts were raised after this run began, so they must not hide its tool calls.
         del thread.session.open_interrupts[:]

@@ -1,10 +1,10 @@
 """What a request's `forwardedProps` ask of its runs: settings for the agent, and options for RunControl."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from ag_ui import core as ag
 
@@ -29,12 +29,18 @@ _UNSUPPORTED: Final = {
 # CopilotKit's guides pass a user's token this way, and settings are stored where other callers can read them.
 _CREDENTIAL: Final = re.compile(r"(authorization|token|api[-_]?key|secret|password)$", re.IGNORECASE)
 _STREAMING: Final = {"tokens": api.STREAMING_TOKENS, "messages": api.STREAMING_MESSAGES}
+_ON_CRASH: Final = {"continue": api.ON_CRASH_CONTINUE, "fail": api.ON_CRASH_FAIL}
+_STEERS: Final = {"reject": False, "steer": True}
 _MOST_KEYS: Final = 1000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Forwarded:
     streaming: "api.Streaming.ValueType"
+    on_crash: "api.OnCrash.ValueType"
+    steers: bool
     settings_json: str
     # One for each key that is not in the settings as it was given.
     warnings: list[str]
@@ -49,12 +55,19 @@ def wants_regeneration(input: ag.RunAgentInput) -> bool:
     return _option(input, "regenerate") is True
 
 
-def _streaming(input: ag.RunAgentInput) -> "api.Streaming.ValueType":
-    if (choice := _option(input, "streaming")) is None:
-        return api.STREAMING_UNSPECIFIED
-    if not isinstance(choice, str) or choice not in _STREAMING:
-        raise invalid("forwardedProps.runcontrol.streaming", 'must be "tokens" or "messages"')
-    return _STREAMING[choice]
+def wants_to_proceed(input: ag.RunAgentInput) -> bool:
+    if not isinstance(given := _option(input, "proceed"), bool | None):
+        raise invalid("forwardedProps.runcontrol.proceed", "must be true or false")
+    return bool(given)
+
+
+def _choice(input: ag.RunAgentInput, name: str, choices: Mapping[str, T], default: T) -> T:
+    if (choice := _option(input, name)) is None:
+        return default
+    if not isinstance(choice, str) or choice not in choices:
+        words = " or ".join(f'"{word}"' for word in choices)
+        raise invalid(f"forwardedProps.runcontrol.{name}", f"must be {words}")
+    return choices[choice]
 
 
 def _unwrapped(props: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -83,9 +96,17 @@ def read(input: ag.RunAgentInput, caller: Caller, user_settings: Container[str])
 
     A page sends the same properties with every request, and may mean some for its own back end.
     """
-    streaming, props = _streaming(input), input.forwarded_props
+    return Forwarded(
+        _choice(input, "streaming", _STREAMING, api.STREAMING_UNSPECIFIED),
+        _choice(input, "onCrash", _ON_CRASH, api.ON_CRASH_UNSPECIFIED),
+        _choice(input, "onBusy", _STEERS, False),
+        *_settings(input.forwarded_props, caller, user_settings),
+    )
+
+
+def _settings(props: Any, caller: Caller, user_settings: Container[str]) -> tuple[str, list[str]]:
     if not isinstance(props, dict):
-        return Forwarded(streaming, "", [] if props is None else ["forwardedProps must be a JSON object"])
+        return "", [] if props is None else ["forwardedProps must be a JSON object"]
     given = list(islice(_unwrapped(props), _MOST_KEYS + 1))
     if len(given) > _MOST_KEYS:
         raise invalid("forwardedProps", f"has over {_MOST_KEYS} keys")
@@ -102,4 +123,4 @@ def read(input: ag.RunAgentInput, caller: Caller, user_settings: Container[str])
             values[key] = value
     settings_json = jsontext.dumps(values) if values else ""
     fields.settings("forwardedProps", settings_json)
-    return Forwarded(streaming, settings_json, warnings)
+    return settings_json, warnings

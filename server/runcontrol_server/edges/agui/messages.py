@@ -2,7 +2,7 @@
 
 import base64
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from ag_ui import core as ag
@@ -16,6 +16,7 @@ _PARTS: Final[dict[str, type[MediaPart]]] = {
     "audio": ag.AudioPart,
     "video": ag.VideoPart,
 }
+_UNFINISHED: Final = (pb.TOOL_OUTCOME_NOT_RUN, pb.TOOL_OUTCOME_UNKNOWN)
 
 
 class MessageIds:
@@ -54,6 +55,25 @@ def tool_message(id: str, result: pb.ToolResult) -> ag.ToolMessage:
     )
 
 
+def free_call_ids(rendered: Sequence[tuple[ag.Message, pb.Message]], proceeding: bool) -> None:
+    """Renames each call that did not finish and was made again under its id, which must name one call.
+
+    If the last turn is `proceeding`, any such call of it may be about to be made again.
+    """
+    later: set[str] = set()
+    results: dict[str, ag.ToolMessage] = {}
+    for message, source in reversed(rendered):
+        proceeding &= message.role != "user"
+        if message.role == "tool" and source.tool_result.outcome in _UNFINISHED:
+            results[message.tool_call_id] = message
+        elif message.role == "assistant" and message.tool_calls:
+            (call,) = message.tool_calls
+            result, is_taken = results.pop(call.id, None), proceeding or call.id in later
+            later.add(call.id)
+            if result and is_taken:
+                call.id = result.tool_call_id = message.id
+
+
 def user_text(message: pb.Message) -> str:
     return message.text or message.data_json
 
@@ -73,7 +93,9 @@ def with_files(message: pb.Message, data: Mapping[str, bytes]) -> list[ag.Conten
 
 
 def render(message: pb.Message, ids: MessageIds) -> list[ag.Message]:
-    """Without a user's files."""
+    """Without a user's files. A message that was restarted is no part of the thread."""
+    if message.restarted:
+        return []
     if message.role == pb.ROLE_USER:
         return [ag.UserMessage(id=ids.unique(message.message_id), content=user_text(message))]
     if message.role == pb.ROLE_TOOL:

@@ -11,7 +11,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import invalid
 from runcontrol_server.edges.agui import forwarded, request
-from runcontrol_server.edges.agui.messages import MessageIds, render, with_files
+from runcontrol_server.edges.agui.messages import MessageIds, free_call_ids, render, with_files
 from runcontrol_server.edges.agui.request import text_of
 from runcontrol_server.edges.agui.thread import Thread
 
@@ -40,6 +40,8 @@ class Comparison:
     replaced: str = ""
     # The run of the transcript's last message, if that is a user's and the ledger has it.
     repeated: str = ""
+    # That message's turn is the latest, and has failed with no call in doubt: the client is trying it again.
+    retries: bool = False
     # The conversation that the next run continues, if the client's copy is not the same.
     correction: list[ConversationEntry] | None = None
     # The runs that the client may not have seen to their end; None if it has seen some that are rewound.
@@ -51,6 +53,14 @@ class Comparison:
 def _digest(users: Iterable[ag.Message]) -> str:
     texts = [text for message in users for text in (message.id, text_of(message))]
     return hashlib.sha256(f"{[len(text) for text in texts]}{''.join(texts)}".encode()).hexdigest()[:32]
+
+
+def _has_call_in_doubt(messages: Sequence[pb.Message]) -> bool:
+    safe = {call.tool_call_id for message in messages for call in message.tool_calls if call.safety}
+    results = (message.tool_result for message in messages)
+    return any(
+        result.outcome == pb.TOOL_OUTCOME_UNKNOWN and result.tool_call_id not in safe for result in results
+    )
 
 
 class ClientTranscript:
@@ -105,7 +115,7 @@ class ClientTranscript:
     async def _continues(self, head: pb.Run, answer_ids: set[str]) -> Comparison | None:
         """The usual case, in a fixed number of reads: the client holds the conversation, and adds to it."""
         newest = await self._thread.newest_message()
-        if newest is None or forwarded.wants_regeneration(self._input):
+        if newest is None or newest.restarted or forwarded.wants_regeneration(self._input):
             return None
         last = render(newest, MessageIds())[-1]
         if not self._holds(last):
@@ -135,7 +145,13 @@ class ClientTranscript:
             return Comparison([edited, *unsent], entries[place].source.run_id, correction=entries[:place])
         comparison = Comparison(unsent)
         if self._trailing and not unsent:
-            comparison.repeated = entries[places[self._trailing[-1].id]].source.run_id
+            turn = entries[places[self._trailing[-1].id] :]
+            comparison.repeated = turn[0].source.run_id
+            comparison.retries = (
+                head is not None
+                and (head.status, head.turn_run_id) == (pb.RUN_STATUS_FAILED, comparison.repeated)
+                and not _has_call_in_doubt([entry.source for entry in turn])
+            )
         expected = {*places, *answer_ids, *(message.id for message in (*unsent, *(self._own or ())))}
         missed = {entry.source.run_id for entry in entries if not self._holds(entry.message)}
         comparison.missed = missed if all(message.id in expected for message in self._dialogue) else None
@@ -163,6 +179,7 @@ class ClientTranscript:
                 # Trying a run again loses nothing if it ended before it had said or called anything.
                 cut_off = head is not None and head.status in _CUT_OFF and head.run_id == known.source.run_id
                 retried = cut_off and known is entries[-1] and known.source.run_id != self._input.run_id
+                retried &= not forwarded.wants_to_proceed(self._input)
                 if forwarded.wants_regeneration(self._input) or retried:
                     return message
         return None
@@ -177,7 +194,7 @@ class ClientTranscript:
         copy = self._by_id.get(message.id)
         return copy is not None and text_of(copy) == text_of(message)
 
-    def entries(self, conversation: list[pb.Message]) -> list[ConversationEntry]:
+    def entries(self, conversation: list[pb.Message], proceeding: bool = False) -> list[ConversationEntry]:
         """A front-end tool's result keeps the id that the client gave it."""
         results = {
             (message.tool_call_id, text_of(message)): message
@@ -186,6 +203,7 @@ class ClientTranscript:
         }
         ids = MessageIds()
         rendered = [(message, source) for source in conversation for message in render(source, ids)]
+        free_call_ids(rendered, proceeding)
         taken = {message.id for message, _ in rendered}
         entries = []
         for message, source in rendered:
