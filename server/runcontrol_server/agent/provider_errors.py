@@ -81,7 +81,8 @@ _KINDS = {
         False,
         (),
         "invalid_prompt invalid_image invalid_image_format image_parse_error unsupported_image_media_type "
-        "ChatClientContentFilterException ChatClientInvalidRequestException",
+        "ChatClientContentFilterException ChatClientInvalidRequestException ModelRefusalError "
+        "ModelInvalidRequestError",
     ),
     "PROVIDER_FAILED": _Kind("The model's provider failed or is overloaded", True, (409, 424), ""),
 }

@@ -12,6 +12,9 @@ AGENTS = {
     "timed joker ticket greeting memoised aliased per_run",
     "speakers": "censored censored_inside careful routed wrapped guard_node masked plain "
     "second_try built_late redacting blocking masking_in_a_thread",
+    "steppers": "chain as_node invoked invoked_in_a_thread handled remembered unsaved tasks tasks_in_threads "
+    "fanned in_parallel all_in_one calling questions questions_in_parallel break_before break_after "
+    "misrouted rewriting checked limited looping structured returning stamping",
     "clients": "on_anthropic on_chat on_responses on_gemini cached",
 }
 

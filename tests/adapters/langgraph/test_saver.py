@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from runcontrol_server.adapters.langgraph import thread
 from runcontrol_server.adapters.langgraph.listener import TokenListener
 from runcontrol_server.adapters.langgraph.lists import Lists
+from runcontrol_server.adapters.langgraph.records import decode
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
 
 CONFIG = {"configurable": {"thread_id": "session"}}
@@ -34,7 +35,7 @@ def saver_over(records):
     """It knows only what the records say, as in a new worker."""
     read = thread.Thread()
     for data in records:
-        read.apply(*thread._decode(data))
+        read.apply(*decode(data))
     return LedgerSaver(thread.Recorder(read, records.append, JsonPlusSerializer()), "session")
 
 
@@ -121,5 +122,5 @@ async def test_the_listener_leaves_nodes_on_the_fast_path():
         ignore_chain = True
 
     graph = single(MessagesState, Node()).compile()
-    state = await graph.ainvoke({"messages": []}, {"callbacks": [Deaf(None, None, None)]})
+    state = await graph.ainvoke({"messages": []}, {"callbacks": [Deaf(None, None, None, None)]})
     assert state["messages"][0].text == "invoked"

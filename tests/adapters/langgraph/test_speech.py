@@ -26,7 +26,10 @@ def test_only_an_agent_that_can_check_its_replies_defaults_to_messages(talk_to):
     agents = talk_to("plain").api.ListAgents().agents
     checking = {agent.name for agent in agents if agent.default_streaming == MESSAGES}
     factories = {"factory", "managed", "with_runtime", "per_run"}
-    assert checking == {"censored", "censored_inside", "careful", "masked", "second_try"} | factories
+    steppers = {"checked", "structured", "returning"}
+    assert (
+        checking == {"censored", "censored_inside", "careful", "masked", "second_try"} | factories | steppers
+    )
 
 
 @pytest.mark.parametrize("agent", ["censored", "censored_inside"])
@@ -102,7 +105,7 @@ def test_a_whole_message_that_a_later_node_raises_at_is_never_sent(talk_to):
 @pytest.mark.parametrize("ending", ["cancel", "crash"])
 def test_a_private_reply_stays_out_when_its_node_is_cut_off(talk_to, player, ending):
     talk = talk_to("routed")
-    stream = talk.start(script([["think", "hm"], ["say", "hang"]]))
+    stream = talk.start(script([["think", "hm"], ["say", "hang"]]), on_crash=api.ON_CRASH_FAIL)
     worker = stream.until(custom("hanging")).custom.value_json
     if ending == "cancel":
         talk.cancel()

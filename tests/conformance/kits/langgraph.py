@@ -24,6 +24,7 @@ CAPABILITIES = {
     "sub_agents",
     "structured_output",
     "state",
+    "steps",
 }
 PROVIDERS = ["anthropic", "chat", "responses", "gemini"]
 

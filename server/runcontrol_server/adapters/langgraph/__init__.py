@@ -48,6 +48,7 @@ def host(graph: Graph, *, context: Callable[[Run], Any] | None = None, descripti
         description,
         client_tools=shape.takes_tools,
         checks_replies=shape.checks_replies,
+        can_continue=True,
     )
 
 
@@ -60,4 +61,4 @@ def _host_factory(factory: Callable[..., Any], *, description: str) -> Agent:
             await GraphRun(run, Shape(graph)).play(default_context(graph.context_schema, run))
 
     # Nothing is known of the graph until a run has begun, so it may have checks.
-    return Agent(run_graph, "langgraph", description, checks_replies=True)
+    return Agent(run_graph, "langgraph", description, checks_replies=True, can_continue=True)

@@ -5,44 +5,39 @@ whole of a paused node again. So patches.py wraps `BaseTool.run` and `arun`.
 """
 
 import asyncio
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from itertools import count
+from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.messages import InvalidToolCall, ToolMessage
+from langchain_core.messages import InvalidToolCall
 from langchain_core.tools import BaseTool
-from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD, CONFIG_KEY_SEND, RESUME
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
-from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Interrupt
 
-from runcontrol_server.adapters.langgraph import messages
-from runcontrol_server.adapters.langgraph.shape import path_of
-from runcontrol_server.agent import Outcome, Run, RunStopped, ToolResult, ToolUse, encodable
+from runcontrol_server.adapters.common.attempts import earlier_ids
+from runcontrol_server.adapters.common.calls import new_call_id
+from runcontrol_server.adapters.langgraph import messages, outputs
+from runcontrol_server.adapters.langgraph.isolation import isolate
+from runcontrol_server.adapters.langgraph.kept import Call, KeptCalls
+from runcontrol_server.adapters.langgraph.nodes import current_node, running_tool
+from runcontrol_server.adapters.langgraph.speech import Speech
+from runcontrol_server.adapters.langgraph.thread import Recorder
+from runcontrol_server.agent import (
+    AgentError,
+    Outcome,
+    Run,
+    RunStopped,
+    ToolFailed,
+    ToolResult,
+    ToolUse,
+)
 
 current_calls: ContextVar["Calls | None"] = ContextVar("runcontrol_langgraph_calls", default=None)
-running_tool: ContextVar[str] = ContextVar("runcontrol_langgraph_tool", default="")
 _under_check: ContextVar["Check | None"] = ContextVar("runcontrol_langgraph_check", default=None)
 
 _UNCHECKED = {"error": "The tool ran, but its result was not passed on by the agent's middleware."}
-
-
-@dataclass(eq=False)
-class Call:
-    ns: str
-    id: str
-    name: str
-    args: Any
-    author: str
-    # The answers to its own `interrupt()` calls, and the numbers that its subgraphs have in the node.
-    answers: list[Any] = field(default_factory=list)
-    subgraphs: list[int] = field(default_factory=list)
-    # One value, once it has returned.
-    output: list[Any] = field(default_factory=list)
 
 
 @dataclass
@@ -61,32 +56,26 @@ class Check:
 
     call_id: str
     # The attempts that have returned, and whose results are not yet stored.
-    held: list[tuple[ToolUse, Outcome]] = field(default_factory=list)
+    held: list[tuple["_Attempt", Outcome]] = field(default_factory=list)
 
     def passed(self, output: Any) -> Any:
         """Takes what the middleware made of the last attempt."""
         if self.held:
-            use, outcome = self.held.pop()
-            use.end(_result(output)[0], outcome)
+            attempt, outcome = self.held.pop()
+            attempt.store(outputs.result_of(output)[0], outcome, output, checked=True)
         return output
 
 
 class Calls:
-    def __init__(
-        self, run: Run, root_agent: str | None, earlier: list[Call], before_call: Callable[[], None]
-    ) -> None:
+    def __init__(self, run: Run, recorder: Recorder, speech: Speech) -> None:
         self._run = run
-        self._before_call = before_call
-        self._root_agent = root_agent
-        # Those of the nodes that have not finished, and those of them that a node has yet to make again.
-        self.kept = list(earlier)
-        self._earlier = earlier
+        self._speech = speech
+        self.kept = KeptCalls(run, recorder)
+        self.earlier_ids = earlier_ids(run)
         # What to tell the model of each call that the user declined, by the call's id.
         self.refusals: dict[str, str] = {}
         # The calls whose arguments are not whole, with their authors. LangChain never runs them.
         self.malformed: list[tuple[InvalidToolCall, str]] = []
-        # The model's ids for calls of tools with `return_direct`.
-        self.direct: set[str] = set()
         self.pauses: dict[int, tuple[Interrupt, Pause]] = {}
         self._running: dict[str | int, None] = {}
         self._loop = asyncio.get_running_loop()
@@ -94,12 +83,7 @@ class Calls:
         self._closed = False
 
     def author(self, metadata: Mapping[str, Any]) -> str:
-        """A sub-agent's name, else that of the tool or node with the subgraph. Empty in the root graph."""
-        name = metadata.get("lc_agent_name")
-        if name and name != self._root_agent:
-            return str(name)
-        nodes = path_of(metadata.get("langgraph_checkpoint_ns", ""))[:-1]
-        return running_tool.get() or (nodes[-1] if nodes else "")
+        return self._speech.author(metadata, running_tool.get())
 
     def note(self, error: GraphInterrupt, pause: Pause) -> None:
         """An interrupt is seen first where it was raised, and then by each node around that."""
@@ -108,14 +92,10 @@ class Calls:
 
     def forget(self, ns: str) -> None:
         """The node finished, so no resume runs it again."""
-        for call in self._kept_in(ns):
-            self.kept.remove(call)
+        self.kept.forget(ns)
         for key, (_, pause) in list(self.pauses.items()):
             if pause.ns == ns or pause.ns.startswith(f"{ns}|"):
                 self.pauses.pop(key, None)
-
-    def _kept_in(self, ns: str) -> list[Call]:
-        return [call for call in list(self.kept) if call.ns == ns]
 
     async def fail_malformed(self) -> None:
         for call, author in self.malformed:
@@ -135,27 +115,40 @@ class Calls:
         if self._closed:
             raise RunStopped
         metadata = (options.get("config") or {}).get("metadata") or {}
-        ns, id = metadata.get("langgraph_checkpoint_ns", ""), options.get("tool_call_id") or ""
+        node, id = current_node.get(), options.get("tool_call_id") or ""
+        ns = node.home if node else metadata.get("langgraph_checkpoint_ns", "")
         args = tool._filter_injected_args(input) if isinstance(input, dict) else {"input": input}
-        if tool.return_direct:
-            self.direct.add(id)
-        # A node that also calls the model gets new ids when it runs again.
-        alike = [call for call in self._earlier if (call.ns, call.name) == (ns, tool.name)]
-        found = [call for call in alike if call.id == id] or [call for call in alike if call.args == args]
-        if found:
-            call = found[0]
-            self._earlier.remove(call)
-        else:
-            call = Call(ns, "" if id in self._running else id, tool.name, args, self.author(metadata))
-            self.kept.append(call)
-        self._before_call()
-        use = self._run.tool(call.name, args, id=call.id, author=call.author)
-        call.id = use.id
+        check = outer if (outer := _under_check.get()) and outer.call_id == id else None
+        held = [attempt for attempt, _ in check.held] if check else []
+        earlier = self.kept.claim(ns, tool.name, id, args)
+        call = earlier or Call(ns, id, tool.name, args, self.author(metadata), model_id=id)
+        call.returns_directly = tool.return_direct
+        if not earlier:
+            self.kept.calls.append(call)
+            if not id or id in self._running or held:
+                call.id = new_call_id()
+        self._speech.before_call()
+        safety, within = outputs.safety_of_tool(tool), held[-1].use.step if held else None
+
+        def new_use() -> ToolUse:
+            return self._run.tool(
+                call.name, args, id=call.id, author=call.author, safety=safety, within=within
+            )
+
+        use = new_use()
+        result = use.recall()
         if refusal := self.refusals.get(call.id):
             call.output = [messages.refusal_message(call.name, call.id, refusal)]
-        _isolate(call, self._kept_in(ns), input, options)
-        check = _under_check.get()
-        return _Attempt(call, use, id, check if check and check.call_id == id else None)
+        elif result and (not earlier or call.asks or (call.lost and safety)):
+            # The result under this id is another call's, or is none that the node could go on with.
+            call.id, call.lost, result = new_call_id(), False, None
+            use = new_use()
+        attempt = _Attempt(self._run, self.kept, call, use, id, check, result)
+        isolate(call, self.kept.of_node(ns), input, options, lambda: self.kept.record(call))
+        if not attempt.is_finished:
+            call.model_id, call.asks = id, False
+            self.kept.record(call)
+        return attempt
 
     @contextmanager
     def checking(self, call_id: str) -> Iterator[Check]:
@@ -166,8 +159,8 @@ class Calls:
                 yield check
             finally:
                 _under_check.reset(token)
-                for use, outcome in check.held:
-                    use.end(_UNCHECKED, outcome)
+                for attempt, outcome in check.held:
+                    attempt.use.end(_UNCHECKED, outcome)
 
     @contextmanager
     def _awaited(self, key: str | int) -> Iterator[None]:
@@ -190,14 +183,11 @@ class Calls:
                 yield
             except GraphInterrupt as error:
                 self.note(error, Pause(call.ns, call.author, call=call))
-                raise
-            except GraphBubbleUp:
-                use.end(None)
+                self.kept.record(call, asks=True)
+                use.step.end()
                 raise
             except Exception as error:
-                use.fail(error)
-                result = ToolResult(call.id, "failed", repr(error), None)
-                call.output = [messages.tool_message(call.name, result)]
+                attempt.fail(error)
                 raise
             except asyncio.CancelledError as error:
                 # A node's timeout cancels a call too, and the run then goes on.
@@ -210,72 +200,62 @@ class Calls:
 
 @dataclass
 class _Attempt:
+    run: Run
+    kept: KeptCalls
     call: Call
     use: ToolUse
     # The id that the model gave it this time, if a model asked for it.
     model_id: str
     check: Check | None
+    # What the ledger has from an earlier attempt of the run.
+    result: ToolResult | None
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.call.output or self.result)
 
     def replay(self) -> Any:
-        (output,) = self.call.output
-        if not isinstance(output, ToolMessage):
-            return output
-        return output.model_copy(update={"tool_call_id": self.model_id}) if self.model_id else output.content
+        call, result = self.call, self.result
+        error = outputs.error_from(call.error)
+        if error and (isinstance(error, GraphBubbleUp) or not self.model_id):
+            raise error
+        if call.lost:
+            raise AgentError(
+                f"The earlier call of {call.name!r} returned a value that cannot be stored, and may not run "
+                "again. Mark the tool as read_only or safe_to_repeat if it may"
+            )
+        if result and not self.model_id and result.outcome != "succeeded":
+            raise ToolFailed(call.name, result)
+        if result and not call.output:
+            call.output = [messages.tool_message(call.name, result) if self.model_id else result.value]
+        output = outputs.readdressed(call.output[0], call.model_id or call.id, self.model_id)
+        call.model_id = self.model_id
+        return output
 
     def end(self, output: Any) -> Any:
-        result: tuple[Any, Outcome] = _result(output) if self.model_id else (output, "succeeded")
+        result: tuple[Any, Outcome] = outputs.result_of(output) if self.model_id else (output, "succeeded")
         if self.check:
-            self.check.held.append((self.use, result[1]))
+            self.check.held.append((self, result[1]))
         else:
-            self.use.end(*result)
+            self.store(*result, output)
         self.call.output = [output]
         return output
 
+    def store(self, result: Any, outcome: Outcome, output: Any, checked: bool = False) -> None:
+        with self.run.together():
+            if checked or not outputs.is_all_in_result(output, self.call.name, bool(self.model_id)):
+                self.kept.record(self.call, output=[output], checked=checked)
+            self.use.end(result, outcome)
 
-def _result(output: Any) -> tuple[Any, Outcome]:
-    """What the model will read. This also makes the output's messages fit to be sent."""
-    results = [message for message in messages.written(output) if isinstance(message, ToolMessage)]
-    for result in results:
-        result.content = encodable(result.content)
-    if not results:
-        return output, "succeeded"
-    return results[-1].content, "failed" if results[-1].status == "error" else "succeeded"
-
-
-def _isolate(call: Call, siblings: list[Call], input: Any, options: dict[str, Any]) -> None:
-    """LangGraph hands a node's answers and subgraph checkpoints to its calls in the order that they ask.
-
-    With parallel calls, or one that is not run again, a call would get another's. So each keeps its own.
-    """
-    shared = (options.get("config") or {}).get("configurable") or {}
-    if not (pad := shared.get(CONFIG_KEY_SCRATCHPAD)):
-        return
-    numbers = iter(list(call.subgraphs))
-    for _ in call.subgraphs:
-        pad.subgraph_counter()
-
-    def next_subgraph() -> int:
-        number = next(numbers, None)
-        if number is None:
-            taken = {number for sibling in siblings for number in sibling.subgraphs}
-            number = next(free for free in iter(pad.subgraph_counter, None) if free not in taken)
-            call.subgraphs.append(number)
-        return number
-
-    own = {
-        CONFIG_KEY_SCRATCHPAD: replace(
-            pad,
-            resume=list(call.answers),
-            get_null_resume=lambda consume=False: None,
-            interrupt_counter=count().__next__,
-            subgraph_counter=next_subgraph,
-        ),
-        CONFIG_KEY_SEND: lambda writes: shared[CONFIG_KEY_SEND](
-            [write for write in writes if write[0] != RESUME]
-        ),
-    }
-    options["config"] = {**options["config"], "configurable": shared | own}
-    for name, value in input.items() if isinstance(input, dict) else ():
-        if isinstance(value, ToolRuntime):
-            input[name] = copy.copy(value)
-            input[name].config = {**value.config, "configurable": value.config["configurable"] | own}
+    def fail(self, error: Exception) -> None:
+        call = self.call
+        call.output = [messages.tool_message(call.name, ToolResult(call.id, "failed", repr(error), None))]
+        if isinstance(error, GraphBubbleUp) or not self.model_id:
+            call.error = outputs.parts_of(error)
+        with self.run.together():
+            if not self.kept.record(call, output=call.output, error=call.error):
+                call.error = []
+            if isinstance(error, GraphBubbleUp):
+                self.use.end(None)
+            else:
+                self.use.fail(error)

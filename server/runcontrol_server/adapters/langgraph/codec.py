@@ -7,7 +7,7 @@ from typing import Any, Literal
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
-from langgraph.types import Send
+from langgraph.types import Command, Send
 from msgspec import Struct
 from pydantic import BaseModel
 
@@ -16,6 +16,7 @@ from runcontrol_server.agent import Copies, encodable
 
 _MESSAGE, _OTHER = b"m", b"o"
 _TEXT_PIECE = 1024
+_CARRIERS = (Send, Command)
 
 
 class Compound(Struct, tag=1, array_like=True, frozen=True, gc=False):
@@ -41,9 +42,8 @@ class Codec:
     def encode(self, value: Any) -> Value:
         kind, add = type(value), self._lists.add
         if kind is list and value:
-            return Compound(
-                "list", add([self.encode(item) if type(item) is Send else self.dump(item) for item in value])
-            )
+            items = [self.encode(item) if type(item) in _CARRIERS else self.dump(item) for item in value]
+            return Compound("list", add(items))
         if kind is dict and value and all(type(key) is str for key in value):
             return Compound("dict", add([self.encode(part) for pair in value.items() for part in pair]))
         if kind is str and len(value) > _TEXT_PIECE:
@@ -94,9 +94,11 @@ class Codec:
 
 
 def _large_fields(value: Any) -> dict[str, Any]:
-    """The fields through which a Send, or a state that is an object, carries the whole conversation."""
+    """The fields through which a Send, a Command or a state object carries the whole conversation."""
     if type(value) is Send:
         return {"arg": value.arg}
+    if type(value) is Command:
+        return {"update": value.update, "goto": value.goto}
     if isinstance(value, BaseMessage) or not (isinstance(value, BaseModel) or is_dataclass(value)):
         return {}
     fields = getattr(value, "__dict__", {}).items()

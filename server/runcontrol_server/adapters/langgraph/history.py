@@ -6,14 +6,16 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import NULL_TASK_ID
 from langgraph.constants import END
 from langgraph.pregel._task_status import CONTROL_WRITES
 
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.langgraph import messages
+from runcontrol_server.adapters.langgraph.records import ROOT
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
 from runcontrol_server.adapters.langgraph.shape import Shape
-from runcontrol_server.adapters.langgraph.thread import ROOT, Recorder
+from runcontrol_server.adapters.langgraph.thread import Recorder
 from runcontrol_server.agent import Run
 
 
@@ -30,6 +32,13 @@ class History:
 
     async def messages(self) -> list[Any]:
         return list((await self._shape.graph.aget_state(self._config)).values.get("messages") or [])
+
+    def update_position(self, update: dict[str, Any]) -> None:
+        """Like `Command(update=...)`, which would fail if an earlier attempt had given one at this step."""
+        saved = self._saver.get_tuple(self._config)
+        assert saved
+        given = {name: value for task, name, value in saved.pending_writes or () if task == NULL_TASK_ID}
+        self._saver.put_writes(saved.config, list((given | update).items()), NULL_TASK_ID)
 
     async def finish_turn(self) -> tuple[list[Any], list[Any]] | None:
         """Gives the graph's messages, and what they should be. None means that they are as they should be."""

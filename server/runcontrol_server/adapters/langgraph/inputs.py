@@ -1,4 +1,4 @@
-"""What a run gives its graph: a new turn, or the answers to its interrupts."""
+"""What a run gives its graph: a new turn, the answers to its interrupts, or nothing if it goes on."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,8 +13,9 @@ from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.langgraph import interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Calls
 from runcontrol_server.adapters.langgraph.history import History
+from runcontrol_server.adapters.langgraph.records import Shown
 from runcontrol_server.adapters.langgraph.shape import Shape
-from runcontrol_server.adapters.langgraph.thread import Recorder, Shown
+from runcontrol_server.adapters.langgraph.thread import Recorder
 from runcontrol_server.agent import AgentError, Input, Run, clone, json_text
 
 
@@ -25,14 +26,21 @@ class Inputs:
         self._recorder = recorder
         self._history = history
 
-    async def resumed(self, calls: Calls) -> Any:
-        if results := interrupts.client_results(self._run):
+    async def next(self, calls: Calls, is_first: bool) -> Any:
+        """`is_first` unless an earlier attempt has begun with the same message or answers."""
+        run, progress = self._run, self._recorder.thread.progress
+        if is_first and not run.answers:
+            return await self._fresh()
+        if not progress.took_step and (results := interrupts.client_results(run)):
             return await self._update(results)
-        resume = interrupts.resume_values(self._run, calls)
+        resume = interrupts.resume_values(run, calls, progress.answered)
         update = await self._update([])
+        if update and not is_first:
+            self._history.update_position(update)
+            update = None
         return Command(resume=resume or None, update=update or None) if resume or update else None
 
-    async def fresh(self) -> Any:
+    async def _fresh(self) -> Any:
         run, thread = self._run, self._recorder.thread
         if not self._shape.chat:
             await self._history.finish_turn()
@@ -40,7 +48,9 @@ class Inputs:
         own = self._messages_in(run.input)
         repaired = await self._history.finish_turn()
         added = []
-        for missed in await Repair(run, run.past[thread.unheard :]).inputs():
+        for missed in await Repair(
+            run, run.past[thread.unheard : len(run.past) - len(run.attempts)]
+        ).inputs():
             # A run whose messages were refused has failed, and said why.
             with suppress(AgentError):
                 added += self._messages_in(missed)

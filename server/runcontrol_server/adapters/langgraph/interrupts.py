@@ -1,6 +1,6 @@
 """A graph's pauses as the run's interrupts, and their answers as what the graph resumes with."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
@@ -10,6 +10,7 @@ from langgraph.types import Interrupt
 
 from runcontrol_server.adapters.langgraph import messages
 from runcontrol_server.adapters.langgraph.calls import Calls, Pause
+from runcontrol_server.adapters.langgraph.records import task_of
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.agent import NO_EDITS, Answer, Run, ToolResult
 
@@ -22,10 +23,11 @@ def ask(run: Run, shape: Shape, calls: Calls) -> None:
         run.interrupt(message, reason="langgraph:breakpoint", context={"kind": "breakpoint"})
     for interrupt, pause in calls.pauses.values():
         reviews = _reviews(interrupt, pause)
+        origin = {"id": interrupt.id, "task": task_of(pause.ns)}
         for call, description, allowed in reviews:
             use = run.tool(call["name"], call["args"], id=call["id"], author=pause.author)
             kind = "batch" if "action_requests" in interrupt.value else "review"
-            context = {"kind": kind, "id": interrupt.id, "allowed": allowed}
+            context = {"kind": kind, "allowed": allowed, **origin}
             if {"approve", "edit"}.isdisjoint(allowed):
                 run.interrupt(description, schema={"type": "string"}, call=use, context=context)
             else:
@@ -38,7 +40,7 @@ def ask(run: Run, shape: Shape, calls: Calls) -> None:
                 schema=interrupt.response_schema,
                 metadata={"value": interrupt.value},
                 call=run.tool(own.name, own.args, id=own.id, author=own.author) if own else None,
-                context={"kind": "tool" if own else "node", "id": interrupt.id},
+                context={"kind": "tool" if own else "node", **origin},
             )
 
 
@@ -88,13 +90,18 @@ def _parameters(shape: Shape, name: str) -> dict[str, Any] | None:
     return None
 
 
-def resume_values(run: Run, calls: Calls) -> dict[str, Any]:
-    """By interrupt id. The answer to a tool's own interrupt goes to its call instead."""
+def resume_values(run: Run, calls: Calls, answered: Collection[str]) -> dict[str, Any]:
+    """By interrupt id. The answer to a tool's own interrupt goes to its call instead.
+
+    The tasks in `answered` got theirs in an earlier attempt, and would take them for their next questions.
+    """
     values: dict[str, Any] = {}
     for answer in run.answers:
         kind, id, call = answer.context["kind"], answer.context.get("id"), answer.call
         if call and answer.refused:
             calls.refusals[call.id] = answer.refusal
+        if kind != "tool" and answer.context.get("task") in answered:
+            continue
         if kind == "batch":
             values.setdefault(id, {"decisions": []})["decisions"].append(_decision(run, answer))
         elif kind == "review":
@@ -102,7 +109,7 @@ def resume_values(run: Run, calls: Calls) -> dict[str, Any]:
         elif kind == "node":
             values[id] = answer.payload
         elif kind == "tool" and call:
-            for kept in calls.kept:
+            for kept in calls.kept.calls:
                 if kept.id == call.id:
                     kept.answers.append(answer.payload)
     return values

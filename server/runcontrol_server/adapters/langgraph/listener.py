@@ -13,7 +13,8 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.pregel._messages import StreamMessagesHandler
 
 from runcontrol_server.adapters.langgraph import messages, replies, usage
-from runcontrol_server.adapters.langgraph.calls import Calls, Pause, running_tool
+from runcontrol_server.adapters.langgraph.calls import Calls, Pause
+from runcontrol_server.adapters.langgraph.nodes import Nodes, running_tool
 from runcontrol_server.adapters.langgraph.speech import Draft, Speech
 from runcontrol_server.agent import Run
 
@@ -38,10 +39,11 @@ class Listener(BaseCallbackHandler):
     raise_error = True
     run_inline = True
 
-    def __init__(self, run: Run, speech: Speech, calls: Calls) -> None:
+    def __init__(self, run: Run, speech: Speech, calls: Calls, steps: Nodes) -> None:
         self._run = run
         self._speech = speech
         self._calls = calls
+        self._steps = steps
         # Each running node, as the pause that it would be if it raised an interrupt.
         self._nodes: dict[UUID, Pause] = {}
         self._namespaces: set[str] = set()
@@ -100,7 +102,7 @@ class Listener(BaseCallbackHandler):
         if not (call := self._model_calls.pop(run_id, None)):
             return
         if message := _first_message(response):
-            replies.mend(message, call.call_chunks, call.prompt)
+            replies.mend(message, call.call_chunks, call.prompt, self._calls.earlier_ids)
             if not call.structured:
                 self._calls.malformed += [(each, call.author) for each in message.invalid_tool_calls]
             if call.draft:
@@ -138,7 +140,7 @@ class Listener(BaseCallbackHandler):
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         if node := self._nodes.pop(run_id, None):
             self._namespaces.remove(node.ns)
-            self._speech.end_node(node.ns, outputs)
+            self._steps.returned(node.ns, outputs)
             self._calls.forget(node.ns)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:

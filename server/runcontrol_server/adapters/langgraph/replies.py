@@ -1,7 +1,7 @@
 """Mends a model's reply, in place, before the node that asked for it goes on."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from itertools import takewhile
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCallChunk
@@ -12,7 +12,10 @@ from runcontrol_server.adapters.common.text import is_blank
 from runcontrol_server.agent import encodable
 
 
-def mend(reply: AIMessage, call_chunks: Sequence[ToolCallChunk], prompt: Sequence[BaseMessage]) -> None:
+def mend(
+    reply: AIMessage, call_chunks: Sequence[ToolCallChunk], prompt: Sequence[BaseMessage], earlier: Set[str]
+) -> None:
+    """`earlier` has the ids of the calls that earlier attempts made."""
     reply.content = encodable(reply.content)
     if reply.response_metadata.get("model_provider") == "anthropic":
         _drop_blank_strings(reply)
@@ -21,7 +24,7 @@ def mend(reply: AIMessage, call_chunks: Sequence[ToolCallChunk], prompt: Sequenc
     if reply.tool_calls:
         reply.tool_calls = encodable(reply.tool_calls)
         _invalidate_cut_calls(reply, call_chunks)
-        _rename_repeated_ids(reply, prompt)
+        _rename_repeated_ids(reply, prompt, earlier)
 
 
 def _drop_blank_strings(reply: AIMessage) -> None:
@@ -73,13 +76,13 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _rename_repeated_ids(reply: AIMessage, prompt: Sequence[BaseMessage]) -> None:
+def _rename_repeated_ids(reply: AIMessage, prompt: Sequence[BaseMessage], earlier: Set[str]) -> None:
     """Some servers of OpenAI's Chat format give all calls one id, but each answer needs its own."""
     if not isinstance(reply.content, str):
         return
     turn = takewhile(lambda message: not isinstance(message, HumanMessage), reversed(prompt))
     taken = {call["id"] for message in turn if isinstance(message, AIMessage) for call in message.tool_calls}
     for call in reply.tool_calls:
-        if call["id"] in taken:
+        if call["id"] in taken or call["id"] in earlier:
             call["id"] = new_call_id()
         taken.add(call["id"])

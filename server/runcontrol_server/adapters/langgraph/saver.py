@@ -1,10 +1,12 @@
 """LangGraph's checkpointer interface over one run's recorder."""
 
+import asyncio
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import ERROR
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
     BaseCheckpointSaver,
@@ -16,20 +18,31 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.types import _TranscriptWrite
+from langgraph.pregel._task_status import CONTROL_WRITES
 
 from runcontrol_server.adapters.langgraph.codec import Value
-from runcontrol_server.adapters.langgraph.thread import Delete, Place, Put, Recorder, Saved, Writes
+from runcontrol_server.adapters.langgraph.records import Delete, Place, Put, Writes
+from runcontrol_server.adapters.langgraph.thread import Recorder, Saved
+
+
+class Halted(BaseException):
+    """Unwinds a graph whose run is stopping.
+
+    LangGraph takes a node that ends with a cancellation for finished, and goes on to its next checkpoint.
+    """
 
 
 class LedgerSaver(BaseCheckpointSaver[int]):
     """No method waits: reads come from memory, and a record is stored in order with the run's events."""
 
-    def __init__(self, recorder: Recorder, session_id: str) -> None:
+    def __init__(self, recorder: Recorder, session_id: str, has_start_node: bool = True) -> None:
+        """A graph with no start node, such as an `@entrypoint`, takes its input without a step."""
         super().__init__(serde=recorder.codec.serde)
         self._recorder = recorder
         self._thread = recorder.thread
         self._codec = recorder.codec
         self._session_id = session_id
+        self._step_sources = ("loop",) if has_start_node else ("loop", "input")
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
         self.serde = self._codec.serde = super().with_allowlist(extra_allowlist).serde
@@ -90,13 +103,18 @@ class LedgerSaver(BaseCheckpointSaver[int]):
                         value = kept + [entry.value for entry in value.entries]
                     values[name] = self._codec.encode(value)
             header = self._codec.dump(({**checkpoint, "channel_values": {}}, metadata))
-            is_step = metadata.get("source") == "loop"
+            is_step = metadata.get("source") in self._step_sources
             self._recorder.write(Put(place, checkpoint["id"], parent_id, is_step, header, values))
         return self._config(place, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        if errors := [value for channel, value in writes if channel == ERROR]:
+            # With any output a task counts as finished, even if it failed before it chose the next node.
+            writes = [write for write in writes if write[0] in CONTROL_WRITES]
+            if isinstance(errors[0], Halted | asyncio.CancelledError):
+                return
         with self._recorder.lock:
             encoded = [
                 (WRITES_IDX_MAP.get(channel, index), channel, self._codec.encode(value))

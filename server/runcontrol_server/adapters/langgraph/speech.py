@@ -4,8 +4,9 @@ A model's reply is a draft until its node returns. It is withdrawn unless the no
 stays open for a while, since a later node may rewrite it, and only the end of a message can replace its text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 from uuid import uuid4
 
@@ -19,8 +20,9 @@ from langchain_core.messages import (
 
 from runcontrol_server.adapters.langgraph import messages
 from runcontrol_server.adapters.langgraph.checks import REVIEWERS
+from runcontrol_server.adapters.langgraph.records import Drafts, Refused, Said, Unsaid, Unsure, task_of
 from runcontrol_server.adapters.langgraph.shape import Shape, path_of
-from runcontrol_server.adapters.langgraph.thread import Recorder, Refused, Said, Unsure
+from runcontrol_server.adapters.langgraph.thread import Recorder
 from runcontrol_server.agent import Run
 
 
@@ -43,6 +45,11 @@ class Draft:
     # The pieces of text that the run has been given, or None if it has been given nothing.
     sent: list[str] | None = None
     thinking: bool = False
+    # Its reasoning has been sent and ended.
+    reasoned: bool = False
+    # Its number in the records, and what the latest of them says of it.
+    number: int | None = None
+    recorded: object = None
 
     @property
     def is_rewritten(self) -> bool:
@@ -70,20 +77,72 @@ class _Node:
 class Speech:
     """Nodes run in threads too, so every method but `say` takes the recorder's lock."""
 
-    def __init__(self, run: Run, shape: Shape, recorder: Recorder, withheld: Sequence[bytes]) -> None:
-        """`withheld` is what `finish` gave in the run that this one resumes."""
+    def __init__(self, run: Run, shape: Shape, recorder: Recorder) -> None:
         self._run = run
         self._shape = shape
         self._recorder = recorder
         self._lock = recorder.lock
         self._nodes: dict[str, _Node] = {}
-        self._drafts = [Draft(**recorder.codec.decode(draft), written=True) for draft in withheld]
-        said = recorder.thread.said if run.answers else []
+        self._drafts: list[Draft] = []
+        self._numbers = count(max(recorder.thread.progress.drafts, default=0) + 1)
+        said = recorder.thread.said if run.answers or run.attempts else []
         # A tool that hands over to another agent returns its own agent's messages again.
         self._written_ids = {recorder.codec.decode(entry.message).id for entry in said}
         self._unsure = False
         # The root graph's messages at its last step.
         self.conversation: list[Any] = []
+
+    def author(self, metadata: Mapping[str, Any], tool: str) -> str:
+        """A sub-agent's name, else that of the tool or node with the subgraph. Empty in the root graph."""
+        name = metadata.get("lc_agent_name")
+        if name and name != self._shape.agent_name:
+            return str(name)
+        nodes = path_of(metadata.get("langgraph_checkpoint_ns", ""))[:-1]
+        return tool or (nodes[-1] if nodes else "")
+
+    # Drafts that outlive their attempt
+
+    def restore(self, is_first: bool) -> None:
+        """Takes up the drafts that a pause withheld from the first attempt, or that an earlier one left."""
+        thread, decode = self._recorder.thread, self._recorder.codec.decode
+        if is_first:
+            self._drafts = [Draft(**decode(data), written=True) for data in thread.progress.pause.withheld]
+            self.keep_drafts("")
+            return
+        for number, unsaid in thread.progress.drafts.items():
+            draft = Draft(unsaid.ns, unsaid.author, written=unsaid.written, checks=set(unsaid.checks))
+            draft.number, draft.reasoned, (draft.message,) = number, unsaid.reasoned, decode(unsaid.message)
+            self._drafts.append(draft)
+            if draft.stands and self._run.streams_tokens:
+                self._say_whole(draft)
+        if thread.unsure:
+            self._recorder.write(Unsure(False))
+        self._note_doubt()
+
+    def keep_drafts(self, ns: str) -> None:
+        """The node will not run again, so a later attempt must say its replies if this one does not."""
+        codec = self._recorder.codec
+        changes: dict[int, Unsaid | None] = {}
+        for draft in self._drafts:
+            if draft.message and (draft.written or _is_within(draft.ns, ns)):
+                checks = sorted(draft.checks)
+                if (version := (codec.dump(draft.message), draft.written, checks)) != draft.recorded:
+                    draft.number, draft.recorded = draft.number or next(self._numbers), version
+                    message = codec.encode([draft.message])
+                    changes[draft.number] = Unsaid(
+                        draft.ns, draft.author, draft.written, checks, draft.reasoned, message
+                    )
+        if changes:
+            self._recorder.write(Drafts(changes))
+
+    def _settle(self, drafts: list[Draft]) -> None:
+        """No later attempt is to say these."""
+        if numbers := [draft.number for draft in drafts if draft.number]:
+            self._recorder.write(Drafts(dict.fromkeys(numbers)))
+
+    def _reject(self, drafts: list[Draft]) -> None:
+        self._withdraw(drafts)
+        self._settle(drafts)
 
     # Models
 
@@ -117,7 +176,7 @@ class Speech:
             return
         # Reasoning is withdrawn with its reply, so it can end this early only if the reply is certain.
         if draft.thinking and draft.certain:
-            draft.thinking = False
+            draft.thinking, draft.reasoned = False, True
             self._run.end_message(key=(draft, "reasoning"))
         draft.sent.append(text)
         self._run.say(text, author=draft.author, key=draft)
@@ -157,7 +216,7 @@ class Speech:
             if "messages" not in self._shape.graph.channels:
                 texts = messages.texts_in(output)
                 new += [draft for draft in replies if draft.message and draft.message.text in texts]
-            self._withdraw([draft for draft in replies if draft not in new])
+            self._reject([draft for draft in replies if draft not in new])
             if new:
                 self._publish([draft for draft in node.earlier if not draft.checks])
             for draft in dict.fromkeys(new):
@@ -185,7 +244,7 @@ class Speech:
             checked = node.name in draft.checks and _graph_of(draft.ns) == _graph_of(ns)
             if isinstance(version, RemoveMessage):
                 self._recorder.write(Refused([str(version.id)]))
-                self._withdraw([draft])
+                self._reject([draft])
                 continue
             changed = isinstance(version, AIMessage) and version.text != draft.message.text
             if isinstance(version, AIMessage):
@@ -193,7 +252,7 @@ class Speech:
             if checked:
                 draft.checks.remove(node.name)
             if checked and retries and not draft.message.tool_calls:
-                self._withdraw([draft])
+                self._reject([draft])
             elif (checked or changed) and not draft.checks:
                 self._record(draft.ns, draft.message)
 
@@ -279,27 +338,35 @@ class Speech:
         with self._lock:
             # An error that is not a model's may be how a node refused the reply that it was given.
             refused = raised and not any(draft.failed for draft in self._drafts)
-            withheld = refused and not self._run.streams_tokens
+            # After a hand-over, the next node can still rewrite a reply that nobody has seen.
+            moves = self._run.signal.reason == "shutdown"
+            withheld = (refused or moves) and not self._run.streams_tokens
             self._withdraw([draft for draft in self._drafts if withheld or not draft.stands])
             self.before_call()
 
     def _say_whole(self, draft: Draft) -> None:
         if draft.sent is None and draft.message:
             for text, reasoning in messages.pieces(draft.message):
-                self.say(draft, text, reasoning)
+                if not (reasoning and draft.reasoned):
+                    self.say(draft, text, reasoning)
 
     def _publish(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             if draft.message and draft in self._drafts:
-                self._say_whole(draft)
-                self._run.end_message(key=(draft, "reasoning"))
-                if not draft.is_rewritten:
-                    self._run.end_message(key=draft)
-                elif draft.message.text:
-                    self._run.end_message(draft.message.text, author=draft.author, key=draft)
-                else:
-                    self._run.withdraw_message(key=draft)
+                with self._run.together():
+                    self._end(draft, draft.message.text)
+                    self._settle([draft])
                 self._drafts.remove(draft)
+
+    def _end(self, draft: Draft, text: str) -> None:
+        self._say_whole(draft)
+        self._run.end_message(key=(draft, "reasoning"))
+        if not draft.is_rewritten:
+            self._run.end_message(key=draft)
+        elif text:
+            self._run.end_message(text, author=draft.author, key=draft)
+        else:
+            self._run.withdraw_message(key=draft)
 
     def _withdraw(self, drafts: list[Draft]) -> None:
         for draft in list(drafts):
@@ -308,7 +375,7 @@ class Speech:
             self._drafts.remove(draft)
 
     def _record(self, ns: str, message: AIMessage, if_called: bool = False) -> None:
-        task = ns.partition("|")[0].rpartition(":")[2]
+        task = task_of(ns.partition("|")[0])
         # A node that streams its model may return the sum of the chunks.
         data = self._recorder.codec.dump(message_chunk_to_message(message))
         self._recorder.write(Said(task, data, if_called))

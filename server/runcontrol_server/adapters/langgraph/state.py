@@ -8,8 +8,9 @@ import msgspec
 from pydantic_core import PydanticSerializationError, to_json
 
 from runcontrol_server.adapters.common.state import StateMirror
+from runcontrol_server.adapters.langgraph.records import Shown
 from runcontrol_server.adapters.langgraph.shape import Shape
-from runcontrol_server.adapters.langgraph.thread import Recorder, Shown
+from runcontrol_server.adapters.langgraph.thread import Recorder
 from runcontrol_server.agent import Run, encodable
 
 # Each change of state is an event with the whole value, so one that keeps growing must stop being shown.
@@ -29,12 +30,14 @@ def set_by_caller(run: Run, shape: Shape, recorder: Recorder) -> dict[str, Any]:
 def show(run: Run, shape: Shape, recorder: Recorder, values: Any) -> None:
     """Copies the channels that have changed to the session's state."""
     if shape.inputs and isinstance(values, Mapping) and (changed := _changed(run, recorder, values)):
-        for name in changed:
-            if 0 < len(text := _json(values[name])) <= _LARGEST_SHOWN:
-                run.state[name] = msgspec.json.decode(text)
-            elif name in run.state:
-                del run.state[name]
-        recorder.write(Shown(changed))
+        # A value without its digest would be taken for the caller's.
+        with run.together():
+            for name in changed:
+                if 0 < len(text := _json(values[name])) <= _LARGEST_SHOWN:
+                    run.state[name] = msgspec.json.decode(text)
+                elif name in run.state:
+                    del run.state[name]
+            recorder.write(Shown(changed))
 
 
 def _changed(run: Run, recorder: Recorder, values: Mapping[str, Any]) -> dict[str, bytes]:

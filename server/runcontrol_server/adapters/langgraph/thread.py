@@ -1,98 +1,37 @@
-"""The adapter's records, and the LangGraph thread that they add up to."""
+"""The LangGraph thread that the adapter's records add up to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from threading import RLock
 from typing import Any, Self
 
-import msgspec
+from langgraph._internal._constants import NULL_TASK_ID
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from msgspec import Struct
 
 from runcontrol_server.adapters.langgraph.codec import Codec, Value
 from runcontrol_server.adapters.langgraph.lists import Lists, NewLists
+from runcontrol_server.adapters.langgraph.progress import Progress
+from runcontrol_server.adapters.langgraph.records import (
+    Aside,
+    Began,
+    Delete,
+    Ended,
+    Entry,
+    Place,
+    Put,
+    Record,
+    Refused,
+    Said,
+    Shown,
+    Unsure,
+    Writes,
+    decode,
+    encode,
+    is_root_step,
+)
 from runcontrol_server.agent import PastRun, Run
 
-# A thread's id, which is empty for the session's own, and a namespace.
-Place = tuple[str, str]
-ROOT: Place = ("", "")
 _MEMO = "langgraph"
-
-
-class Entry(Struct, tag=True, array_like=True):
-    pass
-
-
-class Put(Entry):
-    """A checkpoint. `values` has only what differs from its parent's; None is a channel that was emptied."""
-
-    place: Place
-    id: str
-    parent: str | None
-    is_step: bool
-    header: bytes
-    values: dict[str, Value | None]
-
-
-class Writes(Entry):
-    place: Place
-    checkpoint: str
-    task: str
-    path: str
-    writes: list[tuple[int, str, Value]]
-
-
-class Delete(Entry):
-    thread: str
-
-
-class Said(Entry):
-    """A message of one of the root graph's tasks, in case the task never finishes."""
-
-    task: str
-    message: bytes
-    # It has only the calls of a reply that no node has written, and counts only for those that were made.
-    if_called: bool = False
-
-
-class Refused(Entry):
-    """The ids of messages that were `Said`, and that a later node removed."""
-
-    ids: list[str]
-
-
-class Aside(Entry):
-    """An author that spoke inside a tool, and so outside the conversation. Only older ledgers have these."""
-
-    author: str
-
-
-class Unsure(Entry):
-    """Whether some open message may be private or unchecked, and must stay out of prompts after a crash."""
-
-    is_unsure: bool
-
-
-class Shown(Entry):
-    """The digests of channels as they were copied to the session's state."""
-
-    digests: dict[str, bytes]
-
-
-class Ended(Entry):
-    """The graph finished or paused. `calls` are those of the nodes that a resume runs again."""
-
-    paused: bool
-    calls: list[bytes]
-    # The replies that middleware will check after the resume.
-    withheld: list[bytes] = []
-    # The graph ended on calls that it gave no results.
-    open_calls: bool = False
-
-
-_Record = tuple[NewLists[Value], Put | Writes | Delete | Said | Refused | Aside | Unsure | Shown | Ended]
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Record).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,27 +63,42 @@ class Thread:
     # Indexes in `run.past`: the last run whose input the graph took, and the first that came too late.
     turn: int = 0
     unheard: int = 0
+    # The index of the last run with a user message.
+    asked: int = 0
+    progress: Progress = field(default_factory=Progress)
     parsed: dict[bytes, Any] = field(default_factory=dict)
     _own_writes: set[tuple[Place, str]] = field(default_factory=set, init=False)
 
     def copy(self) -> Self:
-        names = ("lists", "checkpoints", "writes", "latest", "shown", "said")
+        names = ("lists", "checkpoints", "writes", "latest", "shown", "said", "progress")
         return replace(self, **{name: getattr(self, name).copy() for name in names})
 
     def add_run(self, past: PastRun) -> None:
-        records: list[_Record] = [_decode(data) for data in past.records]
-        if any(message.role == "user" for message in past.messages):
-            # A run that was cut off before its input reached the channels is left for the next to add.
-            if not any(isinstance(entry, Ended) or _is_root_step(entry) for _, entry in records):
+        records: list[Record] = [decode(data) for data in past.records]
+        has_message = any(message.role == "user" for message in past.messages)
+        if has_message:
+            self.asked = past.index
+        if has_message or (past.proceeds and self.unheard < past.index):
+            # An attempt that was cut off before its input reached the channels is left for the next to add.
+            starts = (index for index, (_, entry) in enumerate(records) if isinstance(entry, Began))
+            records = records[max(starts, default=0) :]
+            if not any(isinstance(entry, Ended) or is_root_step(entry) for _, entry in records):
                 return
-            self.turn = past.index
+            self.turn = self.asked
+            self.begin(resumes=False)
+        elif not past.proceeds:
+            self.begin(resumes=True)
         self.unheard = past.index + 1
         self.ended, self.unsure = None, False
         for lists, entry in records:
             self.apply(lists, entry)
 
+    def begin(self, resumes: bool) -> None:
+        self.progress = Progress(self.ended) if resumes and self.ended else Progress()
+
     def apply(self, lists: NewLists[Value], entry: Entry) -> None:
         self.lists.apply(lists)
+        self.progress.apply(entry)
         match entry:
             case Put():
                 parent = self.checkpoints.get((entry.place, entry.parent or ""))
@@ -152,7 +106,7 @@ class Thread:
                 values = {name: value for name, value in merged.items() if value is not None}
                 self.checkpoints[entry.place, entry.id] = Saved(entry.id, entry.parent, entry.header, values)
                 self.latest[entry.place] = entry.id
-                if _is_root_step(entry):
+                if is_root_step(entry):
                     self.said, self.refused, self.asides = [], frozenset(), frozenset()
             case Writes():
                 key = entry.place, entry.checkpoint
@@ -161,7 +115,7 @@ class Thread:
                     self.writes[key] = dict(self.writes.get(key, {}))
                 writes = self.writes.setdefault(key, {})
                 for index, channel, value in entry.writes:
-                    if index < 0 or (entry.task, index) not in writes:
+                    if index < 0 or entry.task == NULL_TASK_ID or (entry.task, index) not in writes:
                         writes[entry.task, index] = entry.path, channel, value
             case Delete():
                 self.checkpoints = {k: v for k, v in self.checkpoints.items() if k[0][0] != entry.thread}
@@ -179,10 +133,6 @@ class Thread:
                 self.shown.update(entry.digests)
             case Ended():
                 self.ended = entry
-
-
-def _is_root_step(entry: Entry) -> bool:
-    return isinstance(entry, Put) and entry.is_step and entry.place == ROOT
 
 
 class Recorder:
@@ -204,10 +154,12 @@ class Recorder:
         if run.past:
             run.past[-1].memo[_MEMO] = thread
             thread = thread.copy()
+        if not run.attempts or thread.unheard < len(run.past):
+            thread.begin(resumes=bool(run.answers))
         return cls(thread, run.record, serde)
 
     def write(self, entry: Entry) -> None:
         with self.lock:
             lists = self.thread.lists.unrecorded()
-            self._record(_encode((lists, entry)))
+            self._record(encode((lists, entry)))
             self.thread.apply(lists, entry)
