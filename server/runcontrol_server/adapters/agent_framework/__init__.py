@@ -16,10 +16,10 @@ from agent_framework import (
 )
 
 from runcontrol_server.adapters.agent_framework import middleware, patches, warm
-from runcontrol_server.adapters.agent_framework.context import HostedRun, current
-from runcontrol_server.adapters.agent_framework.functional import FunctionalTemplate, run_functional
+from runcontrol_server.adapters.agent_framework.blueprints import Blueprint
+from runcontrol_server.adapters.agent_framework.context import Hosting, current
+from runcontrol_server.adapters.agent_framework.functional import FunctionalBlueprint, run_functional
 from runcontrol_server.adapters.agent_framework.run import run_agent
-from runcontrol_server.adapters.agent_framework.templates import Template
 from runcontrol_server.adapters.agent_framework.workflows import run_workflow
 from runcontrol_server.agent import Agent, AgentError, Document, Run
 
@@ -38,14 +38,14 @@ def host(
 ) -> Agent:
     """Each callable gives that argument of `agent.run`, for the agent or for each agent of the workflow."""
     patches.install()
-    play: Callable[[HostedRun], Awaitable[None]]
+    play: Callable[[Hosting], Awaitable[None]]
     if isinstance(target, _FUNCTIONAL):
         if options or function_invocation_kwargs:
             raise AgentError("a functional workflow runs its agents itself, so host() can give them nothing")
-        play, agents = partial(run_functional, FunctionalTemplate(target)), []
+        play, agents = partial(run_functional, FunctionalBlueprint(target)), []
     elif isinstance(target, Workflow | WorkflowAgent):
-        template = Template(target if isinstance(target, Workflow) else target.workflow)
-        play, agents = partial(run_workflow, template), template.agents
+        blueprint = Blueprint(target if isinstance(target, Workflow) else target.workflow)
+        play, agents = partial(run_workflow, blueprint), blueprint.agents
     else:
         play, agents = partial(run_agent, target), [target]
     for agent in agents:
@@ -54,9 +54,9 @@ def host(
 
     async def start(run: Run) -> None:
         kwargs = (function_invocation_kwargs or _settings)(run)
-        hosted = HostedRun(run, Document(run), options(run) if options else {}, kwargs)
-        current.set(hosted)
-        await play(hosted)
+        hosting = Hosting(run, Document(run), options(run) if options else {}, kwargs)
+        current.set(hosting)
+        await play(hosting)
 
     return Agent(
         start,

@@ -12,7 +12,7 @@ from agent_framework import (
 )
 from agent_framework.exceptions import ToolExecutionException, UserInputRequiredException
 
-from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next
+from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting, Next
 from runcontrol_server.agent import AgentError, ToolUse
 
 
@@ -21,13 +21,13 @@ class _CannotAsk(AgentError, MiddlewareFailure):
 
 
 class ToolCalls(FunctionMiddleware):
-    def __init__(self, hosted: HostedRun, agent_call: AgentCall) -> None:
-        self._hosted = hosted
+    def __init__(self, hosting: Hosting, agent_call: AgentCall) -> None:
+        self._hosting = hosting
         self._agent_call = agent_call
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         tool, call_id = context.function, context.metadata["call_id"]
-        use = self._hosted.run.tool(tool.name, context.arguments, id=call_id, author=self._agent_call.author)
+        use = self._hosting.run.tool(tool.name, context.arguments, id=call_id, author=self._agent_call.author)
         await use.start()
         try:
             await _run_tool(tool, call_next)
@@ -36,7 +36,7 @@ class ToolCalls(FunctionMiddleware):
             raise
         except UserInputRequiredException as need:
             if need.contents:
-                self._hosted.waiting[use.id] = use
+                self._hosting.waiting[use.id] = use
             else:
                 use.fail(need)
             raise
@@ -52,7 +52,7 @@ class ToolCalls(FunctionMiddleware):
     def _end(self, use: ToolUse, result: Any) -> None:
         # Middleware may ask for approval in place of a result.
         if isinstance(result, Content) and result.user_input_request:
-            self._hosted.waiting[use.id] = use
+            self._hosting.waiting[use.id] = use
         else:
             use.end(_shown(result))
 

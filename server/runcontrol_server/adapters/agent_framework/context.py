@@ -25,7 +25,7 @@ class AgentCall:
 
 
 @dataclass
-class HostedRun:
+class Hosting:
     run: Run
     document: Document
     # These two go to `agent.run`, for each agent whose session the ledger keeps.
@@ -52,4 +52,4 @@ class HostedRun:
         return self.run.tool(name, call.parse_arguments(), id=call.call_id or "", author=author)
 
 
-current: ContextVar[HostedRun | None] = ContextVar("runcontrol_agent_framework", default=None)
+current: ContextVar[Hosting | None] = ContextVar("runcontrol_agent_framework", default=None)

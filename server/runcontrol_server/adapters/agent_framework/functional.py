@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 from agent_framework import FunctionalWorkflow, FunctionalWorkflowAgent, FunctionalWorkflowDefinition
 
 from runcontrol_server.adapters.agent_framework import requests, typed
-from runcontrol_server.adapters.agent_framework.context import HostedRun
+from runcontrol_server.adapters.agent_framework.context import Hosting
 from runcontrol_server.adapters.agent_framework.outputs import Outputs
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
 from runcontrol_server.adapters.agent_framework.responses import finished
@@ -17,7 +17,7 @@ from runcontrol_server.agent import AgentError
 _REPLAY = "_last_"
 
 
-class FunctionalTemplate:
+class FunctionalBlueprint:
     def __init__(
         self, target: FunctionalWorkflow | FunctionalWorkflowDefinition | FunctionalWorkflowAgent
     ) -> None:
@@ -44,20 +44,20 @@ def _hints(function: Any) -> dict[str, Any]:
         return {}
 
 
-async def run_functional(template: FunctionalTemplate, hosted: HostedRun) -> None:
-    run, document, workflow = hosted.run, hosted.document, template.copy()
+async def run_functional(blueprint: FunctionalBlueprint, hosting: Hosting) -> None:
+    run, document, workflow = hosting.run, hosting.document, blueprint.copy()
     loaded: set[str] = set()
     message, responses = None, {}
     if run.answers:
-        pause = template.pickles.decode(document.value["pause"], loaded)
+        pause = blueprint.pickles.decode(document.value["pause"], loaded)
         if pause["replay"]["_last_graph_signature_hash"] != workflow._compute_signature_hash():
             raise AgentError("The workflow's code has changed since it asked, so it cannot take the answer")
         vars(workflow).update(pause["replay"])
         # The function starts again from its top, so it needs the earlier answers too.
         responses = pause["responses"] | dict.fromkeys(pause["requests"])
-        responses |= await requests.responses(hosted, pause["requests"])
+        responses |= await requests.responses(hosting, pause["requests"])
     else:
-        message = typed.first_message([template.input_type], run.input)
+        message = typed.first_message([blueprint.input_type], run.input)
     events = await finished(workflow.run(message, stream=run.streams_tokens, responses=responses or None))
     outputs = Outputs(run)
     for event in events:
@@ -66,6 +66,6 @@ async def run_functional(template: FunctionalTemplate, hosted: HostedRun) -> Non
     if pending:
         replay = {name: value for name, value in vars(workflow).items() if name.startswith(_REPLAY)}
         pause = {"replay": replay, "responses": responses, "requests": pending}
-        document.update(pause=template.pickles.encode(pause, loaded))
+        document.update(pause=blueprint.pickles.encode(pause, loaded))
     for request in pending.values():
-        requests.ask(hosted, request)
+        requests.ask(hosting, request)

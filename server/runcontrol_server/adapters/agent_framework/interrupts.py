@@ -5,7 +5,7 @@ from typing import Any
 
 from agent_framework import Content, FunctionTool
 
-from runcontrol_server.adapters.agent_framework.context import HostedRun
+from runcontrol_server.adapters.agent_framework.context import Hosting
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import NO_EDITS, Answer, Run
 
@@ -22,57 +22,57 @@ def _is_hosted(call: Content) -> bool:
     return bool(call.hosted or call.server_name or call.additional_properties.get("server_label"))
 
 
-def ask(hosted: HostedRun, request: Content, author: str, request_id: str = "") -> None:
-    run, call = hosted.run, request.function_call or request
+def ask(hosting: Hosting, request: Content, author: str, request_id: str = "") -> None:
+    run, call = hosting.run, request.function_call or request
     context = {"content": request.to_dict(), "id": request_id}
     if call.type != "function_call":
         run.interrupt(
             reason=f"agent_framework:{request.type}",
-            call=hosted.waiting.get(request.call_id),
+            call=hosting.waiting.get(request.call_id),
             metadata=request.to_dict(),
             context=context,
         )
         return
-    use = hosted.prepare_call(call, author)
+    use = hosting.prepare_call(call, author)
     if request is call:
         run.request_client_tool(use, context=context)
     elif _is_hosted(call):
         # The provider holds the arguments, so no edit is valid.
         run.request_approval(use, parameters=NO_EDITS, context=context)
     else:
-        tool = hosted.tools.get((author, call.name or ""))
+        tool = hosting.tools.get((author, call.name or ""))
         run.request_approval(use, parameters=tool.parameters() if tool else None, context=context)
 
 
-async def reply(hosted: HostedRun, answer: Answer) -> Content:
+async def reply(hosting: Hosting, answer: Answer) -> Content:
     request = Content.from_dict(answer.context["content"])
     if request.function_call and answer.call:
         if answer.edited:
             request.function_call.arguments = json.dumps(answer.call.args)
         if answer.approved and _is_hosted(request.function_call):
-            await hosted.prepare_call(request.function_call, answer.call.author).start()
+            await hosting.prepare_call(request.function_call, answer.call.author).start()
         return request.to_function_approval_response(answer.approved)
     value: Any = "The user declined to answer." if answer.cancelled else answer.payload
     text = value if isinstance(value, str) else json.dumps(value)
     if not request.call_id:
         return Content.from_text(text)
     if request.type == "function_call":
-        text = await Repair.of(hosted.document).result_text(request.call_id)
-    hosted.run.tool_result(request.call_id, value)
+        text = await Repair.of(hosting.document).result_text(request.call_id)
+    hosting.run.tool_result(request.call_id, value)
     return Content.from_function_result(request.call_id, id=request.id, result=text)
 
 
-def store_denials(hosted: HostedRun) -> None:
+def store_denials(hosting: Hosting) -> None:
     """The framework acts on a denial once all of its step is answered, which may be some runs later."""
-    answers = hosted.run.answers
-    denials = dict(hosted.document.value.get("denials", {})) if answers else {}
+    answers = hosting.run.answers
+    denials = dict(hosting.document.value.get("denials", {})) if answers else {}
     denials |= {answer.call.id: answer.refusal for answer in answers if answer.call and answer.denial_reason}
-    if denials or hosted.document.value.get("denials"):
-        hosted.document.update(denials=denials)
+    if denials or hosting.document.value.get("denials"):
+        hosting.document.update(denials=denials)
 
 
-def explain_denials(hosted: HostedRun, results: list[Content]) -> None:
-    denials = hosted.document.value.get("denials", {})
+def explain_denials(hosting: Hosting, results: list[Content]) -> None:
+    denials = hosting.document.value.get("denials", {})
     for result in results:
         if text := denials.get(result.call_id):
             result.result, result.items = text, [Content.from_text(text)]

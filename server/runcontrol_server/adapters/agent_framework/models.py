@@ -7,20 +7,20 @@ from typing import Any
 from agent_framework import BaseChatClient, ChatResponse, ChatResponseUpdate, Content, Message, ResponseStream
 
 from runcontrol_server.adapters.agent_framework import prompts, usage
-from runcontrol_server.adapters.agent_framework.context import HostedRun
+from runcontrol_server.adapters.agent_framework.context import Hosting
 from runcontrol_server.agent import ProviderError, RunStopped
 
 
 class ModelCall:
-    def __init__(self, hosted: HostedRun, client: BaseChatClient[Any]) -> None:
-        self._hosted = hosted
+    def __init__(self, hosting: Hosting, client: BaseChatClient[Any]) -> None:
+        self._hosting = hosting
         self._client = client
         self._model = ""
         self._usage_report: Content | None = None
 
     def send(self, *, messages: Sequence[Message], options: Mapping[str, Any], **others: Any) -> Any:
         """Stands in for the client's `_inner_get_response`."""
-        if self._hosted.run.signal.aborted:
+        if self._hosting.run.signal.aborted:
             raise RunStopped
         client = self._client
         self._model = options.get("model") or getattr(client, "model", None) or ""
@@ -47,9 +47,9 @@ class ModelCall:
         failure = _failure(response.raw_representation)
         # A client that wraps another, as for a fallback, passes on what that one has reported.
         report = self._usage_report or response
-        if id(report) not in self._hosted.counted and (response.usage_details or not failure):
-            self._hosted.counted[id(report)] = report
-            usage.count(self._hosted.run, self._client, self._model, response)
+        if id(report) not in self._hosting.counted and (response.usage_details or not failure):
+            self._hosting.counted[id(report)] = report
+            usage.count(self._hosting.run, self._client, self._model, response)
         if failure:
             raise failure
 

@@ -10,10 +10,10 @@ from agent_framework._middleware import ChatMiddlewarePipeline, FunctionMiddlewa
 
 from runcontrol_server.adapters.agent_framework import interrupts, middleware
 from runcontrol_server.adapters.agent_framework.calls import ToolCalls
-from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, current
+from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting, current
+from runcontrol_server.adapters.agent_framework.model_steps import ModelSteps
 from runcontrol_server.adapters.agent_framework.models import ModelCall
 from runcontrol_server.adapters.agent_framework.servers import ConnectServers
-from runcontrol_server.adapters.agent_framework.steps import Steps
 from runcontrol_server.adapters.common.patches import Patcher
 
 _framework = Patcher("agent-framework-core", "1.26.0")
@@ -47,23 +47,23 @@ def _replace(target: str, parameters: str, in_a_run: _Function) -> None:
 
     def wrap(original: _Function) -> _Function:
         def patched(*args: Any, **kwargs: Any) -> Any:
-            hosted = current.get()
-            return in_a_run(hosted, original, *args, **kwargs) if hosted else original(*args, **kwargs)
+            hosting = current.get()
+            return in_a_run(hosting, original, *args, **kwargs) if hosting else original(*args, **kwargs)
 
         return patched
 
     _framework.replace(f"agent_framework:{target}", parameters, wrap)
 
 
-def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any = None, **options: Any) -> Any:
+def _run_agent(hosting: Hosting, run: _Function, original: Any, messages: Any = None, **options: Any) -> Any:
     """Neither `as_tool` nor an executor passes middleware on, so it is added where every agent starts."""
-    agent_call = hosted.agent_calls.get(id(options.get("session")))
-    agent_call = agent_call or AgentCall(original.name or hosted.run.agent)
+    agent_call = hosting.agent_calls.get(id(options.get("session")))
+    agent_call = agent_call or AgentCall(original.name or hosting.run.agent)
     memory, agent = agent_call.memory, copy.copy(original)
     own = list(original.middleware or [])
     agent.middleware = [
-        ToolCalls(hosted, agent_call),
-        Steps(hosted, agent_call),
+        ToolCalls(hosting, agent_call),
+        ModelSteps(hosting, agent_call),
         *([middleware.AgentStream()] if own else []),
         *own,
         *middleware.innermost(memory),
@@ -71,7 +71,7 @@ def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any =
     ]
     agent.context_providers = list(memory.providers if memory else original.context_providers)
     defaults = getattr(agent, "default_options", {})
-    hosted.note_tools(agent_call.author, defaults)
+    hosting.note_tools(agent_call.author, defaults)
     stores = getattr(getattr(agent, "client", None), "STORES_BY_DEFAULT", False)
     if memory and defaults.get("store", stores):
         # A history that the provider keeps cannot be rewound.
@@ -79,23 +79,23 @@ def _run_agent(hosted: HostedRun, run: _Function, original: Any, messages: Any =
     return run(agent, messages, **options)
 
 
-def _call_model(hosted: HostedRun, get_response: _Function, client: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_model(hosting: Hosting, get_response: _Function, client: Any, *args: Any, **kwargs: Any) -> Any:
     """Each provider's class has its own `_inner_get_response`, which this calls after any compaction."""
     watched = copy.copy(client)
-    watched._inner_get_response = ModelCall(hosted, client).send
+    watched._inner_get_response = ModelCall(hosting, client).send
     return get_response(watched, *args, **kwargs)
 
 
-def _chat_pipeline(hosted: HostedRun, _: _Function, client: Any, of_agent: list[Any]) -> Any:
+def _chat_pipeline(hosting: Hosting, _: _Function, client: Any, of_agent: list[Any]) -> Any:
     """The framework would put the client's middleware outside the adapter's, and cache the run's in it."""
-    steps, others = _parted(Steps, [*client.chat_middleware, *of_agent])
+    steps, others = _parted(ModelSteps, [*client.chat_middleware, *of_agent])
     return ChatMiddlewarePipeline(*steps, *([middleware.ChatStream()] if steps and others else []), *others)
 
 
-def _tool_pipeline(hosted: HostedRun, _: _Function, client: Any, of_agent: list[Any]) -> Any:
+def _tool_pipeline(hosting: Hosting, _: _Function, client: Any, of_agent: list[Any]) -> Any:
     """As for chat middleware. A client that is called without an agent can run tools too."""
     calls, others = _parted(ToolCalls, [*client.function_middleware, *of_agent])
-    return FunctionMiddlewarePipeline(*(calls or [ToolCalls(hosted, AgentCall(hosted.run.agent))]), *others)
+    return FunctionMiddlewarePipeline(*(calls or [ToolCalls(hosting, AgentCall(hosting.run.agent))]), *others)
 
 
 def _parted(kind: type, members: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -103,8 +103,8 @@ def _parted(kind: type, members: list[Any]) -> tuple[list[Any], list[Any]]:
     return ours, [member for member in members if not isinstance(member, kind)]
 
 
-def _answer_approvals(hosted: HostedRun, answer: _Function, *args: Any, **kwargs: Any) -> list[Content]:
+def _answer_approvals(hosting: Hosting, answer: _Function, *args: Any, **kwargs: Any) -> list[Content]:
     """The framework has one fixed text for a denial, and no place for the user's reason."""
     results: list[Content] = answer(*args, **kwargs)
-    interrupts.explain_denials(hosted, results)
+    interrupts.explain_denials(hosting, results)
     return results

@@ -7,26 +7,26 @@ from typing import Any
 
 from agent_framework import ChatContext, ChatMiddleware, ChatResponse, ChatResponseUpdate, Content
 
-from runcontrol_server.adapters.agent_framework.context import AgentCall, HostedRun, Next
+from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting, Next
 from runcontrol_server.adapters.agent_framework.history import is_local_call
 from runcontrol_server.adapters.common.calls import unique_call_id
 from runcontrol_server.agent import AgentError
 
 
-class Steps(ChatMiddleware):
-    def __init__(self, hosted: HostedRun, agent_call: AgentCall) -> None:
-        self._hosted = hosted
+class ModelSteps(ChatMiddleware):
+    def __init__(self, hosting: Hosting, agent_call: AgentCall) -> None:
+        self._hosting = hosting
         self._agent_call = agent_call
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
-        hosted, agent_call = self._hosted, self._agent_call
+        hosting, agent_call = self._hosting, self._agent_call
         if agent_call.memory:
             agent_call.memory.note_results(context.messages)
-        hosted.note_tools(agent_call.author, context.options or {})
-        hosted.call_ids.update(
+        hosting.note_tools(agent_call.author, context.options or {})
+        hosting.call_ids.update(
             content.call_id for message in context.messages for content in message.contents
         )
-        call_ids = _CallIds(hosted.call_ids)
+        call_ids = _CallIds(hosting.call_ids)
         if context.stream:
             context.stream_update_transforms.append(partial(_rename_streamed, call_ids))
             context.stream_result_transforms.append(self._end)
@@ -48,17 +48,17 @@ class Steps(ChatMiddleware):
                 agent_call.memory.note(response.messages)
         results = {content.call_id: content for content in contents if content.type.endswith("_result")}
         for call in filter(_was_run_by_provider, contents):
-            use = await self._hosted.prepare_call(call, agent_call.author).start()
+            use = await self._hosting.prepare_call(call, agent_call.author).start()
             use.end(results[call.call_id].to_dict() if call.call_id in results else None)
 
     async def _refuse_if_cut_off(self, call: Content) -> None:
         """The framework would offer half a call to the user. Its Anthropic client fails the run too."""
-        tool = self._hosted.tools.get((self._agent_call.author, call.name or ""))
+        tool = self._hosting.tools.get((self._agent_call.author, call.name or ""))
         if tool and (tool.approval_mode == "always_require" or tool.declaration_only) and _is_cut_off(call):
             error = AgentError(
                 f"The model's call of {call.name} was cut off: its arguments are not whole JSON"
             )
-            use = await self._hosted.prepare_call(call, self._agent_call.author).start()
+            use = await self._hosting.prepare_call(call, self._agent_call.author).start()
             use.fail(error)
             raise error
 

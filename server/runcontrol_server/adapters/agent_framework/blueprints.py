@@ -38,7 +38,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
     return None
 
 
-class Template:
+class Blueprint:
     """What cannot be copied, such as an HTTP client or a lock, is shared by the copies."""
 
     def __init__(self, workflow: Workflow) -> None:
