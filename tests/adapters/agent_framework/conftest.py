@@ -11,6 +11,9 @@ NAMES = {
         one_by_one compacting custom delegating masking provided wrapping_client consenting refusing""",
     "workflows": """shop nested pipeline by_hand wrapped wrapping handoff concurrent uneven checked functional
         functional_agent reviewed magentic""",
+    "stepped": """observed saving limited thinking_responses thinking_chat thinking_anthropic thinking_gemini
+        repeating fanned nesting nesting_agent unstorable sequential side_by_side handing chatting managed
+        stepping clerk counting""",
 }
 
 

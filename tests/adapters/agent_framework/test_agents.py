@@ -24,10 +24,10 @@ TOKENS = {"streaming": api.STREAMING_TOKENS}
 def test_the_private_keys_of_a_pause_are_those_that_the_adapter_clears():
     from agent_framework import _tools
 
-    from runcontrol_server.adapters.agent_framework.memory import _PAUSE_KEYS
+    from runcontrol_server.adapters.agent_framework.sessions import PAUSE_KEYS
 
     keys = "_TOOL_APPROVAL", "_FUNCTION_INVOCATION_BUDGET", "_FUNCTION_RESULT_PAYLOAD_BUDGET"
-    assert {getattr(_tools, f"{key}_STATE_KEY") for key in keys} == _PAUSE_KEYS
+    assert {getattr(_tools, f"{key}_STATE_KEY") for key in keys} == PAUSE_KEYS
 
 
 def test_the_ledger_gets_only_what_middleware_lets_through(talk_to):
@@ -94,7 +94,16 @@ def test_a_custom_agent_streams_and_keeps_state(talk_to):
 def test_only_an_agent_that_can_change_a_reply_sends_whole_messages(talk_to):
     agents = talk_to("masking").api.ListAgents().agents
     whole = {agent.name for agent in agents if agent.default_streaming == api.STREAMING_MESSAGES}
-    assert whole == {"layered", "screened", "masking", "provided", "refusing", "checked"}
+    assert whole == {
+        "layered",
+        "screened",
+        "masking",
+        "provided",
+        "refusing",
+        "checked",
+        "observed",
+        "saving",
+    }
 
 
 CARD = [["say", "It is 4111"], ["say", " 1111"]]

@@ -19,6 +19,7 @@ CAPABILITIES = {
     "structured_output",
     "state",
     "shared_state",
+    "steps",
 }
 PROVIDERS = ["responses", "chat", "anthropic", "gemini"]
 CLIENTS = {

@@ -42,21 +42,23 @@ def host(
     if isinstance(target, _FUNCTIONAL):
         if options or function_invocation_kwargs:
             raise AgentError("a functional workflow runs its agents itself, so host() can give them nothing")
-        play, agents = partial(run_functional, FunctionalBlueprint(target)), []
+        function = FunctionalBlueprint(target)
+        play, agents, pickles = partial(run_functional, function), [], function.pickles
     elif isinstance(target, Workflow | WorkflowAgent):
         blueprint = Blueprint(target if isinstance(target, Workflow) else target.workflow)
-        play, agents = partial(run_workflow, blueprint), blueprint.agents
+        play, agents, pickles = partial(run_workflow, blueprint), blueprint.agents, blueprint.pickles
     else:
-        play, agents = partial(run_agent, target), [target]
+        play, agents, pickles = partial(run_agent, target), [target], None
     for agent in agents:
         _check(agent)
         warm.prepare(agent)
 
     async def start(run: Run) -> None:
         kwargs = (function_invocation_kwargs or _settings)(run)
-        hosting = Hosting(run, Document(run), options(run) if options else {}, kwargs)
+        hosting = Hosting(run, Document(run), options(run) if options else {}, kwargs, pickles)
         current.set(hosting)
-        await play(hosting)
+        with hosting.progress.at("work").entered():
+            await play(hosting)
 
     return Agent(
         start,
@@ -64,6 +66,7 @@ def host(
         target.description or "",
         client_tools=not isinstance(target, _FUNCTIONAL),
         checks_replies=any(map(middleware.checks_replies, agents)),
+        can_continue=pickles is not None or middleware.shows_steps(target),
     )
 
 

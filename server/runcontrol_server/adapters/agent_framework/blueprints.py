@@ -18,6 +18,7 @@ from agent_framework import (
     WorkflowAgent,
 )
 
+from runcontrol_server.adapters.agent_framework import attributes
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
 
 # They keep no state of a session, and may hold connections.
@@ -59,6 +60,7 @@ class Blueprint:
                 others.append(value)
         executors = list({id(part): part for part in found if isinstance(part, Executor)}.values())
         self._executors = [executor for executor in executors if isinstance(executor, AgentExecutor)]
+        self._others = [executor for executor in executors if attributes.are_unsaved(executor)]
         self.agents = [executor.agent for executor in self._executors]
         self.pickles = Pickles(map(_code, executors), chain.from_iterable(map(_declared, executors)))
         for value in others:
@@ -77,6 +79,8 @@ class Blueprint:
             for name in "middleware", "context_providers":
                 if parts := getattr(agent, name, None):
                     setattr(agent, name, [_rebound(part, copies) for part in parts])
+        for other in self._others:
+            attributes.save_changes(copies[id(other)], other, self.pickles)
         if not streams:
             # The workflow's events are always streamed, which would make its executors stream too.
             vars(workflow._runner.context)["set_streaming"] = lambda streaming: None

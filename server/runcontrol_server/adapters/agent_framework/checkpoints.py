@@ -4,10 +4,13 @@ from dataclasses import replace
 
 from agent_framework import AgentExecutor, Workflow, WorkflowCheckpoint, WorkflowExecutor
 
+from runcontrol_server.adapters.agent_framework.attributes import ATTRIBUTES
+from runcontrol_server.adapters.agent_framework.context import Hosting
 from runcontrol_server.adapters.agent_framework.history import Json
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
+from runcontrol_server.adapters.agent_framework.progress import enclosing
 from runcontrol_server.adapters.agent_framework.state import PublicState
-from runcontrol_server.agent import AgentError, Document
+from runcontrol_server.agent import AgentError
 
 _EXECUTORS = "_executor_state"
 _EDGES = "_edge_state"
@@ -15,7 +18,6 @@ _INNER = "sub_workflow_checkpoint"
 
 
 def _encoded(checkpoint: WorkflowCheckpoint) -> Json:
-    """Messages in flight are left out: a pause has none, and a cut-off turn is not taken up again."""
     state = dict(checkpoint.state)
     state[_EXECUTORS] = {
         name: {**saved, _INNER: _encoded(saved[_INNER])} if _INNER in saved else saved
@@ -32,7 +34,7 @@ def _encoded(checkpoint: WorkflowCheckpoint) -> Json:
 def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckpoint:
     """For a new turn, nothing stays of an earlier turn but its state, even if the graph has changed."""
     if resuming and stored["graph"] != workflow.graph_signature_hash:
-        raise AgentError("The workflow's graph has changed since it asked, so it cannot take the answer")
+        raise AgentError("The workflow's graph has changed since its turn began, so that cannot go on")
     state = stored.get("state", {})
     executors = {
         name: saved for name, saved in state.get(_EXECUTORS, {}).items() if name in workflow.executors
@@ -45,8 +47,8 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
             saved.update(
                 cache=[], pending_agent_requests={}, pending_responses_to_agent=[], pending_request_order=[]
             )
-        elif type(executor).__name__ == "MagenticOrchestrator" and not resuming:
-            # It takes one task in its life, so each turn gets a new one.
+        elif not resuming and (ATTRIBUTES in saved or type(executor).__name__ == "MagenticOrchestrator"):
+            # Attributes last for a turn, and that orchestrator takes one task in its life.
             del executors[name]
     checkpoint = WorkflowCheckpoint(
         workflow.name, workflow.graph_signature_hash, state={**state, _EXECUTORS: executors}
@@ -62,27 +64,48 @@ def _decoded(stored: Json, workflow: Workflow, resuming: bool) -> WorkflowCheckp
 class Checkpoints:
     """A `CheckpointStorage`. Earlier checkpoints are reached by rewinding the session."""
 
-    def __init__(self, document: Document, workflow: Workflow, pickles: Pickles) -> None:
-        run = document.run
+    def __init__(self, hosting: Hosting, workflow: Workflow, pickles: Pickles) -> None:
+        self._hosting = hosting
         self._pickles = pickles
         self._loaded: set[str] = set()
-        self._document = document
-        self._public = PublicState(run)
-        stored = pickles.decode(document.value.get("checkpoint", {}), self._loaded)
-        self.latest = _decoded(stored, workflow, resuming=bool(run.answers))
+        self._public = PublicState(hosting.run)
+        self._work = enclosing.get()
+        # They are None until one of the task's supersteps has been stored.
+        in_flight = hosting.progress.value.get("in_flight") if hosting.is_continued else None
+        self.is_midway = in_flight is not None
+        stored = pickles.decode(hosting.document.value.get("checkpoint", {}), self._loaded)
+        self.latest = _decoded(stored, workflow, resuming=self.is_midway or bool(hosting.run.answers))
+        self.latest.messages = pickles.decode(in_flight or {}, self._loaded)
         self.latest.state.update(self._public.values())
+        # A checkpoint from before the first superstep has nothing that the run's input does not give again.
+        self.stores = False
         # The framework only logs an error in saving.
         self._error: Exception | None = None
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:
         try:
-            private = replace(checkpoint, state=self._public.store(checkpoint.state))
-            self._document.update(checkpoint=self._pickles.encode(_encoded(private), self._loaded))
+            if self.stores:
+                self._store(checkpoint)
         except Exception as error:
             self._error = error
             raise
         self.latest = checkpoint
         return checkpoint.checkpoint_id
+
+    def _store(self, checkpoint: WorkflowCheckpoint) -> None:
+        hosting = self._hosting
+        in_flight = self._pickles.try_encode(checkpoint.messages)
+        if in_flight is None:
+            hosting.defer_pauses()
+            return
+        private = replace(checkpoint, state=self._public.private(checkpoint.state))
+        encoded = self._pickles.encode(_encoded(private), self._loaded)
+        with hosting.run.together():
+            self._public.store(checkpoint.state)
+            hosting.document.update(checkpoint=encoded)
+            hosting.progress.update(in_flight=in_flight)
+            self._work.clear()
+        hosting.allow_pauses()
 
     def check(self, iteration: int | None) -> None:
         if self.latest.iteration_count != iteration:

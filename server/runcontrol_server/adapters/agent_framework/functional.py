@@ -3,12 +3,19 @@
 import copy
 from typing import Any, get_type_hints
 
-from agent_framework import FunctionalWorkflow, FunctionalWorkflowAgent, FunctionalWorkflowDefinition
+from agent_framework import (
+    FunctionalWorkflow,
+    FunctionalWorkflowAgent,
+    FunctionalWorkflowDefinition,
+    WorkflowEvent,
+)
 
-from runcontrol_server.adapters.agent_framework import requests, typed
+from runcontrol_server.adapters.agent_framework import interrupts, requests, typed
 from runcontrol_server.adapters.agent_framework.context import Hosting
+from runcontrol_server.adapters.agent_framework.inputs import joined_input
 from runcontrol_server.adapters.agent_framework.outputs import Outputs
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
+from runcontrol_server.adapters.agent_framework.progress import Progress, enclosing
 from runcontrol_server.adapters.agent_framework.responses import finished
 from runcontrol_server.agent import AgentError
 
@@ -45,8 +52,18 @@ def _hints(function: Any) -> dict[str, Any]:
 
 
 async def run_functional(blueprint: FunctionalBlueprint, hosting: Hosting) -> None:
-    run, document, workflow = hosting.run, hosting.document, blueprint.copy()
     loaded: set[str] = set()
+    if hosting.is_continued and hosting.progress.value.get("asks"):
+        pending = blueprint.pickles.decode(hosting.document.value["pause"]["requests"], loaded)
+    else:
+        pending = await _run_function(blueprint, hosting, loaded)
+    for request in pending.values():
+        requests.ask(hosting, request)
+
+
+async def _run_function(blueprint: FunctionalBlueprint, hosting: Hosting, loaded: set[str]) -> dict[str, Any]:
+    """Gives the requests that it ends with."""
+    run, document, workflow = hosting.run, hosting.document, blueprint.copy()
     message, responses = None, {}
     if run.answers:
         pause = blueprint.pickles.decode(document.value["pause"], loaded)
@@ -57,15 +74,38 @@ async def run_functional(blueprint: FunctionalBlueprint, hosting: Hosting) -> No
         responses = pause["responses"] | dict.fromkeys(pause["requests"])
         responses |= await requests.responses(hosting, pause["requests"])
     else:
-        message = typed.first_message([blueprint.input_type], run.input)
+        message = typed.first_message([blueprint.input_type], await joined_input(run))
+    with run.together():
+        hosting.begin_task()
+        interrupts.store_denials(hosting)
+    if hosting.is_continued:
+        enclosing.get().omit_messages(run)
+    _report_events(hosting, workflow)
     events = await finished(workflow.run(message, stream=run.streams_tokens, responses=responses or None))
-    outputs = Outputs(run)
-    for event in events:
-        outputs.report(event)
     pending = {event.request_id: event for event in events.get_request_info_events()}
     if pending:
         replay = {name: value for name, value in vars(workflow).items() if name.startswith(_REPLAY)}
         pause = {"replay": replay, "responses": responses, "requests": pending}
-        document.update(pause=blueprint.pickles.encode(pause, loaded))
-    for request in pending.values():
-        requests.ask(hosting, request)
+        with run.together():
+            document.update(pause=blueprint.pickles.encode(pause, loaded))
+            hosting.progress.update(asks=True)
+    return pending
+
+
+def _report_events(hosting: Hosting, workflow: Any) -> None:
+    """The framework keeps its events until the function ends, and a step that is finished adds none again."""
+    execute = workflow._execute
+    outputs_by_step: dict[Progress, Outputs] = {}
+
+    async def execute_reporting(context: Any, message: Any) -> Any:
+        add_event = context.add_event
+
+        async def report(event: WorkflowEvent[Any]) -> None:
+            await add_event(event)
+            progress = enclosing.get()
+            outputs_by_step.setdefault(progress, Outputs(hosting, progress)).report(event)
+
+        context.add_event = report
+        return await execute(context, message)
+
+    workflow._execute = execute_reporting

@@ -6,7 +6,7 @@ from typing import Any
 from agent_framework import Content, FunctionTool
 
 from runcontrol_server.adapters.agent_framework.context import Hosting
-from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.agent_framework.history import repair_of_calls
 from runcontrol_server.agent import NO_EDITS, Answer, Run
 
 
@@ -40,8 +40,15 @@ def ask(hosting: Hosting, request: Content, author: str, request_id: str = "") -
         # The provider holds the arguments, so no edit is valid.
         run.request_approval(use, parameters=NO_EDITS, context=context)
     else:
-        tool = hosting.tools.get((author, call.name or ""))
-        run.request_approval(use, parameters=tool.parameters() if tool else None, context=context)
+        parameters = hosting.progress.at("parameters").value.get(use.id)
+        run.request_approval(use, parameters=parameters, context=context)
+
+
+def note_parameters(hosting: Hosting, requests: list[Content], author: str) -> None:
+    """The attempt that asks for an approval may be a later one, in which no model was offered the tool."""
+    for call in (request.function_call for request in requests):
+        if call and call.call_id and (tool := hosting.tools.get((author, call.name or ""))):
+            hosting.progress.at("parameters").update(**{call.call_id: tool.parameters()})
 
 
 async def reply(hosting: Hosting, answer: Answer) -> Content:
@@ -49,15 +56,21 @@ async def reply(hosting: Hosting, answer: Answer) -> Content:
     if request.function_call and answer.call:
         if answer.edited:
             request.function_call.arguments = json.dumps(answer.call.args)
-        if answer.approved and _is_hosted(request.function_call):
-            await hosting.prepare_call(request.function_call, answer.call.author).start()
-        return request.to_function_approval_response(answer.approved)
+        approved = answer.approved
+        if approved and _is_hosted(request.function_call):
+            use = hosting.prepare_call(request.function_call, answer.call.author)
+            if earlier := use.recall():
+                # The provider may have run a call that is in doubt, so it gets the approval only once.
+                approved = earlier.outcome != "unknown"
+            else:
+                await use.start()
+        return request.to_function_approval_response(approved)
     value: Any = "The user declined to answer." if answer.cancelled else answer.payload
     text = value if isinstance(value, str) else json.dumps(value)
     if not request.call_id:
         return Content.from_text(text)
     if request.type == "function_call":
-        text = await Repair.of(hosting.document).result_text(request.call_id)
+        text = await repair_of_calls(hosting.document).result_text(request.call_id)
     hosting.run.tool_result(request.call_id, value)
     return Content.from_function_result(request.call_id, id=request.id, result=text)
 

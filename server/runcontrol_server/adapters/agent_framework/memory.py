@@ -17,12 +17,11 @@ from agent_framework import (
 
 from runcontrol_server.adapters.agent_framework import history
 from runcontrol_server.adapters.agent_framework.history import Json
+from runcontrol_server.adapters.agent_framework.progress import Progress
+from runcontrol_server.adapters.agent_framework.sessions import PAUSE_KEYS
 from runcontrol_server.adapters.agent_framework.state import PublicState
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import AgentError, Document, json_text
-
-# Where the framework keeps a step that waits for an answer.
-_PAUSE_KEYS = {"tool_approval", "_function_invocation_budget_state", "_function_result_payload_budget"}
 
 
 def _blank(author: str) -> Json:
@@ -42,7 +41,8 @@ async def recalled(document: Document) -> dict[str, Json]:
     refused = await repair.refused_files()
     for key, memory in memories.items():
         if memory["busy"] and not run.answers:
-            author, messages = memory["author"], await history.closed(memory["messages"], repair)
+            author = memory["author"]
+            messages = await history.closed(memory["messages"], history.repair_of_calls(document))
             messages = history.without_files(messages, refused) if refused else messages
             for text in repair.unfinished_texts(author):
                 messages.append(Message("assistant", [text], author_name=author).to_dict())
@@ -69,9 +69,12 @@ def _loads_history(provider: ContextProvider) -> bool:
 class Memory:
     """One `agent.run`. The framework saves history only at its end, so each step is noted on the way."""
 
-    def __init__(self, document: Document, agent: SupportsAgentRun, author: str, key: str = "") -> None:
+    def __init__(
+        self, document: Document, progress: Progress, agent: SupportsAgentRun, author: str, key: str = ""
+    ) -> None:
         """`key` is the place of an agent in a workflow, and empty for the served agent."""
         self._document, self._key, self.author = document, key, author
+        self.progress = progress
         self._run = run = document.run
         middleware = getattr(agent, "middleware", None) or []
         providers: list[ContextProvider] = getattr(agent, "context_providers", [])
@@ -94,30 +97,42 @@ class Memory:
         )
         # A user's messages, until the agent's middleware has let them through to the model.
         self._unscreened: list[Message] | None = None
-        self._pause_keys = _PAUSE_KEYS | {
+        self._pause_keys = PAUSE_KEYS | {
             member.source_id for member in middleware if hasattr(member, "source_id")
         }
         private = self._pause_keys | {provider.source_id for provider in others}
-        self._public = None if key else PublicState(run, private)
+        self.public = None if key else PublicState(run, private)
         self._entry = _blank(author)
 
-    def begin(self, inputs: list[Message], memories: dict[str, Json], missed: list[Message]) -> AgentSession:
+    def begin(self, inputs: list[Message], memories: dict[str, Json], missed: list[Message]) -> list[Message]:
+        """Gives the inputs to run the agent on. One that runs again gets the session that it had at first."""
         entry = memories.get(self._key) or _blank(self.author)
-        if self.screens_input and not self._run.answers and all(message.role == "user" for message in inputs):
-            self._unscreened, inputs, missed = inputs, [], []
-        earlier = entry["messages"] + [message.to_dict() for message in missed]
+        count = self.progress.value.get("earlier")
+        earlier, noted = entry["messages"][:count], [] if count is None else entry["messages"][count:]
+        inputs = history.without_repeats(inputs, earlier) if self._key else inputs
+        if not noted:
+            if self.screens_input and not self._run.answers and all(each.role == "user" for each in inputs):
+                self._unscreened = inputs
+            else:
+                earlier += [message.to_dict() for message in missed]
+                noted = [message.to_dict() for message in inputs]
         client_tools = json_text(self._run.input.tools) if self._binds_reasoning else "[]"
-        if client_tools != entry.get("client_tools", "[]"):
-            earlier = history.without_reasoning(earlier)
-            entry = {**entry, "client_tools": client_tools}
-        self._entry = entry
-        self._write(
-            memories,
-            author=self.author,
-            messages=earlier + [message.to_dict() for message in inputs],
-            busy=True,
-            pause_keys=sorted(self._pause_keys),
-        )
+        with self._run.together():
+            if client_tools != entry.get("client_tools", "[]"):
+                earlier, noted = history.without_reasoning(earlier), history.without_reasoning(noted)
+                entry = {**entry, "client_tools": client_tools}
+                replies = self.progress.value.get("replies", [])
+                self.progress.update(
+                    replies=[
+                        {**each, "messages": history.without_reasoning(each["messages"])} for each in replies
+                    ]
+                )
+            self._entry = entry
+            pause_keys = sorted(self._pause_keys)
+            self._write(
+                memories, author=self.author, messages=earlier + noted, busy=True, pause_keys=pause_keys
+            )
+            self.progress.update(earlier=len(earlier))
         self._parsed = history.ParsedMessages(
             self._entry["messages"][: len(earlier)], self._document.memo, self._key
         )
@@ -129,9 +144,13 @@ class Memory:
             }
         )
         self.session.state.setdefault(self._history.source_id, {})["messages"] = list(self._parsed.messages)
-        if self._public:
-            self.session.state.update(self._public.values())
-        return self.session
+        if self.public:
+            self.session.state.update(self.public.values())
+        return inputs
+
+    @property
+    def is_screening(self) -> bool:
+        return self._unscreened is not None
 
     def revise_inputs(self, messages: Sequence[Message]) -> None:
         if self._unscreened is not None:
@@ -149,14 +168,13 @@ class Memory:
     def note(self, messages: list[Message]) -> None:
         self._write(None, messages=self._entry["messages"] + [message.to_dict() for message in messages])
 
-    def store_state(self) -> dict[str, Any]:
-        """Gives the state that is not the run's."""
-        return self._public.store(self.session.state) if self._public else dict(self.session.state)
-
     def end(self, response: AgentResponse[Any], keeps_service: bool) -> None:
         paused = bool(response.user_input_requests)
         private = AgentSession()
-        private.state = self.store_state()
+        private.state = dict(self.session.state)
+        if self.public:
+            self.public.store(private.state)
+            private.state = self.public.private(private.state)
         held = private.state[self._history.source_id] = dict(private.state.get(self._history.source_id, {}))
         messages = self._parsed.stored(held.pop("messages", []))
         # An agent that saves history at each model call misses the results that no call follows.

@@ -8,10 +8,12 @@ from agent_framework import (
     Agent,
     AgentContext,
     AgentMiddleware,
+    AgentMiddlewareLayer,
     AgentResponse,
     AgentResponseUpdate,
     ChatContext,
     ChatMiddleware,
+    ChatMiddlewareLayer,
     ChatResponse,
     ChatResponseUpdate,
     ContextProvider,
@@ -27,6 +29,12 @@ from runcontrol_server.adapters.agent_framework.memory import Memory
 
 # These never touch a reply's text. A subclass might.
 _NOT_CHECKS = (MessageInjectionMiddleware, ToolApprovalMiddleware)
+
+
+def shows_steps(agent: Any) -> bool:
+    """Whether middleware sees its model calls. It sees none of a remote or a hand-written agent."""
+    client = getattr(agent, "client", None)
+    return isinstance(agent, AgentMiddlewareLayer) and isinstance(client, ChatMiddlewareLayer)
 
 
 def checks_replies(agent: Any) -> bool:

@@ -5,15 +5,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from agent_framework import Content
+from agent_framework import Content, normalize_messages
 from agent_framework._middleware import ChatMiddlewarePipeline, FunctionMiddlewarePipeline
 
-from runcontrol_server.adapters.agent_framework import interrupts, middleware
+from runcontrol_server.adapters.agent_framework import functional_steps, interrupts, middleware, supersteps
 from runcontrol_server.adapters.agent_framework.calls import ToolCalls
 from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting, current
 from runcontrol_server.adapters.agent_framework.model_steps import ModelSteps
 from runcontrol_server.adapters.agent_framework.models import ModelCall
+from runcontrol_server.adapters.agent_framework.progress import Progress, digest, enclosing
 from runcontrol_server.adapters.agent_framework.servers import ConnectServers
+from runcontrol_server.adapters.agent_framework.sessions import SessionChanges
 from runcontrol_server.adapters.common.patches import Patcher
 
 _framework = Patcher("agent-framework-core", "1.26.0")
@@ -35,6 +37,14 @@ def install() -> None:
         "messages, pending_approval_responses, approved_function_result_groups",
         _answer_approvals,
     )
+    _replace("_workflows._runner.RunnerImpl._run_iteration", "self", supersteps.run_superstep)
+    _replace(
+        "Executor.execute",
+        "self, message, source_executor_ids, state, runner_context",
+        supersteps.run_executor,
+    )
+    _replace("StepWrapper.__call__", "self", functional_steps.run_step)
+    _framework.require("agent_framework:FunctionalWorkflow._execute", "self, ctx, message")
     _framework.require("agent_framework._mcp:MCPTool._prepare_for_run", "self, kwargs")
     _framework.require(
         "agent_framework._mcp:MCPTool._recover_connection_after_loss",
@@ -58,11 +68,12 @@ def _replace(target: str, parameters: str, in_a_run: _Function) -> None:
 def _run_agent(hosting: Hosting, run: _Function, original: Any, messages: Any = None, **options: Any) -> Any:
     """Neither `as_tool` nor an executor passes middleware on, so it is added where every agent starts."""
     agent_call = hosting.agent_calls.get(id(options.get("session")))
-    agent_call = agent_call or AgentCall(original.name or hosting.run.agent)
+    agent_call = agent_call or _private_call(original.name or hosting.run.agent, messages)
     memory, agent = agent_call.memory, copy.copy(original)
     own = list(original.middleware or [])
+    agent_call.changes = SessionChanges(agent_call.progress, own, memory.public if memory else None)
     agent.middleware = [
-        ToolCalls(hosting, agent_call),
+        ToolCalls(hosting, agent_call, own),
         ModelSteps(hosting, agent_call),
         *([middleware.AgentStream()] if own else []),
         *own,
@@ -79,6 +90,13 @@ def _run_agent(hosting: Hosting, run: _Function, original: Any, messages: Any = 
     return run(agent, messages, **options)
 
 
+def _private_call(author: str, messages: Any) -> AgentCall:
+    """Code that runs again gets an earlier attempt's replies only for the question that it asked then."""
+    outer = enclosing.get()
+    texts = [message.text for message in normalize_messages(messages)] if outer.is_kept else []
+    return AgentCall(author, outer.begin(f"agent {digest(author, *texts)}"))
+
+
 def _call_model(hosting: Hosting, get_response: _Function, client: Any, *args: Any, **kwargs: Any) -> Any:
     """Each provider's class has its own `_inner_get_response`, which this calls after any compaction."""
     watched = copy.copy(client)
@@ -89,13 +107,16 @@ def _call_model(hosting: Hosting, get_response: _Function, client: Any, *args: A
 def _chat_pipeline(hosting: Hosting, _: _Function, client: Any, of_agent: list[Any]) -> Any:
     """The framework would put the client's middleware outside the adapter's, and cache the run's in it."""
     steps, others = _parted(ModelSteps, [*client.chat_middleware, *of_agent])
+    for member in steps:
+        member.follow_history_of(others)
     return ChatMiddlewarePipeline(*steps, *([middleware.ChatStream()] if steps and others else []), *others)
 
 
 def _tool_pipeline(hosting: Hosting, _: _Function, client: Any, of_agent: list[Any]) -> Any:
     """As for chat middleware. A client that is called without an agent can run tools too."""
     calls, others = _parted(ToolCalls, [*client.function_middleware, *of_agent])
-    return FunctionMiddlewarePipeline(*(calls or [ToolCalls(hosting, AgentCall(hosting.run.agent))]), *others)
+    calls = calls or [ToolCalls(hosting, AgentCall(hosting.run.agent, Progress(None)))]
+    return FunctionMiddlewarePipeline(*calls, *others)
 
 
 def _parted(kind: type, members: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -61,9 +61,16 @@ class Pickles:
 
     def encode(self, value: Any, known: set[str]) -> Any:
         """Refuses what `decode` would, so that a session is never left with a record that it cannot load."""
-        encoded = encoding.encode_checkpoint_value(value)
+        encoded = _encoded(value)
         self._decode(encoded, known, skips_known=True)
         return encoded
+
+    def try_encode(self, value: Any) -> Any:
+        """None for what cannot be stored. Pickling runs a value's own code, which can raise anything."""
+        try:
+            return self.encode(value, set())
+        except Exception:
+            return None
 
     def decode(self, encoded: Any, known: set[str]) -> Any:
         """`known` collects the pickles that have loaded."""
@@ -97,6 +104,19 @@ class Pickles:
         return bool(places) and not any(
             Path(place).resolve().is_relative_to(library) for place in places or () for library in _LIBRARIES
         )
+
+
+def _encoded(value: Any) -> Any:
+    """The framework would store a key that is a number as text, and a `StrEnum` as its value."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if type(value) is list:
+        return list(map(_encoded, value))
+    if type(value) is dict and all(
+        type(key) is str and key not in encoding._RESERVED_DICT_KEYS for key in value
+    ):
+        return {key: _encoded(item) for key, item in value.items()}
+    return encoding._encode_pickle(value)
 
 
 class _Unpickler(encoding._RestrictedUnpickler):

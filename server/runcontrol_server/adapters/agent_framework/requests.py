@@ -33,5 +33,4 @@ async def responses(hosting: Hosting, pending: Mapping[str, WorkflowEvent[Any]])
             found[request_id] = await interrupts.reply(hosting, answer)
         elif not answer.cancelled:
             found[request_id] = typed.response(answer.payload, pending[request_id].response_type)
-    interrupts.store_denials(hosting)
     return found

@@ -1,9 +1,10 @@
 """Handles what `agent.run` gives, which is a stream or a response to await, in one way."""
 
-from collections.abc import AsyncIterator, Callable
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from agent_framework import AgentResponse, AgentResponseUpdate, ResponseStream
+from agent_framework import AgentResponse, AgentResponseUpdate, ChatResponse, ResponseStream
 
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 
@@ -14,7 +15,7 @@ def followed(
     on_end: Callable[[AgentResponse[Any]], None],
     on_error: Callable[[], None],
 ) -> Any:
-    """It is outside all middleware, so it sees only what that lets through. `on_error` is for a stream."""
+    """It is outside all middleware, so it sees only what that lets through."""
 
     def end(response: AgentResponse[Any] | None) -> AgentResponse[Any] | None:
         # Middleware can end a call without a response.
@@ -25,7 +26,12 @@ def followed(
         return response
 
     async def whole() -> AgentResponse[Any] | None:
-        return end(await started)
+        try:
+            response = await started
+        except Exception:
+            on_error()
+            raise
+        return end(response)
 
     async def updates() -> AsyncIterator[AgentResponseUpdate]:
         try:
@@ -45,6 +51,25 @@ def followed(
     if speaker:
         speaker.streams = True
     return ResponseStream(updates(), finalizer=lambda _: started.get_final_response())
+
+
+def pieces(response: AgentResponse[Any] | ChatResponse[Any]) -> Iterator[Any]:
+    """One update for each content, since a workflow's agent drops the text of an update that has a call."""
+    for update in response.to_updates():
+        for content in update.contents:
+            piece = copy.copy(update)
+            piece.contents = [content]
+            yield piece
+
+
+def given(response: AgentResponse[Any] | ChatResponse[Any]) -> ResponseStream[Any, Any]:
+    """A response that is already whole, as a stream."""
+
+    async def updates() -> AsyncIterator[Any]:
+        for update in pieces(response):
+            yield update
+
+    return ResponseStream(updates(), finalizer=lambda _: response)
 
 
 async def finished(started: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from agent_framework import AgentContext, AgentMiddleware
 
 from runcontrol_server.adapters.agent_framework.context import Next, current
+from runcontrol_server.adapters.agent_framework.progress import Progress
 from runcontrol_server.agent import shared
 
 
@@ -16,7 +17,7 @@ class ConnectServers(AgentMiddleware):
         # A connection's tasks inherit this context, and must not keep the run.
         token = current.set(None)
         try:
-            with shared():
+            with shared(), Progress(None).entered():
                 for server in agent.mcp_tools:
                     await _connect(agent, server, context.function_invocation_kwargs)
         finally:

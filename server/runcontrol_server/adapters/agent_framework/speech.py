@@ -1,11 +1,12 @@
 """Gives the caller what an agent says."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 
 from agent_framework import AgentResponseUpdate, Content, Message
 
 from runcontrol_server.adapters.agent_framework.history import is_local_call
+from runcontrol_server.adapters.agent_framework.progress import Progress
 from runcontrol_server.agent import Run
 
 _TEXTS = ("text", "text_reasoning")
@@ -14,13 +15,14 @@ _TEXTS = ("text", "text_reasoning")
 class Speaker:
     """Takes either a stream's updates or whole messages."""
 
-    def __init__(self, run: Run, author: str, holds_steps: bool = False) -> None:
+    def __init__(self, run: Run, author: str, progress: Progress, holds_steps: bool = False) -> None:
         """`holds_steps` is for an agent that can still rewrite a step's text when its last step is over."""
+        self._progress = progress
         self._run = run
         self._author = author
         self._holds_steps = holds_steps
         self._reasoning_key = self, "reasoning"
-        self._is_reasoning = False
+        self._reasoning: list[str] = []
         self.streams = False
         # The pieces of the open message.
         self._streamed: list[str] = []
@@ -40,7 +42,7 @@ class Speaker:
                 self._streamed.append(content.text)
                 self._run.say(content.text, author=self._author, key=self)
             elif content.type == "text_reasoning":
-                self._is_reasoning = True
+                self._reasoning.append(content.text)
                 self._run.say(content.text, author=self._author, key=self._reasoning_key, reasoning=True)
 
     def end_step(self, messages: Sequence[Message]) -> None:
@@ -67,12 +69,12 @@ class Speaker:
             for kind, parts in groupby(texts, lambda part: part.type):
                 text = "".join(part.text or "" for part in parts)
                 self._run.say(text, author=self._author, key=self, reasoning=kind != "text")
-            self.end()
+                self._end_message(self, text)
 
     def end(self, text: str | None = None) -> None:
         self._end_reasoning()
-        differs = text is not None and text != "".join(self._streamed)
-        self._run.end_message(text if differs else None, author=self._author, key=self)
+        streamed = "".join(self._streamed)
+        self._end_message(self, streamed if text is None else text, replaces=text not in (None, streamed))
         self._streamed = []
 
     def withdraw(self) -> None:
@@ -81,9 +83,15 @@ class Speaker:
         self._streamed = []
 
     def _end_reasoning(self) -> None:
-        if self._is_reasoning:
-            self._is_reasoning = False
-            self._run.end_message(author=self._author, key=self._reasoning_key)
+        if self._reasoning:
+            self._end_message(self._reasoning_key, "".join(self._reasoning))
+            self._reasoning = []
+
+    def _end_message(self, key: Hashable, text: str, replaces: bool = False) -> None:
+        with self._run.together():
+            self._run.end_message(text if replaces else None, author=self._author, key=key)
+            if text:
+                self._progress.note_message(self._author, text)
 
 
 def _last_answer(messages: Sequence[Message]) -> str | None:

@@ -29,15 +29,24 @@ class PublicState:
     def values(self) -> dict[str, Any]:
         return dict(clone(self._values))
 
-    def store(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Stores what has changed, and gives the private rest."""
-        public = {
-            key: value for key, value in list(state.items()) if self._is_public(key) and _is_json(value)
-        }
+    def store(self, state: Mapping[str, Any]) -> None:
+        """Stores what has changed."""
         # The framework may yet put what is not JSON into its own lists and dicts.
-        self._values = clone(public)
+        self._values = clone(self._public(state))
         self._mirror.replace(self._values)
+
+    def private(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        public = self._public(state)
         return {key: value for key, value in state.items() if key not in public}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Takes back the changes since the last `store`."""
+        for key in self._public(state):
+            del state[key]
+        state.update(self.values())
+
+    def _public(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in list(state.items()) if self._is_public(key) and _is_json(value)}
 
     def _is_public(self, key: str) -> bool:
         return not key.startswith("_") and key not in self._private_keys

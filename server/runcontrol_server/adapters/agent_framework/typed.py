@@ -44,7 +44,11 @@ def _fields_with_messages(kind: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    return value.to_dict() if hasattr(value, "to_dict") else value
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    members = vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else {}
+    holds_plain = any(hasattr(member, "to_dict") for member in members.values())
+    return {name: plain(member) for name, member in members.items()} if holds_plain else value
 
 
 def schema_of(kind: Any) -> Any:

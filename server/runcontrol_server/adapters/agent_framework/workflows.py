@@ -3,32 +3,49 @@
 import copy
 from typing import Any
 
-from agent_framework import AgentExecutor, Workflow, WorkflowExecutor, normalize_messages
+from agent_framework import AgentExecutor, AgentResponse, Workflow, WorkflowExecutor, normalize_messages
 
-from runcontrol_server.adapters.agent_framework import history, interrupts, requests, typed
+from runcontrol_server.adapters.agent_framework import interrupts, middleware, requests, typed
 from runcontrol_server.adapters.agent_framework.blueprints import Blueprint
 from runcontrol_server.adapters.agent_framework.checkpoints import Checkpoints
-from runcontrol_server.adapters.agent_framework.context import Hosting
+from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting
+from runcontrol_server.adapters.agent_framework.history import Json
+from runcontrol_server.adapters.agent_framework.inputs import joined_input
 from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
-from runcontrol_server.adapters.agent_framework.outputs import Outputs
+from runcontrol_server.adapters.agent_framework.progress import enclosing
+from runcontrol_server.adapters.agent_framework.responses import finished, given
 from runcontrol_server.adapters.agent_framework.run import start
-from runcontrol_server.agent import RunStopped
+from runcontrol_server.adapters.agent_framework.speech import Speaker
+from runcontrol_server.adapters.agent_framework.tools import note_handoff
+from runcontrol_server.agent import RunStopped, clone
 
 
 async def run_workflow(blueprint: Blueprint, hosting: Hosting) -> None:
     run, document = hosting.run, hosting.document
     workflow = blueprint.copy(streams=run.streams_tokens)
-    message = None if run.answers else typed.first_message(workflow.input_types, run.input)
+    executors = workflow.executors
+    hosting.runner_context = workflow._runner.context
+    hosting.agent_executors = {name for name in executors if isinstance(executors[name], AgentExecutor)}
     _attach_agents(hosting, workflow, "")
-    document.update(agents=await recalled(document))
-    checkpoints = Checkpoints(document, workflow, blueprint.pickles)
+    message = None if run.answers else typed.first_message(workflow.input_types, await joined_input(run))
+    checkpoints = Checkpoints(hosting, workflow, blueprint.pickles)
     restored, pending = checkpoints.latest.checkpoint_id, checkpoints.latest.pending_request_info_events
-    responses = await requests.responses(hosting, pending)
+    responses = {} if checkpoints.is_midway else await requests.responses(hosting, pending)
+    if hosting.is_continued:
+        enclosing.get().omit_messages(run)
+    else:
+        memories = await recalled(document)
+        with run.together():
+            hosting.begin_task()
+            document.update(agents=memories)
+            interrupts.store_denials(hosting)
     options: dict[str, Any] = {
         "checkpoint_storage": checkpoints,
         "tools": interrupts.client_tools(run) or None,
     }
-    if run.answers:
+    if checkpoints.is_midway:
+        stream = workflow.run(stream=True, checkpoint_id=restored, **options)
+    elif run.answers:
         for cancelled in pending.keys() - responses.keys():
             del pending[cancelled]
         stream = workflow.run(stream=True, checkpoint_id=restored, responses=responses, **options)
@@ -36,15 +53,15 @@ async def run_workflow(blueprint: Blueprint, hosting: Hosting) -> None:
         # One call cannot both restore and take a message.
         await workflow.run(checkpoint_id=restored, checkpoint_storage=checkpoints)
         stream = workflow.run(message, stream=True, **options)
-    executors = workflow.executors
-    outputs = Outputs(run, {name for name in executors if isinstance(executors[name], AgentExecutor)})
     async with stream:
+        # The executors' events do not come this way. Each is reported as it is added.
         async for event in stream:
             if event.type == "superstep_completed":
                 checkpoints.check(event.iteration)
-            elif event.type == "superstep_started" and run.signal.aborted:
-                raise RunStopped
-            outputs.report(event)
+            elif event.type == "superstep_started":
+                checkpoints.stores = True
+                if run.signal.aborted:
+                    raise RunStopped
     for request in checkpoints.latest.pending_request_info_events.values():
         requests.ask(hosting, request)
 
@@ -65,11 +82,28 @@ def _attach_agent(hosting: Hosting, executor: AgentExecutor, key: str, speaks: b
     agent = copy.copy(attached)
 
     def run_attached(messages: Any = None, *, session: Any = None, **arguments: Any) -> Any:
-        memories = hosting.document.value["agents"]
-        stored = memories.get(key, {}).get("messages", [])
-        inputs = history.without_repeats(normalize_messages(messages), stored)
-        memory = Memory(hosting.document, agent, executor.id, key)
-        memory.begin(inputs, memories, [])
-        return start(hosting, agent, memory, inputs, speaks=speaks, gives_output=final, **arguments)
+        outer = enclosing.get()
+        progress = outer.begin("agent")
+        if "response" in progress.value:
+            return _earlier_response(agent, progress.value["response"], arguments.get("stream", False))
+        memory = Memory(hosting.document, progress, agent, executor.id, key)
+        inputs = memory.begin(normalize_messages(messages), hosting.document.value["agents"], [])
+        speaker = Speaker(hosting.run, executor.id, outer, middleware.checks_responses(agent))
+        agent_call = AgentCall(executor.id, progress, speaker if speaks else None, memory)
+        return start(hosting, agent, agent_call, inputs, _kept, gives_output=final, **arguments)
 
     attached.run = run_attached
+
+
+def _kept(response: AgentResponse[Any]) -> Json:
+    return {"response": response.to_dict()}
+
+
+def _earlier_response(agent: Any, stored: Json, streams: bool) -> Any:
+    """An agent that had ended does not run again with its executor, since its session has moved on."""
+    response = AgentResponse.from_dict(clone(stored))
+    response._response_format = getattr(agent, "default_options", {}).get("response_format")
+    for content in (content for message in response.messages for content in message.contents):
+        if content.type == "function_call":
+            note_handoff(getattr(agent, "middleware", None) or [], content.name, content.call_id)
+    return given(response) if streams else finished(given(response))

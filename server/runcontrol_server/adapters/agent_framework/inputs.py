@@ -1,0 +1,18 @@
+"""A burst of steering messages, for what takes only one message."""
+
+from dataclasses import replace
+
+from runcontrol_server.adapters.agent_framework.progress import task_of
+from runcontrol_server.agent import Input, Run
+
+
+async def joined_input(run: Run) -> Input:
+    """The run's input, after those of the turns just before it that were stopped before they began."""
+    input = run.input
+    for past in map(run.past.__getitem__, reversed(range(task_of(run)))):
+        missed = None if past.records or past.status != "cancelled" else await run.input_of(past)
+        if not missed or missed.data is not None or input.data is not None:
+            break
+        text = "\n\n".join(filter(None, [missed.text, input.text]))
+        input = replace(input, text=text, files=missed.files + input.files)
+    return input
