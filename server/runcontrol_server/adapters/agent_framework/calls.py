@@ -37,8 +37,11 @@ class ToolCalls(FunctionMiddleware):
         hosting, agent_call = self._hosting, self._agent_call
         tool, call_id = context.function, context.metadata["call_id"]
         # Only `ModelSteps` keeps a provider from giving a new call the id of an earlier one.
-        if hosting.is_continued and not agent_call.replies and "approval_response" not in context.metadata:
-            call_id = call_id if agent_call.memory else unique_call_id(call_id, hosting.call_ids)
+        is_unfollowed = not (
+            agent_call.memory or agent_call.replies or "approval_response" in context.metadata
+        )
+        if hosting.is_continued and is_unfollowed:
+            call_id = unique_call_id(call_id, hosting.call_ids)
         safety = safety_of_tool(tool)
         use = hosting.run.tool(
             tool.name,

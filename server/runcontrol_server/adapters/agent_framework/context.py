@@ -13,6 +13,7 @@ from runcontrol_server.adapters.agent_framework.pickles import Pickles
 from runcontrol_server.adapters.agent_framework.progress import Progress, is_continued, task_of
 from runcontrol_server.adapters.agent_framework.sessions import SessionChanges
 from runcontrol_server.adapters.agent_framework.speech import Speaker
+from runcontrol_server.adapters.common.attempts import earlier_ids
 from runcontrol_server.agent import Document, Run, Step, ToolUse, encodable, json_text
 
 # What middleware calls to go on to the next one.
@@ -62,8 +63,7 @@ class Hosting:
     def __post_init__(self) -> None:
         self.progress = Progress(self.document)
         self.is_continued = is_continued(self.document)
-        messages = (message for attempt in self.run.attempts for message in attempt.messages)
-        self.unrecalled.update(call.id for message in messages for call in message.tool_calls)
+        self.unrecalled.update(earlier_ids(self.run))
         self.call_ids.update(self.unrecalled)
         if self.is_continued and "output" in self.progress.value:
             self.run.set_output(json.loads(self.progress.value["output"]))

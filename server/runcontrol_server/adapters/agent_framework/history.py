@@ -8,7 +8,7 @@ from agent_framework import Content, Message
 
 from runcontrol_server.adapters.common.files import left_out_note
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import Document, File, Input, ToolCall, clone
+from runcontrol_server.agent import File, Input, ToolCall, clone
 
 Json = dict[str, Any]
 
@@ -95,21 +95,6 @@ def without_repeats(inputs: list[Message], stored: list[Json]) -> list[Message]:
         return content.type == "function_result" and content.call_id not in calls
 
     return [message for message in inputs if not (message.contents and all(map(is_repeat, message.contents)))]
-
-
-def repair_of_calls(document: Document) -> Repair:
-    """Any attempt at the last task may have finished a call that the history still lacks the result of."""
-    past = document.run.past
-    first = document.since[0].index if past else 0
-    while first and past[first].proceeds:
-        first -= 1
-    return Repair(document.run, past[first:])
-
-
-async def missed_inputs(document: Document) -> list[Input]:
-    """The messages of earlier turns that ended before they recorded anything."""
-    run = document.run
-    return await Repair(run, [past for past in document.since if past not in run.attempts]).missed()
 
 
 async def closed(messages: list[Json], repair: Repair) -> list[Json]:

@@ -6,7 +6,7 @@ from typing import Any
 from agent_framework import Content, FunctionTool
 
 from runcontrol_server.adapters.agent_framework.context import Hosting
-from runcontrol_server.adapters.agent_framework.history import repair_of_calls
+from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import NO_EDITS, Answer, Run
 
 
@@ -70,7 +70,7 @@ async def reply(hosting: Hosting, answer: Answer) -> Content:
     if not request.call_id:
         return Content.from_text(text)
     if request.type == "function_call":
-        text = await repair_of_calls(hosting.document).result_text(request.call_id)
+        text = await Repair.of(hosting.document).result_text(request.call_id)
     hosting.run.tool_result(request.call_id, value)
     return Content.from_function_result(request.call_id, id=request.id, result=text)
 

@@ -42,7 +42,7 @@ async def recalled(document: Document) -> dict[str, Json]:
     for key, memory in memories.items():
         if memory["busy"] and not run.answers:
             author = memory["author"]
-            messages = await history.closed(memory["messages"], history.repair_of_calls(document))
+            messages = await history.closed(memory["messages"], repair)
             messages = history.without_files(messages, refused) if refused else messages
             for text in repair.unfinished_texts(author):
                 messages.append(Message("assistant", [text], author_name=author).to_dict())

@@ -14,6 +14,7 @@ from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
 from runcontrol_server.adapters.agent_framework.progress import Progress
 from runcontrol_server.adapters.agent_framework.responses import finished, followed
 from runcontrol_server.adapters.agent_framework.speech import Speaker
+from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import AgentError
 
 
@@ -36,7 +37,7 @@ async def _answer(agent: SupportsAgentRun, hosting: Hosting, memory: Memory) -> 
         inputs = [history.user_message(await joined_input(run))]
     elif not inputs:
         inputs = [history.user_message(run.input)]
-        missed = [history.user_message(input) for input in await history.missed_inputs(document)]
+        missed = [history.user_message(input) for input in await Repair.of(document).missed()]
     memories = document.value["agents"] if hosting.is_continued else await recalled(document)
     with run.together():
         hosting.begin_task()
