@@ -11,7 +11,9 @@ import pytest
 from runcontrol import AbortController, AbortError, AsyncClient, _run, errors
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
+from tests.client import agents
 from tests.client.support import targets
+from tests.harness import Api
 
 
 def test_a_stream_goes_on_from_its_cursor_with_no_gap_or_repeat(connect, relay):
@@ -51,6 +53,16 @@ def test_a_watch_goes_on_from_its_cursor(connect, control, relay, gate):
                 relay.cut()
                 gate.open()
     assert sequences == list(range(1, len(sequences) + 1)) and event.HasField("run_ended")
+
+
+def test_a_rejoined_stream_hears_at_once_that_it_is_back(gate):
+    """Otherwise a second break before the next heartbeat would count against the first one's window."""
+    with Server(f"{agents.__file__}:gated", "--heartbeat", "3600") as server:
+        api = Api(server.address)
+        first = api.start("s", gate.text, run_id="r")
+        cursor = first.until("text_delta").sequence
+        again = api.start("s", gate.text, run_id="r", after_sequence=cursor, deadline=30)
+        assert not next(again.call).events
 
 
 def test_a_blob_goes_on_from_its_last_byte(connect, control, relay):

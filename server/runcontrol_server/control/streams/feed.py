@@ -37,6 +37,8 @@ class Subscription:
         """It can be called again, to go back to an earlier event."""
         self._key, self._run, self._cursor = key, run, after
         self._behind |= replay
+        # A caller who has reconnected to a quiet run learns from this heartbeat that it has got through.
+        self._quiet |= replay
         self._timer = self._timer or asyncio.get_running_loop().call_later(self._feed.heartbeat, self._beat)
 
     def close(self) -> None:
