@@ -130,6 +130,9 @@ def test_replicas_of_the_last_release_hold_the_upgrade_up_and_never_come_back(po
     # The lease of one that has died is waited out.
     postgres.sql(db, "DELETE FROM replicas;" + OLD_JOIN.format(0.3))
     succeeds("upgrade", "--db", db)
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        postgres.sql(db, OLD_JOIN.format(10))
+    assert '"format"' in refusal.value.stderr
 
 
 def test_a_large_record_of_format_1_comes_back_whole(new_ledger, tmp_path):

@@ -18,6 +18,7 @@ log = logging.getLogger("runcontrol.ledger")
 _PLAIN_TABLES = "batches", "messages", "records", "receipts", "labels", "runs"
 # Sessions that are deleted in quick succession share their commits, and the scrub that follows.
 _REST_SECONDS = 0.25
+_SESSIONS_AT_ONCE = 100
 
 
 class Eraser:
@@ -62,7 +63,7 @@ class Eraser:
     async def erase_all(self) -> bool:
         """Tells whether nothing is left in the files either."""
         me, after = self._database.replica, LOWEST
-        while rows := await self._database.fetch(ERASING["pending"], me, after):
+        while rows := await self._database.fetch(ERASING["pending"], me, after, _SESSIONS_AT_ONCE):
             after = rows[-1][2]
             owners = {
                 row[2]: row[0] for row in rows if tables.CHECKS["erasures"](row) and row[2] not in self.forks
@@ -79,13 +80,12 @@ class Eraser:
                 if await self._database.fetch(ERASING["claimed"], key, me):
                     await _Erasure(self._database, pieces, key).run()
             await pieces.flush()
-            await self._scrub()
-        await self._scrub()
-        return not self._needs_scrub
-
-    async def _scrub(self) -> None:
+            if len(rows) < _SESSIONS_AT_ONCE:
+                # Under a steady flow of deletions, the scrub must get its turn.
+                break
         if self._needs_scrub:
             self._needs_scrub = bool(self.scrub and not await self.scrub())
+        return not self._needs_scrub
 
 
 class _Erasure:

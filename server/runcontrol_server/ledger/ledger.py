@@ -109,7 +109,7 @@ class Ledger:
             return cls(await Postgres.open(location))
         sqlite = await Sqlite.open(Path(location))
         self = cls(sqlite)
-        self.eraser.scrub = sqlite.scrub
+        self.eraser.scrub = sqlite.scrubber.scrub
         return self
 
     async def close(self) -> None:

@@ -17,7 +17,7 @@ _SWEEP_SECONDS = 0.25
 _IDLE_SECONDS = 300
 _RESERVED_DESPITE_SHORTAGE_SECONDS = 2
 # Deleting each session after one turn must not cost a new worker for each.
-_SHORTEST_LIFE_SECONDS = 10
+_SHORTEST_LIFE_SECONDS = 3
 
 
 class Retirement:
@@ -72,9 +72,10 @@ class Retirement:
         """For a deleted session. Only the end of a process is sure to take all of it out of memory."""
         self.end_leftovers(session_key)
         for worker in self._pool.all(*LIVE):
-            if session_key in worker.sessions:
+            # One whose list is full may have served the session longer ago than the list reaches.
+            if session_key in worker.sessions or len(worker.sessions) >= wire.REMEMBERED_SESSIONS:
                 worker.send(wire.Forget(session_key))
-                worker.retires = worker.forked + _SHORTEST_LIFE_SECONDS
+                worker.retires = min(worker.retires, worker.forked + _SHORTEST_LIFE_SECONDS)
                 self._retire_if_due(worker, time.monotonic())
 
     # What time does
@@ -98,6 +99,9 @@ class Retirement:
             return
         if worker.state is WorkerState.IDLE:
             worker.dismiss()
+        elif worker.state is WorkerState.RESERVED and not worker.leftovers.inside:
+            # The processes that another session has left outlast it.
+            worker.end()
         elif worker.state is WorkerState.BUSY and not self._pool.isolated:
             worker.enter(WorkerState.DRAINING)
 

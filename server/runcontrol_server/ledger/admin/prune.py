@@ -84,7 +84,8 @@ async def _finish(connection: AdminConnection, writer: Writer, last_key: int) ->
     """A server erases between its own commits, and so holds up none of its calls. Without one, this does."""
     eraser = Eraser(connection, writer)
     eraser.scrub = connection.scrub
-    while await connection.fetch(MAINTENANCE["erasure_to_wait_for"], last_key):
-        if not await connection.is_served():
-            await eraser.erase_all()
+    while True:
+        is_scrubbed = await connection.is_served() or await eraser.erase_all()
+        if is_scrubbed and not await connection.fetch(MAINTENANCE["erasure_to_wait_for"], last_key):
+            return
         await asyncio.sleep(_POLL_SECONDS)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, Table, require_current
-from runcontrol_server.ledger.backends.sqlite import connect, empty_the_log, failure_of, in_dialect
+from runcontrol_server.ledger.backends.sqlite import connect, failure_of, in_dialect
+from runcontrol_server.ledger.backends.sqlite_scrub import Scrubber
 from runcontrol_server.ledger.database import WRITES, Row, Statements
 
 _BUSY_SECONDS = 30
@@ -40,6 +41,7 @@ class SqliteAdmin(AdminConnection):
         except sqlite3.Error as error:
             raise StartupError(f"{path} cannot be opened as a ledger: {error}") from None
         self._connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+        self._scrubber = Scrubber(self._path, self._between_commits)
 
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         with _translated():
@@ -53,14 +55,18 @@ class SqliteAdmin(AdminConnection):
 
     async def close(self) -> None:
         self._connection.close()
+        self._scrubber.close()
 
     async def snapshot(self) -> None:
         await self.fetch("BEGIN")
         await self.format()
 
     async def scrub(self) -> bool:
+        return await self._scrubber.scrub()
+
+    async def _between_commits(self, work: Callable[[sqlite3.Connection], bool]) -> bool:
         with _translated():
-            return empty_the_log(self._connection)
+            return work(self._connection)
 
     async def is_served(self) -> bool:
         try:

@@ -15,6 +15,7 @@ from uuid import uuid4
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
+from runcontrol_server.ledger.backends.sqlite_scrub import Scrubber
 from runcontrol_server.ledger.database import FORMAT, WRITES, Conflict, LedgerFailed, Row, Statements
 from runcontrol_server.ledger.writer import Unstorable
 
@@ -54,11 +55,6 @@ def failure_of(error: sqlite3.Error) -> Exception:
     return (LedgerFailed if isinstance(error, sqlite3.OperationalError) else Unstorable)(str(error))
 
 
-def empty_the_log(connection: sqlite3.Connection) -> bool:
-    """Tells whether it could, which takes a moment with no reader."""
-    return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-
-
 class Sqlite:
     """Short statements run on the loop, and only the wait for the disk in a thread.
 
@@ -75,6 +71,7 @@ class Sqlite:
         self._lock = os.open(f"{path}-lock", os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._writer, self._reader, self._long_reader = (connect(path, 1) for _ in range(3))
+        self.scrubber = Scrubber(path, self._between_commits)
         self._writing = asyncio.Lock()
         self._write_thread = ThreadPoolExecutor(1, "runcontrol-commit")
         self._read_thread = ThreadPoolExecutor(1, "runcontrol-read")
@@ -133,20 +130,18 @@ class Sqlite:
                     self._writer.rollback()
                 raise failure_of(error) from error
 
-    async def scrub(self) -> bool:
-        """Takes what has been erased out of the files, if no reader is in the way. Tells whether it did."""
-
-        def scrub() -> bool:
+    async def _between_commits(self, work: Callable[[sqlite3.Connection], bool]) -> bool:
+        def patiently() -> bool:
             self._writer.execute(f"PRAGMA busy_timeout = {_SCRUB_PATIENCE_MILLISECONDS}")
             try:
-                return empty_the_log(self._writer)
+                return work(self._writer)
             finally:
                 self._writer.execute("PRAGMA busy_timeout = 0")
 
         async with self._writing:
             try:
-                return await asyncio.get_running_loop().run_in_executor(self._write_thread, scrub)
-            except sqlite3.Error as error:
+                return await asyncio.get_running_loop().run_in_executor(self._write_thread, patiently)
+            except (sqlite3.Error, OSError) as error:
                 raise LedgerFailed(str(error)) from error
 
     async def _begin(self) -> None:
@@ -179,4 +174,5 @@ class Sqlite:
         self._read_thread.shutdown()
         for connection in self._reader, self._long_reader, self._writer:
             connection.close()
+        self.scrubber.close()
         os.close(self._lock)

@@ -2,7 +2,7 @@
 -- All but those that another replica is working on.
 SELECT * FROM erasures WHERE (replica = $1 OR replica NOT IN (SELECT id FROM replicas)) AND session > $2
     AND NOT EXISTS (SELECT 1 FROM sessions s WHERE s.key = erasures.session)
-ORDER BY session LIMIT 100;
+ORDER BY session LIMIT $3;
 
 -- name: claimed
 SELECT 1 FROM erasures WHERE session = $1 AND replica = $2 AND forking = 0;

@@ -193,7 +193,7 @@ CREATE TABLE replicas (
     id {name} PRIMARY KEY,
     -- Seconds since the epoch, on the database's clock.
     expires DOUBLE PRECISION NOT NULL,
-    format INTEGER NOT NULL DEFAULT 2 CHECK (format = 2)
+    format INTEGER NOT NULL CHECK (format = 2)
 );
 
 -- Tells a replica whether the commit that it lost the answer to went through. Each commit locks its
