@@ -18,7 +18,7 @@ SELECT key FROM sessions WHERE key IN ({numbers});
 SELECT write_count FROM sessions WHERE key = $1;
 
 -- name: run_by_id
-SELECT @run, r.record FROM runs r WHERE session = $1 AND run_id = $2
+SELECT @run, r.record FROM runs r WHERE session + 0 = $1 AND run_id = $2
 UNION ALL
 SELECT @run, r.record FROM runs r WHERE alias = $3 AND NOT (session = $1 AND run_id = $2);
 

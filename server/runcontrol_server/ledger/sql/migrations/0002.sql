@@ -76,8 +76,7 @@ CREATE TABLE runs (
     checksum BIGINT NOT NULL,
     record {bytes} NOT NULL,
     effects {bytes} NOT NULL,
-    PRIMARY KEY (session, number),
-    UNIQUE (session, run_id)
+    PRIMARY KEY (session, number)
 );
 
 CREATE TABLE labels (
@@ -276,6 +275,9 @@ CREATE INDEX sessions_by_time ON sessions (tenant, updated);
 CREATE INDEX sessions_by_agent ON sessions (tenant, agent, updated);
 CREATE INDEX sessions_by_user ON sessions (tenant, user_id, updated) WHERE user_id <> '';
 CREATE INDEX sessions_by_owner ON sessions (owner) WHERE owner IS NOT NULL;
+-- The sum keeps PostgreSQL from mixing this index up with the primary key. While the table is small they cost
+-- the same to it, and a plan that it makes then would read all of a session's runs to find one.
+CREATE UNIQUE INDEX runs_by_id ON runs ((session + 0), run_id);
 CREATE UNIQUE INDEX runs_in_conversation ON runs (session, depth) WHERE place = 1;
 CREATE UNIQUE INDEX runs_one_active ON runs (session) WHERE status IN (2, 3);
 CREATE INDEX runs_by_alias ON runs (alias);
