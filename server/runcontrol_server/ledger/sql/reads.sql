@@ -1,10 +1,10 @@
 -- A word after @ stands for a list of columns, which database.py gives.
 
 -- name: session
+SELECT @session FROM sessions s LEFT JOIN batches b ON @last_batch WHERE tenant = $1 AND session_id = $2
+UNION ALL
 SELECT @session FROM sessions s LEFT JOIN batches b ON @last_batch
-WHERE s.key IN (
-    SELECT key FROM sessions WHERE tenant = $1 AND session_id = $2 UNION ALL SELECT key FROM sessions WHERE alias = $3
-);
+WHERE alias = $3 AND NOT (tenant = $1 AND session_id = $2);
 
 -- name: last_sequence
 -- It gives no row for a session that is deleted.
