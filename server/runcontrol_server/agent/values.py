@@ -259,6 +259,9 @@ class PastRun:
         self.proceeds = record.run.proceeds
         # Whether it, or a part of it, followed another attempt at the same message or answers.
         self.went_on = bool(self.proceeds or record.run.continuations)
+        # It was a steering message that never reached the agent, since the next run answers it too.
+        stop = record.run.stop
+        self.gave_way = (stop.cause, stop.method) == (pb.STOP_CAUSE_SUPERSEDED, pb.STOP_METHOD_NOT_STARTED)
         self.number = record.number
         self.previous = record.previous
         # Its index in `run.past`.

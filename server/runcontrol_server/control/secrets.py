@@ -27,7 +27,9 @@ class SecretStore:
 
     def inherit(self, address: Address, record: stored.RunRecord) -> None:
         """Call it even for a run that never reaches a worker, since the next one inherits from that."""
-        self._put((address.key, record.number), self._held.get((address.key, record.previous), {}))
+        # A run that goes on after a crash keeps what it has set so far.
+        if (address.key, record.number) not in self._held:
+            self._put((address.key, record.number), self._held.get((address.key, record.previous), {}))
 
     def of_run(self, address: Address, run_number: int) -> dict[str, str]:
         users = self._held.get(address.scopes[1], {})
