@@ -36,6 +36,8 @@ _CHANNEL_OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1_000,
 }
+_UPLOADS = "StartRun", "ExecuteRun", "CreateSession"
+_LARGE_REQUEST_BYTES = 64 * 1024
 
 
 class Reader(Protocol):
@@ -55,13 +57,15 @@ class Connection(ABC):
         credentials: grpc.ChannelCredentials | None,
         options: ChannelOptions,
         headers: Callable[[], Headers],
+        renews_token: bool,
         timeout: float,
         reconnect: float,
     ) -> None:
         self.address = address
         self.credentials = credentials
         self.options = options
-        self.headers = headers
+        self._headers = headers
+        self.renews_token = renews_token
         self.timeout = timeout
         self.reconnect = reconnect
         self.closing = AbortController()
@@ -88,6 +92,13 @@ class Connection(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def headers_for(self, rpc: str, request: Message, own: Headers) -> Headers:
+        headers = [*self._headers(), *own]
+        # A server that is short of memory lets an upload that says so wait its turn, and may refuse others.
+        if rpc in _UPLOADS and request.ByteSize() > _LARGE_REQUEST_BYTES:
+            headers.append(("runcontrol-large-request", "1"))
+        return tuple(headers)
 
     def check_open(self) -> None:
         if self.closing.signal.aborted:
@@ -233,6 +244,7 @@ class BaseClient:
             credentials=tls.credentials() if tls else None,
             options=list({**options, **(channel_options or {})}.items()),
             headers=lambda: [*fixed, authorization(token())] if callable(token) else fixed,
+            renews_token=callable(token),
             timeout=min(timeout, LONGEST_WAIT),
             reconnect=reconnect,
         )

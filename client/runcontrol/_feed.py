@@ -31,11 +31,25 @@ class Feed:
         # closing it would tell the server that the caller has gone.
         self._open: list[Reader] = []
 
+    @property
+    def outlasts_token(self) -> bool:
+        """Whether there is a new token to be had when one expires, and the run would wait for it."""
+        request = self.request
+        return self._connection.renews_token and (
+            isinstance(request, api.WatchRequest)
+            or request.on_disconnect == api.ON_DISCONNECT_CONTINUE
+            or request.disconnect_grace.ToNanoseconds() > 0
+        )
+
     async def next(self) -> Any:
         """The next response, which may be a heartbeat, or None at the end."""
         while True:
+            was_let_in = self._readable is not None
             try:
                 response = await self._read()
+            except errors.Unauthenticated:
+                if not (was_let_in and self.outlasts_token):
+                    raise
             except errors.Unavailable as error:
                 try:
                     await self._retries.pause(error)

@@ -131,7 +131,9 @@ class RunCall:
         self._unlisten()
         try:
             with self._connection.shield():
-                await self._stop_if_unfinished(lost=isinstance(error, errors.Unavailable))
+                await self._stop_if_unfinished(
+                    lost=isinstance(error, errors.Unavailable | errors.Unauthenticated)
+                )
         except errors.RunControlError as failure:
             if error is None:
                 raise
@@ -253,13 +255,14 @@ async def execute(connection: Connection, text: str = "", **options: Unpack[RunO
     start = start_request(text, options, reconnect)
     start.after_sequence, start.streaming = 0, start.streaming or api.STREAMING_MESSAGES
     headers = to_headers(options.get("metadata"))
+    feed = Feed(connection, start, reconnect, headers)
     try:
         response = await connection.call_once("ExecuteRun", api.ExecuteRunRequest(start=start), None, headers)
-    except errors.Unavailable:
-        if not reconnect:
+    except (errors.Unavailable, errors.Unauthenticated) as error:
+        if not (reconnect if isinstance(error, errors.Unavailable) else feed.outlasts_token):
             raise
         # Only a stream shows that the server is back, which gives the next break a whole window again.
-        result = await _follow(Feed(connection, start, reconnect, headers))
+        result = await _follow(feed)
     else:
         result = await _gather(connection, response)
     if result.status == "failed":

@@ -67,7 +67,9 @@ class _Connection(Connection):
             self._stub, self._loop = RunControlStub(self._channel), asyncio.get_running_loop()
         elif self._loop is not asyncio.get_running_loop():
             raise RuntimeError("an AsyncClient works only in the event loop that first used it")
-        call = getattr(self._stub, rpc)(request, timeout=timeout, metadata=(*self.headers(), *headers))
+        call = getattr(self._stub, rpc)(
+            request, timeout=timeout, metadata=self.headers_for(rpc, request, headers)
+        )
         self._calls.add(call)
         return call
 

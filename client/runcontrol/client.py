@@ -58,7 +58,9 @@ class _Connection(Connection):
 
     def _invoke(self, rpc: str, request: Message, timeout: float | None, headers: Headers) -> Any:
         try:
-            return getattr(self._stub, rpc)(request, timeout=timeout, metadata=(*self.headers(), *headers))
+            return getattr(self._stub, rpc)(
+                request, timeout=timeout, metadata=self.headers_for(rpc, request, headers)
+            )
         except grpc.RpcError as error:
             raise translate(error) from None
         except ValueError:

@@ -5,15 +5,18 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from runcontrol import AbortController, AbortError, AsyncClient, _run, errors
+from runcontrol import AbortController, AbortError, AsyncClient, Client, _run, errors
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
+from tests.auth.support import token_of, write_callers
 from tests.client import agents
-from tests.client.support import targets
-from tests.harness import Api
+from tests.client.support import Bridged, targets
+from tests.harness import Api, eventually
 
 
 def test_a_stream_goes_on_from_its_cursor_with_no_gap_or_repeat(connect, relay):
@@ -63,6 +66,31 @@ def test_a_rejoined_stream_hears_at_once_that_it_is_back(gate):
         cursor = first.until("text_delta").sequence
         again = api.start("s", gate.text, run_id="r", after_sequence=cursor, deadline=30)
         assert not next(again.call).events
+
+
+def test_calls_go_on_with_a_new_token_if_their_run_waits_for_it(portal, gate, tmp_path):
+    callers, holder = write_callers(tmp_path / "callers.toml", old={}, new={}), ["old"]
+    with Server(*targets(), "--auth-file", callers) as server, ExitStack() as stack:
+        options = {"address": server.address, "token": lambda: token_of(holder[0])}
+        blocking = stack.enter_context(Client(**options))
+        bridged = stack.enter_context(Bridged(AsyncClient(**options), portal))
+        patient = stack.enter_context(bridged.stream(gate.text, agent="gated", reconnect=60))
+        watch = blocking.watch(patient.session_id, patient.run_id)
+        next(watch)
+        threads = stack.enter_context(ThreadPoolExecutor())
+        stack.callback(gate.open)
+        executed = threads.submit(blocking.execute, gate.text, agent="gated", reconnect=60)
+        with pytest.raises(errors.Unauthenticated), blocking.stream(gate.text, agent="gated") as impatient:
+            eventually(lambda: len(list(blocking.list_runs(status="running"))) == 3)
+            holder[0] = "new"
+            write_callers(callers, new={})
+            impatient.wait()
+        gate.open()
+        assert patient.wait().text == executed.result().text == "before after"
+        assert list(watch)[-1][1].run_ended.status == pb.RUN_STATUS_COMPLETED
+        holder[0] = "old"
+        with pytest.raises(errors.Unauthenticated):
+            blocking.execute("hi", agent="echo", reconnect=60)
 
 
 def test_a_blob_goes_on_from_its_last_byte(connect, control, relay):

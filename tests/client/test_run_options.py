@@ -35,6 +35,15 @@ def test_settings_reach_the_agent_and_a_regeneration_may_change_them(client, ses
         client.run("go", session_id=session, settings={"user_id": "bob"})
 
 
+@pytest.mark.parametrize(("size", "is_announced"), [(10, False), (100_000, True)])
+def test_a_large_request_says_so_in_a_header(connect, relay, size, is_announced):
+    relay.hold_when = lambda data: b"runcontrol-large-request" in data
+    relay.release.set()
+    client = connect(relay.address, channel_options={"grpc.use_local_subchannel_pool": 1})
+    assert len(client.run("x" * size, agent="echo").text) == size
+    assert relay.holding.is_set() == is_announced
+
+
 def test_a_denial_carries_its_reason(client, session):
     (interrupt,) = client.run("go", agent="payer", session_id=session).interrupts
     denied = client.resume(runcontrol.deny(interrupt, "too much"), session_id=session)

@@ -10,6 +10,7 @@ import pytest
 import runcontrol
 from runcontrol import AbortController, AsyncClient, Client, errors
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.contract.errors import CODES
 from runcontrol_server.testing import Server
 from tests.client.support import kinds, targets
 from tests.harness import ROOT
@@ -148,6 +149,7 @@ def test_every_reason_in_the_contract_has_its_exception():
     listed = re.findall(r"([A-Z_]+):\s+([A-Z_]{4,}(?:,\s+[A-Z_]{4,})*)", comments)
     expected = {(code, reason) for code, reasons in listed for reason in re.split(r",\s+", reasons)}
     kinds = [kind for kind in vars(errors).values() if isinstance(kind, type) and hasattr(kind, "reason")]
+    expected |= {(code, reason) for reason, code in CODES.items() if reason != code}
     assert len(expected) > 20 and expected <= {(kind.code, kind.reason) for kind in kinds}
 
 

@@ -11,7 +11,6 @@ from grpc_health.v1 import health_pb2
 
 from runcontrol import AsyncClient, Client, errors
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.errors import CODES
 from tests.client import agents
 from tests.client.support import Bridged
 from tests.harness import eventually, health
@@ -77,12 +76,6 @@ def test_an_agent_that_cannot_proceed_is_refused_by_name(client, session):
         client.proceed(session_id=session)
     with pytest.raises(ValueError, match="proceed needs session_id"):
         client.proceed()
-
-
-def test_every_reason_of_the_server_has_a_class_under_its_code():
-    classes = [each for each in vars(errors).values() if isinstance(each, type) and hasattr(each, "reason")]
-    typed = {(each.reason or each.code, each.code) for each in classes}
-    assert set(CODES.items()) - typed == {("INTERNAL", "INTERNAL")}
 
 
 def test_steering_lets_the_step_finish_and_comes_before_the_next(client, gate, session):
