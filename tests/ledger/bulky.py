@@ -31,6 +31,16 @@ async def agent(run):
         case ["half", kind]:
             die_between_parts(kind)
             run.record(bytes(8 * MIB)) if kind == "record" else run.artifacts.save("large", bytes(8 * MIB))
+        case ["artifacts", count, size]:
+            for number in range(int(count)):
+                run.artifacts.save(str(number), os.urandom(int(size) * MIB))
+        case ["turn"]:
+            run.state["turns"] = run.state.get("turns", 0) + 1
+            run.record(b"x" * 200)
+            await run.call(os.getpid)
+            run.say("done")
+        case ["count"]:
+            run.say(str(sum(past.size for past in run.past)))
         case ["threads"]:
             await asyncio.gather(*(asyncio.to_thread(run.record, b"%d" % n * 5 * MIB) for n in range(3)))
         case ["say", size, *hang]:

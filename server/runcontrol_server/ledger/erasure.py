@@ -62,30 +62,41 @@ class Eraser:
 
     async def erase_all(self) -> bool:
         """Tells whether nothing is left in the files either."""
-        me, after = self._database.replica, LOWEST
+        me, after, failure = self._database.replica, LOWEST, None
         while rows := await self._database.fetch(ERASING["pending"], me, after, _SESSIONS_AT_ONCE):
-            after = rows[-1][2]
-            owners = {
-                row[2]: row[0] for row in rows if tables.CHECKS["erasures"](row) and row[2] not in self.forks
-            }
-            if not owners:
-                continue
-            self._needs_scrub = True
-            for key in owners:
-                self.on_found(key)
-            claims: list[Row] = [(key, owner, me) for key, owner in owners.items()]
-            await self._writer.write(Transaction({"claim_erasure": claims}))
-            pieces = Pieces(self._writer)
-            for key in owners:
-                if await self._database.fetch(ERASING["claimed"], key, me):
-                    await _Erasure(self._database, pieces, key).run()
-            await pieces.flush()
+            after = rows[-1][0]
+            claims = [(key, owner, me) for key, owner in rows if key not in self.forks]
+            try:
+                await self._erase(claims)
+            except LedgerFailed:
+                # A session whose pages are corrupt must not keep the others from being erased.
+                for claim in claims:
+                    try:
+                        await self._erase([claim])
+                    except LedgerFailed as error:
+                        failure = error
             if len(rows) < _SESSIONS_AT_ONCE:
                 # Under a steady flow of deletions, the scrub must get its turn.
                 break
         if self._needs_scrub:
             self._needs_scrub = bool(self.scrub and not await self.scrub())
+        if failure:
+            raise failure
         return not self._needs_scrub
+
+    async def _erase(self, claims: list[tuple[int, str, str]]) -> None:
+        """Each claim is a session's key, the replica that its erasure names, and this one."""
+        if not claims:
+            return
+        self._needs_scrub = True
+        for key, _, _ in claims:
+            self.on_found(key)
+        await self._writer.write(Transaction({"claim_erasure": [*claims]}))
+        pieces = Pieces(self._writer)
+        for key, _, me in claims:
+            if await self._database.fetch(ERASING["claimed"], key, me):
+                await _Erasure(self._database, pieces, key).run()
+        await pieces.flush()
 
 
 class _Erasure:
@@ -139,7 +150,7 @@ class _Erasure:
         done: set[tuple[str, bytes]] = set()
         while writes := await self._read("writes", self._key, *after):
             for _, write_id, live, scope, name, size in writes:
-                if live != 1 or not scope.startswith("["):
+                if live != 1 or not str(scope).startswith("["):
                     await self._pieces.add("erase_write", (write_id,), size)
                 elif (scope, name) not in done:
                     done.add((scope, name))

@@ -41,10 +41,11 @@ async def prune(
 ) -> AsyncIterator[IdleSession]:
     """Gives each session that has not changed for `seconds`, once it has been deleted or kept.
 
-    It ends when the rows of the deleted ones are erased.
+    It ends when the rows of all deleted sessions are erased, but for those made since it began.
     """
     await connection.refuse_older_format()
-    before = rows.key_at(max(time.time_ns() - int(seconds * 1e9), 0))
+    began = rows.key_at(time.time_ns())
+    before = max(began - rows.key_at(int(seconds * 1e9)), 0)
     writer, after = Writer(connection), LOWEST
     while page := await connection.fetch(MAINTENANCE["sessions_before"], after, before):
         group = [await _judge(connection, row, waiting_too) for row in page]
@@ -56,7 +57,7 @@ async def prune(
         for idle in group:
             yield idle
     if not dry_run:
-        await _finish(connection, writer, after)
+        await _finish(connection, writer, began)
 
 
 async def _judge(connection: AdminConnection, row: Row, waiting_too: bool) -> IdleSession:

@@ -24,6 +24,8 @@ _BUSY_SECONDS = 5
 _SCRUB_PATIENCE_MILLISECONDS = 20
 # Each streaming session rewrites a page of its own, so the stock 1,000 would be reached in every few commits.
 _CHECKPOINT_PAGES = 8000
+# Large transactions write different pages each time, and every commit waits while those are copied.
+_CHECKPOINT_PAGES_IN_BULK = 1000
 
 
 # What the shared SQL says in PostgreSQL's words. With one writer, SQLite needs no locks on rows.
@@ -108,7 +110,9 @@ class Sqlite:
     async def fetch(self, sql: str, *parameters: Any, long: bool = False) -> Sequence[Row]:
         try:
             if not long:
-                return self._reader.execute(in_dialect(sql), parameters).fetchall()
+                # Each commit empties the caches of the other connections, but not that of its own.
+                connection = self._reader if self._writing.locked() else self._writer
+                return connection.execute(in_dialect(sql), parameters).fetchall()
             return await asyncio.get_running_loop().run_in_executor(
                 self._read_thread, lambda: self._long_reader.execute(in_dialect(sql), parameters).fetchall()
             )
@@ -121,10 +125,10 @@ class Sqlite:
             try:
                 await self._begin()
                 if size > limits.MIB:
-                    await in_thread(self._execute, statements)
+                    await in_thread(self._commit_large, statements)
                 else:
                     self._execute(statements)
-                await in_thread(self._writer.commit)
+                    await in_thread(self._writer.commit)
             except sqlite3.Error as error:
                 with suppress(sqlite3.Error):
                     self._writer.rollback()
@@ -156,6 +160,14 @@ class Sqlite:
             else:
                 return
         raise LedgerFailed("another program keeps the database locked")
+
+    def _commit_large(self, statements: Statements) -> None:
+        self._execute(statements)
+        self._writer.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES_IN_BULK}")
+        try:
+            self._writer.commit()
+        finally:
+            self._writer.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
 
     def _execute(self, statements: Statements) -> None:
         for name, rows in statements:

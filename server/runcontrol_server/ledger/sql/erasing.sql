@@ -1,6 +1,6 @@
 -- name: pending
--- All but those that another replica is working on.
-SELECT * FROM erasures WHERE (replica = $1 OR replica NOT IN (SELECT id FROM replicas)) AND session > $2
+-- All but those that another replica is working on. Even if damage has changed a key, it erases no session.
+SELECT session, replica FROM erasures WHERE (replica = $1 OR replica NOT IN (SELECT id FROM replicas)) AND session > $2
     AND NOT EXISTS (SELECT 1 FROM sessions s WHERE s.key = erasures.session)
 ORDER BY session LIMIT $3;
 
