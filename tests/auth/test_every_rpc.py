@@ -23,6 +23,9 @@ READS = {
     "GetSession",
     "ListSessions",
     "ReadBlob",
+    "ListFiles",
+    "ReadFile",
+    "ListFileChanges",
     "ListAgents",
 }
 # These make the session if there is none.
@@ -77,6 +80,7 @@ def request_for(method, target, session_id=None):
     if method.name in ("StartRun", "ExecuteRun"):
         return start if method.name == "StartRun" else api.ExecuteRunRequest(start=start)
     values = {"session_id": session_id, "blob_id": target.blob_id, "before_run_id": target.run_id}
+    values["path"] = "note"
     if method.name != "Cancel":
         values["run_id"] = target.run_id
     known = method.input_type.fields_by_name
@@ -89,7 +93,8 @@ def outcome(edge, method, request, caller):
     try:
         return edge.call(method, request, f"Bearer {token_of(caller)}")
     except Denied as denied:
-        return denied
+        # This server has no workspaces, so that is as far as a caller who is let in can get.
+        return None if "has no file" in denied.message else denied
 
 
 @every_rpc

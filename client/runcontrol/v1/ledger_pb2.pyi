@@ -210,6 +210,25 @@ TOOL_OUTCOME_UNKNOWN: ToolOutcome.ValueType  # 4
 """It may have begun and was cut off, so it may or may not have had its effect."""
 global___ToolOutcome = ToolOutcome
 
+class _FileKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _FileKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FileKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    FILE_KIND_UNSPECIFIED: _FileKind.ValueType  # 0
+    FILE_KIND_FILE: _FileKind.ValueType  # 1
+    FILE_KIND_FOLDER: _FileKind.ValueType  # 2
+    FILE_KIND_LINK: _FileKind.ValueType  # 3
+
+class FileKind(_FileKind, metaclass=_FileKindEnumTypeWrapper): ...
+
+FILE_KIND_UNSPECIFIED: FileKind.ValueType  # 0
+FILE_KIND_FILE: FileKind.ValueType  # 1
+FILE_KIND_FOLDER: FileKind.ValueType  # 2
+FILE_KIND_LINK: FileKind.ValueType  # 3
+global___FileKind = FileKind
+
 class _Undo:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -758,6 +777,7 @@ class Event(google.protobuf.message.Message):
     INTERRUPTS_DECLINED_FIELD_NUMBER: builtins.int
     RUN_CONTINUED_FIELD_NUMBER: builtins.int
     UNDO_CHANGED_FIELD_NUMBER: builtins.int
+    FILES_REWINDING_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -810,6 +830,8 @@ class Event(google.protobuf.message.Message):
     def undo_changed(self) -> global___Effect:
         """An undo action has begun or ended. These come before the Rewound that they belong to."""
 
+    @property
+    def files_rewinding(self) -> global___FilesRewinding: ...
     def __init__(
         self,
         *,
@@ -832,10 +854,11 @@ class Event(google.protobuf.message.Message):
         interrupts_declined: global___InterruptsDeclined | None = ...,
         run_continued: global___RunContinued | None = ...,
         undo_changed: global___Effect | None = ...,
+        files_rewinding: global___FilesRewinding | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "files_rewinding", b"files_rewinding", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "files_rewinding", b"files_rewinding", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "files_rewinding"] | None: ...
 
 global___Event = Event
 
@@ -1092,6 +1115,8 @@ class Rewound(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     REQUESTED_BY_FIELD_NUMBER: builtins.int
     REOPENED_INTERRUPTS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    FILES_ERROR_FIELD_NUMBER: builtins.int
     head_run_id: builtins.str
     previous_head_run_id: builtins.str
     """The head before the rewind: pass it as `to_run_id` to undo the rewind."""
@@ -1099,6 +1124,10 @@ class Rewound(google.protobuf.message.Message):
     """The lists were cut to fit the response."""
     reason: builtins.str
     requested_by: builtins.str
+    files_error: builtins.str
+    """Why the workspace could not be put right, or in a dry run not be looked at. The head has moved all the
+    same, and the session's next run puts the workspace right before it begins.
+    """
     @property
     def rewound_run_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1113,6 +1142,10 @@ class Rewound(google.protobuf.message.Message):
     def reopened_interrupts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Interrupt]:
         """The interrupts that are open again, under their new ids."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FileChange]:
+        """What the rewind changes in the session's workspace, by path."""
+
     def __init__(
         self,
         *,
@@ -1125,10 +1158,97 @@ class Rewound(google.protobuf.message.Message):
         reason: builtins.str = ...,
         requested_by: builtins.str = ...,
         reopened_interrupts: collections.abc.Iterable[global___Interrupt] | None = ...,
+        files: collections.abc.Iterable[global___FileChange] | None = ...,
+        files_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["effects", b"effects", "head_run_id", b"head_run_id", "previous_head_run_id", b"previous_head_run_id", "reason", b"reason", "reopened_interrupts", b"reopened_interrupts", "requested_by", b"requested_by", "restored_run_ids", b"restored_run_ids", "rewound_run_ids", b"rewound_run_ids", "truncated", b"truncated"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["effects", b"effects", "files", b"files", "files_error", b"files_error", "head_run_id", b"head_run_id", "previous_head_run_id", b"previous_head_run_id", "reason", b"reason", "reopened_interrupts", b"reopened_interrupts", "requested_by", b"requested_by", "restored_run_ids", b"restored_run_ids", "rewound_run_ids", b"rewound_run_ids", "truncated", b"truncated"]) -> None: ...
 
 global___Rewound = Rewound
+
+@typing.final
+class FilesRewinding(google.protobuf.message.Message):
+    """The session's workspace is being put right. The Rewound that this belongs to follows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___FilesRewinding = FilesRewinding
+
+@typing.final
+class FileEntry(google.protobuf.message.Message):
+    """A file, a folder or a symbolic link in a session's workspace."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    RAW_PATH_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    LINK_TARGET_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """From the workspace, with "/" between names. Bytes that are not UTF-8 show as U+FFFD."""
+    raw_path: builtins.bytes
+    """The exact path. Set only if it is not UTF-8."""
+    kind: global___FileKind.ValueType
+    mode: builtins.int
+    """The permission bits, such as 0644."""
+    size: builtins.int
+    """For a file: its bytes."""
+    link_target: builtins.str
+    """For a link."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        raw_path: builtins.bytes = ...,
+        kind: global___FileKind.ValueType = ...,
+        mode: builtins.int = ...,
+        size: builtins.int = ...,
+        link_target: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "link_target", b"link_target", "mode", b"mode", "path", b"path", "raw_path", b"raw_path", "size", b"size"]) -> None: ...
+
+global___FileEntry = FileEntry
+
+@typing.final
+class FileChange(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    RAW_PATH_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """These two are as in FileEntry."""
+    raw_path: builtins.bytes
+    kept: builtins.bool
+    """In a rewind: the path stays as `before`, since a person has changed it. `after` is what it would have become."""
+    @property
+    def before(self) -> global___FileEntry:
+        """Unset if there was nothing at the path."""
+
+    @property
+    def after(self) -> global___FileEntry:
+        """Unset if there is nothing at it afterwards."""
+
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        raw_path: builtins.bytes = ...,
+        before: global___FileEntry | None = ...,
+        after: global___FileEntry | None = ...,
+        kept: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "kept", b"kept", "path", b"path", "raw_path", b"raw_path"]) -> None: ...
+
+global___FileChange = FileChange
 
 @typing.final
 class Effect(google.protobuf.message.Message):

@@ -961,6 +961,149 @@ class ReadBlobResponse(google.protobuf.message.Message):
 global___ReadBlobResponse = ReadBlobResponse
 
 @typing.final
+class ListFilesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    PREFIX_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    run_id: builtins.str
+    """The files as this run left them, rewound or not, or as of its last finished step if it is active.
+    Empty means as of the session's latest run or rewind.
+    """
+    before: builtins.bool
+    """With `run_id`: the files as that run found them."""
+    prefix: builtins.str
+    """Only the paths that begin with this, such as "src/"."""
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        run_id: builtins.str = ...,
+        before: builtins.bool = ...,
+        prefix: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "page_size", b"page_size", "page_token", b"page_token", "prefix", b"prefix", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+
+global___ListFilesRequest = ListFilesRequest
+
+@typing.final
+class ListFilesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.FileEntry]: ...
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[runcontrol.v1.ledger_pb2.FileEntry] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListFilesResponse = ListFilesResponse
+
+@typing.final
+class ReadFileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    RAW_PATH_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    run_id: builtins.str
+    """These two are as in ListFilesRequest."""
+    before: builtins.bool
+    path: builtins.str
+    raw_path: builtins.bytes
+    """Takes the place of `path` if it is set."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        run_id: builtins.str = ...,
+        before: builtins.bool = ...,
+        path: builtins.str = ...,
+        raw_path: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "path", b"path", "raw_path", b"raw_path", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+
+global___ReadFileRequest = ReadFileRequest
+
+@typing.final
+class ReadFileResponse(google.protobuf.message.Message):
+    """An empty file is one response with no data."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___ReadFileResponse = ReadFileResponse
+
+@typing.final
+class ListFileChangesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    run_id: builtins.str
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        run_id: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+
+global___ListFileChangesRequest = ListFileChangesRequest
+
+@typing.final
+class ListFileChangesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.FileChange]: ...
+    def __init__(
+        self,
+        *,
+        changes: collections.abc.Iterable[runcontrol.v1.ledger_pb2.FileChange] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListFileChangesResponse = ListFileChangesResponse
+
+@typing.final
 class ListAgentsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -123,6 +123,21 @@ class RunControlStub(object):
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ReadBlobRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ReadBlobResponse.FromString,
                 _registered_method=True)
+        self.ListFiles = channel.unary_unary(
+                '/runcontrol.v1.RunControl/ListFiles',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListFilesRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListFilesResponse.FromString,
+                _registered_method=True)
+        self.ReadFile = channel.unary_stream(
+                '/runcontrol.v1.RunControl/ReadFile',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ReadFileRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ReadFileResponse.FromString,
+                _registered_method=True)
+        self.ListFileChanges = channel.unary_unary(
+                '/runcontrol.v1.RunControl/ListFileChanges',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesResponse.FromString,
+                _registered_method=True)
         self.ListAgents = channel.unary_unary(
                 '/runcontrol.v1.RunControl/ListAgents',
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListAgentsRequest.SerializeToString,
@@ -182,7 +197,8 @@ class RunControlServicer(object):
         State shared between sessions goes back too, unless another session has written it since.
         A reopened interrupt gets a new id, so an old answer can never run its tool again.
         Like every way of rewinding, it first runs the undo actions of those runs, newest first. One that fails is
-        reported in its effect. Other changes of the session wait meanwhile.
+        reported in its effect. With --workspaces it then takes back what those runs did to the session's folder.
+        Other changes of the session wait meanwhile.
 
         NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED, EFFECTS_UNDONE.
         ABORTED: HEAD_MOVED, SESSION_BUSY.
@@ -227,7 +243,7 @@ class RunControlServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListMessages(self, request, context):
-        """The conversation as the agent's next run will see it, oldest first.
+        """The conversation, oldest first. The agent does not see those messages that are `restarted`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -282,6 +298,34 @@ class RunControlServicer(object):
         """Streams a file, an artifact, or a value that was too large to send inline.
 
         NOT_FOUND: SESSION_NOT_FOUND, BLOB_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFiles(self, request, context):
+        """The files, folders and links of the session's workspace as of a run, in the order of their paths' bytes.
+        They are read from the ledger. A session that has never run with --workspaces has none.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadFile(self, request, context):
+        """Streams one file of the session's workspace as of a run. A link is never followed.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND, BLOB_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFileChanges(self, request, context):
+        """What a run changed in the session's workspace, in the same order. For a diff, read both sides with ReadFile.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -371,6 +415,21 @@ def add_RunControlServicer_to_server(servicer, server):
                     servicer.ReadBlob,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ReadBlobRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ReadBlobResponse.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListFilesRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListFilesResponse.SerializeToString,
+            ),
+            'ReadFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadFile,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ReadFileRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ReadFileResponse.SerializeToString,
+            ),
+            'ListFileChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFileChanges,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesResponse.SerializeToString,
             ),
             'ListAgents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListAgents,
@@ -797,6 +856,87 @@ class RunControl(object):
             '/runcontrol.v1.RunControl/ReadBlob',
             runcontrol_dot_v1_dot_run__control__pb2.ReadBlobRequest.SerializeToString,
             runcontrol_dot_v1_dot_run__control__pb2.ReadBlobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/ListFiles',
+            runcontrol_dot_v1_dot_run__control__pb2.ListFilesRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.ListFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/ReadFile',
+            runcontrol_dot_v1_dot_run__control__pb2.ReadFileRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.ReadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFileChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/ListFileChanges',
+            runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.ListFileChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -73,7 +73,8 @@ class RunControlStub:
     State shared between sessions goes back too, unless another session has written it since.
     A reopened interrupt gets a new id, so an old answer can never run its tool again.
     Like every way of rewinding, it first runs the undo actions of those runs, newest first. One that fails is
-    reported in its effect. Other changes of the session wait meanwhile.
+    reported in its effect. With --workspaces it then takes back what those runs did to the session's folder.
+    Other changes of the session wait meanwhile.
 
     NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED, EFFECTS_UNDONE.
     ABORTED: HEAD_MOVED, SESSION_BUSY.
@@ -113,7 +114,7 @@ class RunControlStub:
         runcontrol.v1.run_control_pb2.ListMessagesRequest,
         runcontrol.v1.run_control_pb2.ListMessagesResponse,
     ]
-    """The conversation as the agent's next run will see it, oldest first."""
+    """The conversation, oldest first. The agent does not see those messages that are `restarted`."""
 
     CreateSession: grpc.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.CreateSessionRequest,
@@ -166,6 +167,34 @@ class RunControlStub:
     """Streams a file, an artifact, or a value that was too large to send inline.
 
     NOT_FOUND: SESSION_NOT_FOUND, BLOB_NOT_FOUND.
+    """
+
+    ListFiles: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListFilesRequest,
+        runcontrol.v1.run_control_pb2.ListFilesResponse,
+    ]
+    """The files, folders and links of the session's workspace as of a run, in the order of their paths' bytes.
+    They are read from the ledger. A session that has never run with --workspaces has none.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
+    """
+
+    ReadFile: grpc.UnaryStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.ReadFileRequest,
+        runcontrol.v1.run_control_pb2.ReadFileResponse,
+    ]
+    """Streams one file of the session's workspace as of a run. A link is never followed.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND, BLOB_NOT_FOUND.
+    """
+
+    ListFileChanges: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListFileChangesRequest,
+        runcontrol.v1.run_control_pb2.ListFileChangesResponse,
+    ]
+    """What a run changed in the session's workspace, in the same order. For a diff, read both sides with ReadFile.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
     """
 
     ListAgents: grpc.UnaryUnaryMultiCallable[
@@ -229,7 +258,8 @@ class RunControlAsyncStub:
     State shared between sessions goes back too, unless another session has written it since.
     A reopened interrupt gets a new id, so an old answer can never run its tool again.
     Like every way of rewinding, it first runs the undo actions of those runs, newest first. One that fails is
-    reported in its effect. Other changes of the session wait meanwhile.
+    reported in its effect. With --workspaces it then takes back what those runs did to the session's folder.
+    Other changes of the session wait meanwhile.
 
     NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED, EFFECTS_UNDONE.
     ABORTED: HEAD_MOVED, SESSION_BUSY.
@@ -269,7 +299,7 @@ class RunControlAsyncStub:
         runcontrol.v1.run_control_pb2.ListMessagesRequest,
         runcontrol.v1.run_control_pb2.ListMessagesResponse,
     ]
-    """The conversation as the agent's next run will see it, oldest first."""
+    """The conversation, oldest first. The agent does not see those messages that are `restarted`."""
 
     CreateSession: grpc.aio.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.CreateSessionRequest,
@@ -322,6 +352,34 @@ class RunControlAsyncStub:
     """Streams a file, an artifact, or a value that was too large to send inline.
 
     NOT_FOUND: SESSION_NOT_FOUND, BLOB_NOT_FOUND.
+    """
+
+    ListFiles: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListFilesRequest,
+        runcontrol.v1.run_control_pb2.ListFilesResponse,
+    ]
+    """The files, folders and links of the session's workspace as of a run, in the order of their paths' bytes.
+    They are read from the ledger. A session that has never run with --workspaces has none.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
+    """
+
+    ReadFile: grpc.aio.UnaryStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.ReadFileRequest,
+        runcontrol.v1.run_control_pb2.ReadFileResponse,
+    ]
+    """Streams one file of the session's workspace as of a run. A link is never followed.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND, BLOB_NOT_FOUND.
+    """
+
+    ListFileChanges: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListFileChangesRequest,
+        runcontrol.v1.run_control_pb2.ListFileChangesResponse,
+    ]
+    """What a run changed in the session's workspace, in the same order. For a diff, read both sides with ReadFile.
+
+    NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
     """
 
     ListAgents: grpc.aio.UnaryUnaryMultiCallable[
@@ -391,7 +449,8 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         State shared between sessions goes back too, unless another session has written it since.
         A reopened interrupt gets a new id, so an old answer can never run its tool again.
         Like every way of rewinding, it first runs the undo actions of those runs, newest first. One that fails is
-        reported in its effect. Other changes of the session wait meanwhile.
+        reported in its effect. With --workspaces it then takes back what those runs did to the session's folder.
+        Other changes of the session wait meanwhile.
 
         NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_STARTED, EFFECTS_UNDONE.
         ABORTED: HEAD_MOVED, SESSION_BUSY.
@@ -443,7 +502,7 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         request: runcontrol.v1.run_control_pb2.ListMessagesRequest,
         context: _ServicerContext,
     ) -> typing.Union[runcontrol.v1.run_control_pb2.ListMessagesResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ListMessagesResponse]]:
-        """The conversation as the agent's next run will see it, oldest first."""
+        """The conversation, oldest first. The agent does not see those messages that are `restarted`."""
 
     @abc.abstractmethod
     def CreateSession(
@@ -508,6 +567,40 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         """Streams a file, an artifact, or a value that was too large to send inline.
 
         NOT_FOUND: SESSION_NOT_FOUND, BLOB_NOT_FOUND.
+        """
+
+    @abc.abstractmethod
+    def ListFiles(
+        self,
+        request: runcontrol.v1.run_control_pb2.ListFilesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.ListFilesResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ListFilesResponse]]:
+        """The files, folders and links of the session's workspace as of a run, in the order of their paths' bytes.
+        They are read from the ledger. A session that has never run with --workspaces has none.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
+        """
+
+    @abc.abstractmethod
+    def ReadFile(
+        self,
+        request: runcontrol.v1.run_control_pb2.ReadFileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[runcontrol.v1.run_control_pb2.ReadFileResponse], collections.abc.AsyncIterator[runcontrol.v1.run_control_pb2.ReadFileResponse]]:
+        """Streams one file of the session's workspace as of a run. A link is never followed.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND, BLOB_NOT_FOUND.
+        """
+
+    @abc.abstractmethod
+    def ListFileChanges(
+        self,
+        request: runcontrol.v1.run_control_pb2.ListFileChangesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.ListFileChangesResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ListFileChangesResponse]]:
+        """What a run changed in the session's workspace, in the same order. For a diff, read both sides with ReadFile.
+
+        NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND.
         """
 
     @abc.abstractmethod

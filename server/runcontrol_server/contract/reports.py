@@ -53,6 +53,12 @@ class SetArtifact(Report):
     artifact: bytes | None
 
 
+class SetFiles(Report):
+    """A FilesReport."""
+
+    report: bytes
+
+
 class Spent(Report):
     input_tokens: int
     output_tokens: int
@@ -91,6 +97,8 @@ class Done(Struct, array_like=True, gc=False):
     contexts: list[bytes] = []
     # A StopMethod, once the run was told to stop.
     method: int = 0
+    # Something that lasts in the worker has the session's folder as its own, so no other session may use it.
+    ties_worker: bool = False
 
 
 def lost(code: str, message: str, method: int = 0) -> Done:

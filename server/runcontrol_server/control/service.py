@@ -16,8 +16,8 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits, storage
 from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.control.browsing import FileBrowser
 from runcontrol_server.control.caller import Caller
-from runcontrol_server.control.catalog import Catalog
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.control.streams.reader import Reader
@@ -34,7 +34,7 @@ log = logging.getLogger("runcontrol.control")
 _DEADLINE_SLACK = 0.03
 
 
-class Service(Catalog):
+class Service(FileBrowser):
     def __init__(self, router: Router, presences: Presences) -> None:
         super().__init__(router.replica)
         self._router = router

@@ -52,7 +52,8 @@ def cancel_active(session: Session, command: stored.Command, pending: stored.Pen
     request, why = command.cancel, _requested(pending, rewind=bool(pending.before_run_id))
     if not request.run_id:
         _drop_successors(session, why)
-    why.after_step = request.after_step
+    has_no_time = request.HasField("grace") and request.grace.ToNanoseconds() == 0
+    why.after_step = request.after_step and not has_no_time
     _stop_active_and_wait(session, pending, why, fields.seconds("grace", request.grace))
 
 

@@ -26,7 +26,7 @@ from runcontrol.v1 import ledger_pb2 as runcontrol_dot_v1_dot_ledger__pb2
 from runcontrol.v1 import run_control_pb2 as runcontrol_dot_v1_dot_run__control__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(runcontrol_server/stored/v1/stored.proto\x12\x1bruncontrol_server.stored.v1\x1a\x1aruncontrol/v1/ledger.proto\x1a\x1fruncontrol/v1/run_control.proto\"\xb6\x01\n\x07Summary\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x16.runcontrol.v1.Session\x12\x11\n\trun_count\x18\x02 \x01(\x04\x12\x0c\n\x04head\x18\x03 \x01(\x04\x12\x12\n\nsuccessors\x18\x04 \x01(\r\x12\x35\n\x07pending\x18\x05 \x03(\x0b\x32$.runcontrol_server.stored.v1.Pending\x12\x16\n\x0eruns_with_undo\x18\x06 \x03(\x04\"\xb9\x07\n\tRunRecord\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.runcontrol.v1.Run\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x10\n\x08previous\x18\x03 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\x04\x12\x16\n\x0e\x66irst_sequence\x18\x05 \x01(\x04\x12\x15\n\rlast_sequence\x18\x06 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\x0c\x12%\n\x06limits\x18\x08 \x01(\x0b\x32\x15.runcontrol.v1.Limits\x12\x32\n\ron_disconnect\x18\t \x01(\x0e\x32\x1b.runcontrol.v1.OnDisconnect\x12\x18\n\x10\x64isconnect_grace\x18\n \x01(\x01\x12\x10\n\x08\x63ontexts\x18\x0b \x03(\x0c\x12?\n\rwaiting_calls\x18\x0c \x03(\x0b\x32(.runcontrol_server.stored.v1.WaitingCall\x12\x19\n\x11\x64\x65\x63lined_sequence\x18\r \x01(\x04\x12\x41\n\x0finherited_calls\x18\x0e \x03(\x0b\x32(.runcontrol_server.stored.v1.WaitingCall\x12\x16\n\x0ereleases_queue\x18\x0f \x01(\x08\x12@\n\x05trace\x18\x10 \x03(\x0b\x32\x31.runcontrol_server.stored.v1.RunRecord.TraceEntry\x12\x1c\n\x14secret_interrupt_ids\x18\x11 \x03(\t\x12+\n\tstreaming\x18\x12 \x01(\x0e\x32\x18.runcontrol.v1.Streaming\x12(\n\x08on_crash\x18\x13 \x01(\x0e\x32\x16.runcontrol.v1.OnCrash\x12\x0f\n\x07\x63rashes\x18\x14 \x01(\r\x12\x13\n\x0bhanded_over\x18\x15 \x01(\x08\x12\x17\n\x0f\x62\x61rred_call_ids\x18\x16 \x03(\t\x12\x13\n\x0boutput_size\x18\x17 \x01(\x04\x12\x0e\n\x06sealed\x18\x18 \x01(\x08\x12\x17\n\x0f\x62ound_to_worker\x18\x19 \x01(\x08\x12\x15\n\ropening_count\x18\x1a \x01(\r\x12\x0e\n\x06origin\x18\x1b \x01(\x04\x12\x10\n\x08unpriced\x18\x1c \x01(\x08\x12=\n\x0cundo_actions\x18\x1d \x03(\x0b\x32\'.runcontrol_server.stored.v1.UndoAction\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa4\x01\n\nUndoAction\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.runcontrol.v1.ToolCall\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x11\n\targs_json\x18\x03 \x01(\t\x12\"\n\x05state\x18\x04 \x01(\x0e\x32\x13.runcontrol.v1.Undo\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x17\n\x0f\x66\x61iled_sequence\x18\x06 \x01(\x04\"D\n\x07\x45\x66\x66\x65\x63ts\x12&\n\x07\x65\x66\x66\x65\x63ts\x18\x01 \x03(\x0b\x32\x15.runcontrol.v1.Effect\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xd8\x01\n\x07Pending\x12\x0f\n\x07receipt\x18\x01 \x01(\t\x12\x17\n\rbefore_run_id\x18\x02 \x01(\tH\x00\x12\x13\n\tto_run_id\x18\x03 \x01(\tH\x00\x12\x15\n\x0bundo_run_id\x18\n \x01(\tH\x00\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x14\n\x0crequested_by\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0f\n\x07stopped\x18\x07 \x01(\x08\x12\x14\n\x0ckeep_effects\x18\x08 \x01(\x08\x12\x10\n\x08sequence\x18\t \x01(\x04\x42\x08\n\x06target\"j\n\x08\x41rtifact\x12!\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x13.runcontrol.v1.Blob\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"\xd1\x04\n\x07\x43ommand\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x14\n\x0crequested_by\x18\x04 \x01(\t\x12>\n\x05trace\x18\x05 \x03(\x0b\x32/.runcontrol_server.stored.v1.Command.TraceEntry\x12\x0e\n\x06origin\x18\x06 \x01(\t\x12/\n\x05start\x18\x07 \x01(\x0b\x32\x1e.runcontrol.v1.StartRunRequestH\x00\x12.\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x1c.runcontrol.v1.CancelRequestH\x00\x12.\n\x06rewind\x18\t \x01(\x0b\x32\x1c.runcontrol.v1.RewindRequestH\x00\x12;\n\rrelease_queue\x18\n \x01(\x0b\x32\".runcontrol.v1.ReleaseQueueRequestH\x00\x12\x35\n\x06\x64\x65lete\x18\x0b \x01(\x0b\x32#.runcontrol.v1.DeleteSessionRequestH\x00\x12\x37\n\x07\x61\x62\x61ndon\x18\x0c \x01(\x0b\x32$.runcontrol_server.stored.v1.AbandonH\x00\x12\x37\n\x07recover\x18\r \x01(\x0b\x32$.runcontrol_server.stored.v1.RecoverH\x00\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"B\n\x07\x41\x62\x61ndon\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x05\x63\x61use\x18\x02 \x01(\x0e\x32\x18.runcontrol.v1.StopCause\"\t\n\x07Recover\"\xc2\x02\n\x05Reply\x12-\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x1d.runcontrol.v1.CancelResponse\x12\x13\n\x0bsession_key\x18\x02 \x01(\x03\x12\x33\n\x03run\x18\x03 \x01(\x0b\x32&.runcontrol_server.stored.v1.RunRecord\x12\x0e\n\x06joined\x18\x04 \x01(\x08\x12\x14\n\x0c\x65rror_reason\x18\x05 \x01(\t\x12\x15\n\rerror_message\x18\x06 \x01(\t\x12M\n\x0e\x65rror_metadata\x18\x07 \x03(\x0b\x32\x35.runcontrol_server.stored.v1.Reply.ErrorMetadataEntry\x1a\x34\n\x12\x45rrorMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x0bWaitingCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.runcontrol.v1.ToolCall\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(runcontrol_server/stored/v1/stored.proto\x12\x1bruncontrol_server.stored.v1\x1a\x1aruncontrol/v1/ledger.proto\x1a\x1fruncontrol/v1/run_control.proto\"\xf1\x01\n\x07Summary\x12\'\n\x07session\x18\x01 \x01(\x0b\x32\x16.runcontrol.v1.Session\x12\x11\n\trun_count\x18\x02 \x01(\x04\x12\x0c\n\x04head\x18\x03 \x01(\x04\x12\x12\n\nsuccessors\x18\x04 \x01(\r\x12\x35\n\x07pending\x18\x05 \x03(\x0b\x32$.runcontrol_server.stored.v1.Pending\x12\x16\n\x0eruns_with_undo\x18\x06 \x03(\x04\x12\x39\n\tworkspace\x18\x07 \x01(\x0b\x32&.runcontrol_server.stored.v1.Workspace\"\x8f\x01\n\tWorkspace\x12\x10\n\x08snapshot\x18\x01 \x01(\x0c\x12\x34\n\x05moves\x18\x02 \x03(\x0b\x32%.runcontrol_server.stored.v1.FileMove\x12\x11\n\trewinding\x18\x03 \x01(\x08\x12\'\n\x07outcome\x18\x04 \x01(\x0b\x32\x16.runcontrol.v1.Rewound\"*\n\x08\x46ileMove\x12\x0e\n\x06source\x18\x01 \x01(\x0c\x12\x0e\n\x06target\x18\x02 \x01(\x0c\"H\n\x08RunFiles\x12\x0e\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0c\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x0c\x12\r\n\x05visit\x18\x03 \x01(\t\x12\x0e\n\x06opened\x18\x04 \x01(\x08\"\xb1\x01\n\x0b\x46ilesReport\x12\x34\n\x03run\x18\x01 \x01(\x0b\x32%.runcontrol_server.stored.v1.RunFilesH\x00\x12\x39\n\x07rewound\x18\x02 \x01(\x0b\x32&.runcontrol_server.stored.v1.WorkspaceH\x00\x12)\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x16.runcontrol.v1.FailureH\x00\x42\x06\n\x04kind\"\xef\x07\n\tRunRecord\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.runcontrol.v1.Run\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x10\n\x08previous\x18\x03 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x04 \x01(\x04\x12\x16\n\x0e\x66irst_sequence\x18\x05 \x01(\x04\x12\x15\n\rlast_sequence\x18\x06 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\x0c\x12%\n\x06limits\x18\x08 \x01(\x0b\x32\x15.runcontrol.v1.Limits\x12\x32\n\ron_disconnect\x18\t \x01(\x0e\x32\x1b.runcontrol.v1.OnDisconnect\x12\x18\n\x10\x64isconnect_grace\x18\n \x01(\x01\x12\x10\n\x08\x63ontexts\x18\x0b \x03(\x0c\x12?\n\rwaiting_calls\x18\x0c \x03(\x0b\x32(.runcontrol_server.stored.v1.WaitingCall\x12\x19\n\x11\x64\x65\x63lined_sequence\x18\r \x01(\x04\x12\x41\n\x0finherited_calls\x18\x0e \x03(\x0b\x32(.runcontrol_server.stored.v1.WaitingCall\x12\x16\n\x0ereleases_queue\x18\x0f \x01(\x08\x12@\n\x05trace\x18\x10 \x03(\x0b\x32\x31.runcontrol_server.stored.v1.RunRecord.TraceEntry\x12\x1c\n\x14secret_interrupt_ids\x18\x11 \x03(\t\x12+\n\tstreaming\x18\x12 \x01(\x0e\x32\x18.runcontrol.v1.Streaming\x12(\n\x08on_crash\x18\x13 \x01(\x0e\x32\x16.runcontrol.v1.OnCrash\x12\x0f\n\x07\x63rashes\x18\x14 \x01(\r\x12\x13\n\x0bhanded_over\x18\x15 \x01(\x08\x12\x17\n\x0f\x62\x61rred_call_ids\x18\x16 \x03(\t\x12\x13\n\x0boutput_size\x18\x17 \x01(\x04\x12\x0e\n\x06sealed\x18\x18 \x01(\x08\x12\x17\n\x0f\x62ound_to_worker\x18\x19 \x01(\x08\x12\x15\n\ropening_count\x18\x1a \x01(\r\x12\x0e\n\x06origin\x18\x1b \x01(\x04\x12\x10\n\x08unpriced\x18\x1c \x01(\x08\x12=\n\x0cundo_actions\x18\x1d \x03(\x0b\x32\'.runcontrol_server.stored.v1.UndoAction\x12\x34\n\x05\x66iles\x18\x1e \x01(\x0b\x32%.runcontrol_server.stored.v1.RunFiles\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa4\x01\n\nUndoAction\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.runcontrol.v1.ToolCall\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x11\n\targs_json\x18\x03 \x01(\t\x12\"\n\x05state\x18\x04 \x01(\x0e\x32\x13.runcontrol.v1.Undo\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x17\n\x0f\x66\x61iled_sequence\x18\x06 \x01(\x04\"D\n\x07\x45\x66\x66\x65\x63ts\x12&\n\x07\x65\x66\x66\x65\x63ts\x18\x01 \x03(\x0b\x32\x15.runcontrol.v1.Effect\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xd8\x01\n\x07Pending\x12\x0f\n\x07receipt\x18\x01 \x01(\t\x12\x17\n\rbefore_run_id\x18\x02 \x01(\tH\x00\x12\x13\n\tto_run_id\x18\x03 \x01(\tH\x00\x12\x15\n\x0bundo_run_id\x18\n \x01(\tH\x00\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x14\n\x0crequested_by\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0f\n\x07stopped\x18\x07 \x01(\x08\x12\x14\n\x0ckeep_effects\x18\x08 \x01(\x08\x12\x10\n\x08sequence\x18\t \x01(\x04\x42\x08\n\x06target\"j\n\x08\x41rtifact\x12!\n\x04\x62lob\x18\x01 \x01(\x0b\x32\x13.runcontrol.v1.Blob\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_time\x18\x04 \x01(\x01\"\xd1\x04\n\x07\x43ommand\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x14\n\x0crequested_by\x18\x04 \x01(\t\x12>\n\x05trace\x18\x05 \x03(\x0b\x32/.runcontrol_server.stored.v1.Command.TraceEntry\x12\x0e\n\x06origin\x18\x06 \x01(\t\x12/\n\x05start\x18\x07 \x01(\x0b\x32\x1e.runcontrol.v1.StartRunRequestH\x00\x12.\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x1c.runcontrol.v1.CancelRequestH\x00\x12.\n\x06rewind\x18\t \x01(\x0b\x32\x1c.runcontrol.v1.RewindRequestH\x00\x12;\n\rrelease_queue\x18\n \x01(\x0b\x32\".runcontrol.v1.ReleaseQueueRequestH\x00\x12\x35\n\x06\x64\x65lete\x18\x0b \x01(\x0b\x32#.runcontrol.v1.DeleteSessionRequestH\x00\x12\x37\n\x07\x61\x62\x61ndon\x18\x0c \x01(\x0b\x32$.runcontrol_server.stored.v1.AbandonH\x00\x12\x37\n\x07recover\x18\r \x01(\x0b\x32$.runcontrol_server.stored.v1.RecoverH\x00\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"B\n\x07\x41\x62\x61ndon\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\'\n\x05\x63\x61use\x18\x02 \x01(\x0e\x32\x18.runcontrol.v1.StopCause\"\t\n\x07Recover\"\xc2\x02\n\x05Reply\x12-\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x1d.runcontrol.v1.CancelResponse\x12\x13\n\x0bsession_key\x18\x02 \x01(\x03\x12\x33\n\x03run\x18\x03 \x01(\x0b\x32&.runcontrol_server.stored.v1.RunRecord\x12\x0e\n\x06joined\x18\x04 \x01(\x08\x12\x14\n\x0c\x65rror_reason\x18\x05 \x01(\t\x12\x15\n\rerror_message\x18\x06 \x01(\t\x12M\n\x0e\x65rror_metadata\x18\x07 \x03(\x0b\x32\x35.runcontrol_server.stored.v1.Reply.ErrorMetadataEntry\x1a\x34\n\x12\x45rrorMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x0bWaitingCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.runcontrol.v1.ToolCall\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,31 +40,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPLY_ERRORMETADATAENTRY']._loaded_options = None
   _globals['_REPLY_ERRORMETADATAENTRY']._serialized_options = b'8\001'
   _globals['_SUMMARY']._serialized_start=135
-  _globals['_SUMMARY']._serialized_end=317
-  _globals['_RUNRECORD']._serialized_start=320
-  _globals['_RUNRECORD']._serialized_end=1273
-  _globals['_RUNRECORD_TRACEENTRY']._serialized_start=1229
-  _globals['_RUNRECORD_TRACEENTRY']._serialized_end=1273
-  _globals['_UNDOACTION']._serialized_start=1276
-  _globals['_UNDOACTION']._serialized_end=1440
-  _globals['_EFFECTS']._serialized_start=1442
-  _globals['_EFFECTS']._serialized_end=1510
-  _globals['_PENDING']._serialized_start=1513
-  _globals['_PENDING']._serialized_end=1729
-  _globals['_ARTIFACT']._serialized_start=1731
-  _globals['_ARTIFACT']._serialized_end=1837
-  _globals['_COMMAND']._serialized_start=1840
-  _globals['_COMMAND']._serialized_end=2433
-  _globals['_COMMAND_TRACEENTRY']._serialized_start=1229
-  _globals['_COMMAND_TRACEENTRY']._serialized_end=1273
-  _globals['_ABANDON']._serialized_start=2435
-  _globals['_ABANDON']._serialized_end=2501
-  _globals['_RECOVER']._serialized_start=2503
-  _globals['_RECOVER']._serialized_end=2512
-  _globals['_REPLY']._serialized_start=2515
-  _globals['_REPLY']._serialized_end=2837
-  _globals['_REPLY_ERRORMETADATAENTRY']._serialized_start=2785
-  _globals['_REPLY_ERRORMETADATAENTRY']._serialized_end=2837
-  _globals['_WAITINGCALL']._serialized_start=2839
-  _globals['_WAITINGCALL']._serialized_end=2907
+  _globals['_SUMMARY']._serialized_end=376
+  _globals['_WORKSPACE']._serialized_start=379
+  _globals['_WORKSPACE']._serialized_end=522
+  _globals['_FILEMOVE']._serialized_start=524
+  _globals['_FILEMOVE']._serialized_end=566
+  _globals['_RUNFILES']._serialized_start=568
+  _globals['_RUNFILES']._serialized_end=640
+  _globals['_FILESREPORT']._serialized_start=643
+  _globals['_FILESREPORT']._serialized_end=820
+  _globals['_RUNRECORD']._serialized_start=823
+  _globals['_RUNRECORD']._serialized_end=1830
+  _globals['_RUNRECORD_TRACEENTRY']._serialized_start=1786
+  _globals['_RUNRECORD_TRACEENTRY']._serialized_end=1830
+  _globals['_UNDOACTION']._serialized_start=1833
+  _globals['_UNDOACTION']._serialized_end=1997
+  _globals['_EFFECTS']._serialized_start=1999
+  _globals['_EFFECTS']._serialized_end=2067
+  _globals['_PENDING']._serialized_start=2070
+  _globals['_PENDING']._serialized_end=2286
+  _globals['_ARTIFACT']._serialized_start=2288
+  _globals['_ARTIFACT']._serialized_end=2394
+  _globals['_COMMAND']._serialized_start=2397
+  _globals['_COMMAND']._serialized_end=2990
+  _globals['_COMMAND_TRACEENTRY']._serialized_start=1786
+  _globals['_COMMAND_TRACEENTRY']._serialized_end=1830
+  _globals['_ABANDON']._serialized_start=2992
+  _globals['_ABANDON']._serialized_end=3058
+  _globals['_RECOVER']._serialized_start=3060
+  _globals['_RECOVER']._serialized_end=3069
+  _globals['_REPLY']._serialized_start=3072
+  _globals['_REPLY']._serialized_end=3394
+  _globals['_REPLY_ERRORMETADATAENTRY']._serialized_start=3342
+  _globals['_REPLY_ERRORMETADATAENTRY']._serialized_end=3394
+  _globals['_WAITINGCALL']._serialized_start=3396
+  _globals['_WAITINGCALL']._serialized_end=3464
 # @@protoc_insertion_point(module_scope)

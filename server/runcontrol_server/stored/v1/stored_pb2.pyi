@@ -26,6 +26,7 @@ class Summary(google.protobuf.message.Message):
     SUCCESSORS_FIELD_NUMBER: builtins.int
     PENDING_FIELD_NUMBER: builtins.int
     RUNS_WITH_UNDO_FIELD_NUMBER: builtins.int
+    WORKSPACE_FIELD_NUMBER: builtins.int
     run_count: builtins.int
     """Runs are numbered from 1 in the order of their acceptance. 0 means no run."""
     head: builtins.int
@@ -41,6 +42,8 @@ class Summary(google.protobuf.message.Message):
     def runs_with_undo(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The runs whose undo actions are this session's to run. A fork begins with none."""
 
+    @property
+    def workspace(self) -> global___Workspace: ...
     def __init__(
         self,
         *,
@@ -50,11 +53,132 @@ class Summary(google.protobuf.message.Message):
         successors: builtins.int = ...,
         pending: collections.abc.Iterable[global___Pending] | None = ...,
         runs_with_undo: collections.abc.Iterable[builtins.int] | None = ...,
+        workspace: global___Workspace | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "runs_with_undo", b"runs_with_undo", "session", b"session", "successors", b"successors"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session", "workspace", b"workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "runs_with_undo", b"runs_with_undo", "session", b"session", "successors", b"successors", "workspace", b"workspace"]) -> None: ...
 
 global___Summary = Summary
+
+@typing.final
+class Workspace(google.protobuf.message.Message):
+    """What rewinds have made of a session's files. It is cleared when the next run takes them over.
+
+    Here and below, a field of bytes is a snapshot's root, in the format of `workspace/snapshots.py`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    MOVES_FIELD_NUMBER: builtins.int
+    REWINDING_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    snapshot: builtins.bytes
+    """If it is empty, the files are as the head left them."""
+    rewinding: builtins.bool
+    """`moves` has those of the rewind that is under way."""
+    @property
+    def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FileMove]:
+        """What is still to be done to them, in order."""
+
+    @property
+    def outcome(self) -> runcontrol.v1.ledger_pb2.Rewound:
+        """What that rewind is to say of the files, once it has dealt with them."""
+
+    def __init__(
+        self,
+        *,
+        snapshot: builtins.bytes = ...,
+        moves: collections.abc.Iterable[global___FileMove] | None = ...,
+        rewinding: builtins.bool = ...,
+        outcome: runcontrol.v1.ledger_pb2.Rewound | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["outcome", b"outcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["moves", b"moves", "outcome", b"outcome", "rewinding", b"rewinding", "snapshot", b"snapshot"]) -> None: ...
+
+global___Workspace = Workspace
+
+@typing.final
+class FileMove(google.protobuf.message.Message):
+    """Makes the changes that lead from one snapshot to another, which takes a run's changes back or restores them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    source: builtins.bytes
+    target: builtins.bytes
+    def __init__(
+        self,
+        *,
+        source: builtins.bytes = ...,
+        target: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source", "target", b"target"]) -> None: ...
+
+global___FileMove = FileMove
+
+@typing.final
+class RunFiles(google.protobuf.message.Message):
+    """A run's snapshots. They refer only to blobs of this run and of those before it, so a fork has all of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    VISIT_FIELD_NUMBER: builtins.int
+    OPENED_FIELD_NUMBER: builtins.int
+    before: builtins.bytes
+    after: builtins.bytes
+    visit: builtins.str
+    """Names the attempt that is at work in the folder. It is cleared once all that it wrote is in `after`."""
+    opened: builtins.bool
+    """The run has had its folder. Until then, both snapshots are the previous run's `after`."""
+    def __init__(
+        self,
+        *,
+        before: builtins.bytes = ...,
+        after: builtins.bytes = ...,
+        visit: builtins.str = ...,
+        opened: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "opened", b"opened", "visit", b"visit"]) -> None: ...
+
+global___RunFiles = RunFiles
+
+@typing.final
+class FilesReport(google.protobuf.message.Message):
+    """What a worker tells of a session's files."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    REWOUND_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    @property
+    def run(self) -> global___RunFiles:
+        """They take the place of the active run's."""
+
+    @property
+    def rewound(self) -> global___Workspace:
+        """The `snapshot` and `outcome` of a rewind, or of its dry run."""
+
+    @property
+    def failure(self) -> runcontrol.v1.ledger_pb2.Failure:
+        """The run is to fail, since its files cannot be stored."""
+
+    def __init__(
+        self,
+        *,
+        run: global___RunFiles | None = ...,
+        rewound: global___Workspace | None = ...,
+        failure: runcontrol.v1.ledger_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "rewound", b"rewound", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "rewound", b"rewound", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "rewound", "failure"] | None: ...
+
+global___FilesReport = FilesReport
 
 @typing.final
 class RunRecord(google.protobuf.message.Message):
@@ -105,6 +229,7 @@ class RunRecord(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     UNPRICED_FIELD_NUMBER: builtins.int
     UNDO_ACTIONS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -171,6 +296,8 @@ class RunRecord(google.protobuf.message.Message):
     def undo_actions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UndoAction]:
         """Oldest first."""
 
+    @property
+    def files(self) -> global___RunFiles: ...
     def __init__(
         self,
         *,
@@ -203,9 +330,10 @@ class RunRecord(google.protobuf.message.Message):
         origin: builtins.int = ...,
         unpriced: builtins.bool = ...,
         undo_actions: collections.abc.Iterable[global___UndoAction] | None = ...,
+        files: global___RunFiles | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 

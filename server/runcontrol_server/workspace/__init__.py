@@ -1,0 +1,1 @@
+"""A session's folder on disk, and its snapshots in the ledger."""
