@@ -86,9 +86,11 @@ class Placement:
     def _idle_for(self, claim: Claim) -> Iterator[Worker]:
         """Warm workers come first, and of those the one that was used last, so that the others can expire."""
         home = self._homes.get(claim.session_key)
-        if home and home.state is WorkerState.IDLE:
+        if home and home.state is WorkerState.IDLE and home.tied_to in (0, claim.session_key):
             yield home
         for tenant in claim.tenant, None:
             yield from (
-                worker for worker in reversed(self._workers[WorkerState.IDLE]) if worker.tenant == tenant
+                worker
+                for worker in reversed(self._workers[WorkerState.IDLE])
+                if worker.tenant == tenant and worker.tied_to in (0, claim.session_key)
             )

@@ -45,6 +45,8 @@ class Worker(asyncio.Protocol):
         self.keeper: Process | None = None
         # None until its first run. It never serves another.
         self.tenant: str | None = None
+        # The key of the only session that it may serve, if something in it keeps to that one's folder.
+        self.tied_to = 0
         # By ticket. A run that is on its way has a ticket and no listener yet.
         self.runs: dict[int, RunListener | None] = {}
         # The keys of the sessions that it may still hold something of, oldest first.
