@@ -27,6 +27,7 @@ async def cancel(
     run_id: str = "",
     *,
     rewind: bool = False,
+    keep_effects: bool = False,
     after_step: bool = False,
     grace: float | None = None,
     reason: str = "",
@@ -35,19 +36,22 @@ async def cancel(
     """Stops a run, or whatever the session is doing, and returns once it has stopped.
 
     With `after_step`, the step under way may finish, for at most `grace` seconds if that is given.
+    With `rewind`, it also waits for the turn's undo actions, unless `keep_effects` skips them.
     """
     request = api.CancelRequest(
         session_id=session_id,
         run_id=run_id,
         rewind=rewind,
+        keep_effects=keep_effects,
         # On the wire, a grace of zero would set no limit on the step.
         after_step=after_step and grace != 0,
         grace=duration("grace", grace),
         reason=reason,
         request_id=request_id or new_id(),
     )
-    # Nothing here can tell how long a step takes. Pings still notice a server that has vanished.
-    timeout = None if after_step and grace is None else connection.timeout + (grace or 0)
+    # Nothing here can tell how long a step or the undo actions take. Pings notice a server that has vanished.
+    is_open_ended = (after_step and grace is None) or (rewind and not keep_effects)
+    timeout = None if is_open_ended else connection.timeout + (grace or 0)
     response: api.CancelResponse = await connection.call_until("Cancel", request, timeout)
     return response
 
@@ -59,6 +63,7 @@ async def cancel_matching(
     user_id: str | None = None,
     labels: Mapping[str, str] | None = None,
     rewind: bool = False,
+    keep_effects: bool = False,
     after_step: bool = False,
     grace: float | None = None,
     reason: str = "",
@@ -95,7 +100,13 @@ async def cancel_matching(
                 return
             try:
                 response = await cancel(
-                    connection, *ids, rewind=rewind, after_step=after_step, grace=grace, reason=reason
+                    connection,
+                    *ids,
+                    rewind=rewind,
+                    keep_effects=keep_effects,
+                    after_step=after_step,
+                    grace=grace,
+                    reason=reason,
                 )
             except (errors.NotFound, errors.RunNotLatest):
                 continue  # It has been deleted, or has ended, since it was listed.
@@ -119,14 +130,20 @@ async def rewind(
     before: str | None = None,
     to: str | None = None,
     last: int | None = None,
+    undo_run_id: str | None = None,
+    keep_effects: bool = False,
     expected_head_run_id: str | None = None,
     dry_run: bool = False,
     reason: str = "",
     request_id: str = "",
 ) -> api.RewindResponse:
-    """Puts the session back to `before` a run, `to` a run, or to before its `last` turns."""
-    if (before, to, last).count(None) != 2:
-        raise ValueError("give exactly one of before, to and last")
+    """Puts the session back to `before` a run, `to` a run, or to before its `last` turns.
+
+    It waits for the undo actions of the runs that it takes back, unless `keep_effects` skips them.
+    `undo_run_id` leaves the head, and runs those actions of a rewound run that have failed or were kept.
+    """
+    if (before, to, last, undo_run_id).count(None) != 3:
+        raise ValueError("give exactly one of before, to, last and undo_run_id")
     if last is not None:
         head = (await get_session(connection, session_id)).head_run_id
         before = await _turn_start(connection, session_id, head, last)
@@ -136,6 +153,7 @@ async def rewind(
         session_id=session_id,
         expected_head_run_id=expected_head_run_id,
         dry_run=dry_run,
+        keep_effects=keep_effects,
         reason=reason,
         request_id=request_id or new_id(),
     )
@@ -143,7 +161,10 @@ async def rewind(
         request.before_run_id = before
     elif to is not None:
         request.to_run_id = to
-    response: api.RewindResponse = await connection.call("Rewind", request)
+    elif undo_run_id is not None:
+        request.undo_run_id = undo_run_id
+    timeout = connection.timeout if dry_run or keep_effects else None
+    response: api.RewindResponse = await connection.call_until("Rewind", request, timeout)
     return response
 
 
@@ -188,6 +209,33 @@ async def watch(
     finally:
         unlisten()
         feed.close()
+
+
+async def undos_before(connection: Connection, session_id: str, run_id: str) -> list[ledger.Effect]:
+    """The effects whose undo actions ran while this run waited to start, as those of the turn that it edits.
+
+    Each is DONE or FAILED. If the run is still waiting, so does this call.
+    """
+    async with contextlib.aclosing(_events(connection, session_id, run_id)) as events:
+        _, first = await anext(events)
+    effects: list[ledger.Effect] = []
+    if first.run_accepted.queued:
+        # A rewind is an event of the session, so the run's own stream does not have it.
+        async with contextlib.aclosing(_events(connection, session_id, after=first.sequence)) as events:
+            async for owner, event in events:
+                if owner == run_id:
+                    break
+                effects += event.rewound.effects
+    return [effect for effect in effects if effect.undo in (ledger.UNDO_DONE, ledger.UNDO_FAILED)]
+
+
+async def _events(
+    connection: Connection, session_id: str, run_id: str = "", after: int = 0
+) -> AsyncGenerator[tuple[str, ledger.Event], None]:
+    async with contextlib.aclosing(watch(connection, session_id, run_id, after_sequence=after)) as pages:
+        async for page in pages:
+            for entry in page:
+                yield entry
 
 
 async def release_queue(connection: Connection, session_id: str) -> ledger.Session:

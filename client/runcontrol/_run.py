@@ -36,6 +36,7 @@ class RunCall:
         self.unread: deque[ledger.Event] = deque()
         self._connection = connection
         self._rewinds = request.on_disconnect == api.ON_DISCONNECT_REWIND
+        self._keeps_effects = request.keep_effects
         self._continues = request.on_disconnect == api.ON_DISCONNECT_CONTINUE
         self._own_id = not options.get("run_id")
         self._entered = self._accepted = self._ended = self._left = False
@@ -115,13 +116,27 @@ class RunCall:
         return self.result
 
     async def cancel(
-        self, *, rewind: bool, after_step: bool = False, grace: float | None = None, reason: str
+        self,
+        *,
+        rewind: bool,
+        keep_effects: bool | None = None,
+        after_step: bool = False,
+        grace: float | None = None,
+        reason: str,
     ) -> api.CancelResponse:
-        ids = self.result.session_id, self.result.run_id
         response = await operations.cancel(
-            self._connection, *ids, rewind=rewind, after_step=after_step, grace=grace, reason=reason
+            self._connection,
+            self.result.session_id,
+            self.result.run_id,
+            rewind=rewind,
+            keep_effects=self._keeps_effects if keep_effects is None else keep_effects,
+            after_step=after_step,
+            grace=grace,
+            reason=reason,
         )
         self._stopped = response.run
+        if response.rewound.rewound_run_ids:
+            self.result.rewound = response.rewound
         if self._ended:
             self.result.run = response.run
         return response
@@ -183,6 +198,7 @@ class RunCall:
             session_id=self.result.session_id,
             run_id=self.result.run_id,
             rewind=self._rewinds,
+            keep_effects=self._keeps_effects,
             request_id=new_id(),
         )
         self.result.run = (await self._connection.call_once("Cancel", request, _ACCEPT_WAIT_SECONDS)).run

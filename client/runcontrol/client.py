@@ -121,10 +121,20 @@ class RunStream(_run.BaseStream):
         return _finish(self._call.wait())
 
     def cancel(
-        self, *, rewind: bool = False, after_step: bool = False, grace: float | None = None, reason: str = ""
+        self,
+        *,
+        rewind: bool = False,
+        keep_effects: bool | None = None,
+        after_step: bool = False,
+        grace: float | None = None,
+        reason: str = "",
     ) -> api.CancelResponse:
         """Stops the run and returns once it has stopped. Its last events can still be read."""
-        return _finish(self._call.cancel(rewind=rewind, after_step=after_step, grace=grace, reason=reason))
+        return _finish(
+            self._call.cancel(
+                rewind=rewind, keep_effects=keep_effects, after_step=after_step, grace=grace, reason=reason
+            )
+        )
 
 
 def _method(
@@ -169,6 +179,7 @@ class Client(BaseClient):
     cancel = _method(operations.cancel)
     cancel_matching = _method(operations.cancel_matching)
     rewind = _method(operations.rewind)
+    undos_before = _method(operations.undos_before)
     watch = _iterator(operations.watch)
     release_queue = _method(operations.release_queue)
     get_run = _method(operations.get_run)

@@ -216,7 +216,13 @@ class CannotProceed(FailedPrecondition):
 
 
 class EffectsUndone(FailedPrecondition):
+    """A run cannot be restored, since an effect of it has been taken back."""
+
     reason = "EFFECTS_UNDONE"
+
+    @property
+    def run_id(self) -> str:
+        return self.metadata.get("run_id", "")
 
 
 class SessionDamaged(DataLoss):

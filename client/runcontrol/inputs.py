@@ -46,6 +46,7 @@ class RunOptions(TypedDict, total=False):
     on_busy: Literal["reject", "enqueue", "cancel", "rewind", "steer"] | None
     on_crash: Literal["continue", "fail"] | None
     replace_run_id: str | None
+    keep_effects: bool | None
     expected_head_run_id: str | None
     after_sequence: int | None
 
@@ -128,6 +129,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         ),
         disconnect_grace=duration("disconnect_grace", grace),
         replace_run_id=get("replace_run_id") or "",
+        keep_effects=bool(get("keep_effects")),
         expected_head_run_id=get("expected_head_run_id"),
         after_sequence=get("after_sequence") or 0,
         limits=api.Limits(

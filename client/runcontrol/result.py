@@ -39,6 +39,8 @@ class Result:
         self.tool_calls: list[ledger.ToolCall] = []
         self.tool_results: list[ledger.ToolResult] = []
         self.artifacts: list[ledger.Blob] = []
+        # Set once the run's own stream has stopped it and rewound its turn.
+        self.rewound: ledger.Rewound | None = None
         self._texts: dict[str, _Text] = {}
         self._open_call_ids: set[str] = set()
 

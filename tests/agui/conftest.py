@@ -7,6 +7,7 @@ import pytest
 
 from runcontrol_server.testing import Server
 from tests.agui.fronts import Page, body, events_of
+from tests.client.support import BOOKING
 from tests.harness import AGENTS, ROOT, Api, require
 
 HERE = Path(__file__).parent
@@ -20,6 +21,7 @@ def server():
         f"drafting={AGENTS}/drafting.py:agent",
         f"{AGENTS}/drafting.py:careful",
         f"{ROOT}/tests/client/agents.py:builder",
+        BOOKING,
         *("--http", "127.0.0.1:0", "--heartbeat", "0.2"),
         *("--allow-host", "Agents.test", "--allow-origin", "https://App.test:443/"),
         env={"PYTHONPATH": str(ROOT)},

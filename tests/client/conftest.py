@@ -5,13 +5,13 @@ from anyio.from_thread import start_blocking_portal
 
 from runcontrol import AsyncClient, Client
 from runcontrol_server.testing import Server
-from tests.client.support import COMMAND, Bridged, Gate, environment, targets
+from tests.client.support import BOOKING, COMMAND, Bridged, Gate, environment, targets
 from tests.relay import Relay
 
 
 @pytest.fixture(scope="package")
 def server():
-    with Server(*targets(), "--heartbeat", "0.05") as server:
+    with Server(*targets(), BOOKING, "--heartbeat", "0.05") as server:
         yield server
 
 

@@ -13,9 +13,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from runcontrol import AsyncRunStream
 from tests.client import agents
-from tests.harness import eventually
+from tests.harness import AGENTS, eventually
 
 COMMAND = str(Path(sys.executable).with_name("runcontrol"))
+BOOKING = f"booking={AGENTS}/booking.py:agent"
 
 
 def targets():
@@ -69,6 +70,24 @@ class Gate:
     @property
     def agent_stopped(self):
         return Path(f"{self.text}.stopped").exists()
+
+
+class Bookings:
+    """The folder in which the agent `booking` notes what it books and takes back."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def text(self, names):
+        return f"{self._folder} {names}"
+
+    def release(self, name):
+        (self._folder / name).touch()
+
+    @property
+    def log(self):
+        log = self._folder / "log"
+        return " ".join(log.read_text().split()) if log.exists() else ""
 
 
 class Bridged:

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from runcontrol_server.testing import Server
+from tests.client.support import BOOKING
 from tests.console.browser import Console, chromium
 from tests.harness import AGENTS, ROOT, Api
 
@@ -13,7 +14,7 @@ SERVE = [f"{AGENTS / 'scripted.py'}:agent", f"{ROOT / 'examples' / 'plain.py'}:e
 @pytest.fixture(scope="package")
 def server():
     more = f"drafting={AGENTS / 'drafting.py'}:agent", f"{ROOT / 'tests' / 'client' / 'agents.py'}:builder"
-    with Server(*SERVE, *more, env={"PYTHONPATH": str(ROOT)}) as server:
+    with Server(*SERVE, *more, BOOKING, env={"PYTHONPATH": str(ROOT)}) as server:
         yield server
         assert not re.search("A call failed|Exception in ASGI", server.log), server.log
 

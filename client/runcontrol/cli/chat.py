@@ -11,23 +11,33 @@ from typing import Any
 import click
 
 from runcontrol import errors
-from runcontrol.cli import describe, keyboard, prompts, terminal
+from runcontrol.cli import describe, effects, keyboard, prompts, terminal
 from runcontrol.cli.listing import print_message
 from runcontrol.cli.options import EXIT_CODES, connected, report
-from runcontrol.cli.running import ctrl_c, offer_to_proceed, print_run, run_options, session_options
+from runcontrol.cli.running import (
+    ctrl_c,
+    offer_to_proceed,
+    print_rewound,
+    print_run,
+    run_options,
+    session_options,
+)
 from runcontrol.client import Client, RunStream
 from runcontrol.inputs import decline, new_id
 from runcontrol.v1 import ledger_pb2 as ledger
 
 _RECENT_MESSAGES = 10
+_KEEP = "--keep-effects"
 _HELP = """\
 /undo [N]    Rewind the last turn, or the last N
 /redo        Take back the last /undo
 /retry       Run the last turn again
 /proceed     Go on from the last step of a turn that was stopped or has failed
 /edit TEXT   Replace your last message
+/takeback    Run the undo actions that have failed or were kept
 /quit        Leave, as Ctrl-D does
 //TEXT       Send a message that starts with /
+Right after /undo, /retry or /edit, --keep-effects rewinds without running undo actions.
 While the agent works, a message steers it, /pause stops it after its step, and Ctrl-C stops it now."""
 
 
@@ -45,6 +55,8 @@ class _Chat:
         self._session_id = session_id
         self._options = options
         self._undone: list[ledger.Rewound] = []
+        # The rewound runs with an undo action that has failed or was kept.
+        self._left_to_undo: set[str] = set()
         self._waiting: Sequence[ledger.Interrupt] = ()
 
     def open(self) -> None:
@@ -84,7 +96,9 @@ class _Chat:
 
     def _handle(self, line: str) -> None:
         command, _, rest = line.strip().partition(" ")
-        rest = rest.strip()
+        rest, keeps = rest.strip(), self._options["keep_effects"]
+        if command in ("/undo", "/retry", "/edit") and rest.partition(" ")[0] == _KEEP:
+            rest, keeps = rest.removeprefix(_KEEP).strip(), True
         match command:
             case "":
                 pass
@@ -93,19 +107,22 @@ class _Chat:
             case "/help":
                 click.echo(_HELP, err=True)
             case "/undo" if not rest or rest.isdecimal():
-                rewound = self._rewind(last=int(rest or 1), reason="/undo")
+                rewound = self._rewind(last=int(rest or 1), keep_effects=keeps, reason="/undo")
                 self._undone.append(rewound)
             case "/redo" if not rest:
                 if not self._undone:
                     raise ValueError("there is no /undo to take back")
-                undo = self._undone.pop()
+                undo = self._undone[-1]
                 self._rewind(
                     to=undo.previous_head_run_id, expected_head_run_id=undo.head_run_id, reason="/redo"
                 )
+                self._undone.pop()
+            case "/takeback" if not rest:
+                self._take_back()
             case "/retry" if not rest:
-                self._replace("")
+                self._replace("", keeps)
             case "/edit" if rest:
-                self._replace(rest)
+                self._replace(rest, keeps)
             case "/proceed" if not rest:
                 self._send("", proceed=True)
             case "/pause":
@@ -117,16 +134,32 @@ class _Chat:
 
     def _rewind(self, **target: Any) -> ledger.Rewound:
         response = self._client.rewind(self._session_id, **target)
-        for text in describe.rewind(response.rewound):
-            terminal.note(text)
+        self._left_to_undo.difference_update(response.rewound.restored_run_ids)
+        self._offer_to_take_back(print_rewound(response.rewound))
         self._waiting = response.session.open_interrupts
         return response.rewound
 
-    def _replace(self, text: str) -> None:
+    def _offer_to_take_back(self, reported: Sequence[ledger.Effect]) -> None:
+        if run_ids := effects.runs_left_to_undo(reported):
+            self._left_to_undo.update(run_ids)
+            terminal.note("Take back what is left with: /takeback", "yellow")
+
+    def _take_back(self) -> None:
+        if not self._left_to_undo:
+            raise ValueError("no undo action has failed or was kept in this chat")
+        runs = [self._client.get_run(self._session_id, run_id) for run_id in self._left_to_undo]
+        for run in sorted(runs, key=lambda run: run.start_time.ToNanoseconds(), reverse=True):
+            tried = self._client.rewind(self._session_id, undo_run_id=run.run_id).rewound.effects
+            for effect in tried:
+                terminal.note(describe.effect(effect))
+            if not effects.runs_left_to_undo(tried):
+                self._left_to_undo.remove(run.run_id)
+
+    def _replace(self, text: str, keep_effects: bool) -> None:
         head = self._client.get_session(self._session_id).head_run_id
         if not head:
             raise ValueError("there is no turn yet")
-        self._send(text, replace_run_id=head, expected_head_run_id=head)
+        self._send(text, replace_run_id=head, expected_head_run_id=head, keep_effects=keep_effects)
 
     def _send(self, text: str, **request: Any) -> None:
         *steered, run = self._follow(text, request)
@@ -142,6 +175,7 @@ class _Chat:
     def _follow(self, text: str, request: dict[str, Any]) -> list[ledger.Run]:
         """Prints a run, and then those of the messages that were typed meanwhile."""
         streams: list[RunStream] = []
+        undos: list[ledger.Effect] = []
 
         def start(text: str, **request: Any) -> None:
             options = {"session_id": self._session_id, "signal": pressed, **self._options, **request}
@@ -159,7 +193,11 @@ class _Chat:
             start(text, **request)
             for stream in streams:  # The list grows with each message that steers.
                 with keyboard.listen(interject):
-                    print_run(stream)
+                    rewinds = stream is streams[0] and "replace_run_id" in request
+                    undos += print_run(self._client, stream, rewinds)
+        for stream in streams:
+            undos += print_rewound(stream.result.rewound)
+        self._offer_to_take_back(undos)
         return [stream.result.run for stream in streams]
 
 

@@ -1,16 +1,18 @@
 """The commands that change a session: cancel, rewind, release, fork and delete."""
 
 import shlex
+import sys
 from typing import Any
 
 import click
 
-from runcontrol.cli import describe, terminal
-from runcontrol.cli.options import SECONDS, connected, json_option, label_option
+from runcontrol.cli import describe, effects, terminal
+from runcontrol.cli.options import EXIT_CODES, SECONDS, connected, json_option, label_option
 from runcontrol.cli.parameters import identifier
 from runcontrol.cli.running import offer_to_proceed
 from runcontrol.client import Client
 from runcontrol.v1 import ledger_pb2 as ledger
+from runcontrol.v1 import run_control_pb2 as api
 
 _session = click.argument("session_id", metavar="SESSION")
 _reason = click.option("--reason", default="", help="Why, for the ledger.")
@@ -30,6 +32,7 @@ def _held(session: ledger.Session) -> None:
 @click.argument("session_id", metavar="[SESSION]", required=False)
 @click.argument("run_id", metavar="[RUN]", type=identifier, required=False)
 @click.option("--rewind", is_flag=True, help="Also take the run's turn out of the conversation.")
+@effects.keep_option
 @click.option("--after-step", is_flag=True, help="Pause: let the step under way finish first.")
 @click.option("--grace", **SECONDS, help="Time for the agent to finish its step before it is made to stop.")
 @_reason
@@ -57,6 +60,8 @@ def cancel(
     """
     if (session_id is not None) == bool(agent or user_id or labels):
         raise click.UsageError("give either SESSION, or some of --agent, --user and --label")
+    if how["keep_effects"] and not how["rewind"]:
+        raise click.UsageError("--keep-effects goes with --rewind")
     if session_id is None:
         runs = client.cancel_matching(agent=agent, user_id=user_id, labels=labels, dry_run=dry_run, **how)
         for run in runs:
@@ -82,6 +87,7 @@ def cancel(
     if response.HasField("rewound"):
         for text in describe.rewind(response.rewound):
             terminal.say(text)
+        effects.offer_to_undo(session_id, response.rewound.effects)
     _held(response.session)
 
 
@@ -91,6 +97,13 @@ def cancel(
 @click.option("--before", metavar="RUN", help="Undo this run and all after it.")
 @click.option("--to", metavar="RUN", help="Make this run the latest. A rewound run is restored.")
 @click.option(
+    "--undo",
+    "undo_run_id",
+    metavar="RUN",
+    help="Run this rewound run's undo actions that failed or were kept.",
+)
+@effects.keep_option
+@click.option(
     "--expect-head", "expected_head_run_id", metavar="RUN", help="Refuse if the latest run is another."
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be undone, and change nothing.")
@@ -99,21 +112,34 @@ def cancel(
 @connected
 def rewind(client: Client, session_id: str, dry_run: bool, as_json: bool, **target: Any) -> None:
     """Put a session back to an earlier point. Nothing is erased."""
-    if [target["last"], target["before"], target["to"]].count(None) != 2:
-        raise click.UsageError("give exactly one of --last, --before and --to")
+    if [target[name] for name in ("last", "before", "to", "undo_run_id")].count(None) != 3:
+        raise click.UsageError("give exactly one of --last, --before, --to and --undo")
     response = client.rewind(session_id, dry_run=dry_run, **target)
+    rewound, only_undoes = response.rewound, target["undo_run_id"] is not None
     if as_json:
         terminal.emit(response)
-        return
+    elif only_undoes:
+        for text in [*map(describe.effect, rewound.effects)] or ["The run has no undo actions."]:
+            terminal.say(text)
+    else:
+        _print_rewind(response, dry_run)
+    if only_undoes and not dry_run and effects.runs_left_to_undo(rewound.effects):
+        sys.exit(EXIT_CODES["failed"])
+
+
+def _print_rewind(response: api.RewindResponse, dry_run: bool) -> None:
+    rewound, session_id = response.rewound, response.session.session_id
     if response.HasField("stopped_run"):
         _stopped(response.stopped_run)
-    for text in describe.rewind(response.rewound, dry_run):
+    for text in describe.rewind(rewound, dry_run):
         terminal.say(text)
-    previous = response.rewound.previous_head_run_id
-    if not dry_run and previous not in ("", response.rewound.head_run_id):
-        terminal.note(
-            f"Take this back with: {shlex.join(['runcontrol', 'rewind', session_id, '--to', previous])}"
-        )
+    previous = rewound.previous_head_run_id
+    if not dry_run:
+        effects.offer_to_undo(session_id, rewound.effects)
+        is_final = any(effect.undo == ledger.UNDO_DONE for effect in rewound.effects)
+        if not is_final and previous not in ("", rewound.head_run_id):
+            command = shlex.join(["runcontrol", "rewind", session_id, "--to", previous])
+            terminal.note(f"Take this back with: {command}")
     _held(response.session)
 
 

@@ -9,6 +9,12 @@ from runcontrol.result import describe_failure, status_of
 from runcontrol.v1 import ledger_pb2 as ledger
 
 _SHORT = 200
+_UNDO = {
+    ledger.UNDO_POSSIBLE: "Can be taken back",
+    ledger.UNDO_UNDER_WAY: "Taking back",
+    ledger.UNDO_DONE: "Taken back",
+    ledger.UNDO_FAILED: "Could not be taken back",
+}
 
 
 def word(name: str, prefix: str) -> str:
@@ -89,6 +95,13 @@ def interrupt(waiting: ledger.Interrupt) -> str:
     return " ".join(filter(None, [waiting.message, tool])) or waiting.reason
 
 
+def effect(made: ledger.Effect) -> str:
+    """One that tells only of an undo action has neither arguments nor an outcome."""
+    what = f"{call(made.call)}, {outcome(made.outcome)}" if made.outcome else made.call.name
+    why = f": {made.undo_error}" if made.undo_error else ""
+    return f"{_UNDO.get(made.undo, 'Not taken back')}: {what}{why}"
+
+
 def rewind(rewound: ledger.Rewound, dry_run: bool = False) -> Iterator[str]:
     undone, restored = len(rewound.rewound_run_ids), len(rewound.restored_run_ids)
     more = " or more" if rewound.truncated else ""
@@ -98,7 +111,6 @@ def rewind(rewound: ledger.Rewound, dry_run: bool = False) -> Iterator[str]:
         yield f"{'Would restore' if dry_run else 'Restored'} {count(restored, 'run')}{more}."
     if not (undone or restored):
         yield "Nothing to rewind."
-    for effect in rewound.effects:
-        yield f"Not taken back: {call(effect.call)}, {outcome(effect.outcome)}"
+    yield from map(effect, rewound.effects)
     for reopened in rewound.reopened_interrupts:
         yield f"Open again: {reopened.id}: {interrupt(reopened)}"

@@ -56,6 +56,8 @@ class EventPrinter:
             case "rewound":
                 for text in describe.rewind(event.rewound):
                     self._note(text)
+            case "undo_changed":
+                self._note(describe.effect(event.undo_changed))
             case "queue_changed":
                 self._note("The queue is held." if event.queue_changed.held else "The queue goes on.")
             case "interrupts_declined":

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from runcontrol import errors, inputs
-from runcontrol.cli import describe, prompts, terminal
+from runcontrol.cli import describe, effects, prompts, terminal
 from runcontrol.cli.events import EventPrinter
 from runcontrol.cli.options import (
     EXIT_CODES,
@@ -65,6 +65,7 @@ run_options = stack(
         type=click.Choice(["cancel", "rewind", "continue"]),
         help="What the run does if this command ends first.  [default: cancel]",
     ),
+    effects.keep_option,
     click.option(
         "--on-crash",
         type=click.Choice(["continue", "fail"]),
@@ -105,16 +106,35 @@ def ctrl_c() -> Iterator[AbortSignal]:
         signal.signal(signal.SIGINT, previous)
 
 
-def print_run(stream: RunStream, as_json: bool = False) -> None:
-    printer = EventPrinter()
+def print_run(client: Client, stream: RunStream, rewinds: bool, as_json: bool = False) -> list[ledger.Effect]:
+    """If the run `rewinds` another, this prints and gives the outcomes of the undo actions."""
+    printer, undos = EventPrinter(), list[ledger.Effect]()
+
+    def show(event: ledger.Event, run_id: str) -> None:
+        if as_json:
+            terminal.emit(event, sessionId=stream.session_id, runId=run_id)
+        else:
+            printer.print(run_id, event)
+
     try:
         for event in stream:
-            if as_json:
-                terminal.emit(event, sessionId=stream.session_id, runId=stream.run_id)
-            else:
-                printer.print(stream.run_id, event)
+            show(event, stream.run_id)
+            if rewinds and event.run_accepted.queued:
+                undos = client.undos_before(stream.session_id, stream.run_id)
+                for effect in undos:
+                    show(ledger.Event(undo_changed=effect), "")
     finally:
         printer.end_line()
+    return undos
+
+
+def print_rewound(rewound: ledger.Rewound | None) -> Sequence[ledger.Effect]:
+    """Gives the effects that it has printed."""
+    if rewound is None:
+        return ()
+    for text in describe.rewind(rewound):
+        terminal.note(text)
+    return rewound.effects
 
 
 def offer_to_proceed(client: Client, run: ledger.Run, how: str = "") -> None:
@@ -141,13 +161,16 @@ def _start(client: Client, text: str, detach: bool, as_json: bool, **options: An
                 terminal.say(f"{stream.session_id} {stream.run_id}")
         return
 
+    rewinds = bool(options.get("replace_run_id")) or options.get("on_busy") == "rewind"
     with ctrl_c() as pressed, client.stream(text, signal=pressed, **options) as stream:
-        print_run(stream, as_json)
+        undos = print_run(client, stream, rewinds, as_json)
     run = stream.result.run
     if not as_json:
         spent = describe.usage(run.usage)
         summary = f"Run {run.run_id} of session {run.session_id} {describe.ending(run)}"
         terminal.note(summary + (f"; {spent}" if spent else ""), "red" if run.failure.code else None)
+        undos += print_rewound(stream.result.rewound)
+        effects.offer_to_undo(run.session_id, undos)
         _offer(run.session_id, run.interrupts)
         offer_to_proceed(client, run)
     _exit(run, INTERRUPTED if run.stop.reason == _CTRL_C else None)

@@ -1,4 +1,4 @@
-"""An ADK agent with state, and a tool that needs approval."""
+"""An ADK agent with state, and a tool that needs approval and can be taken back."""
 
 import re
 
@@ -7,12 +7,21 @@ from google.adk.models import BaseLlm, LlmResponse
 from google.adk.tools import FunctionTool, ToolContext
 from google.genai import types
 
+from runcontrol_server.agent import current_run
+
 # ADK logs a warning for each reply that has no usage.
 NO_TOKENS = types.GenerateContentResponseUsageMetadata(prompt_token_count=0, candidates_token_count=0)
 
 
+def cancel_payment(payment_id: str) -> None:
+    """Pretends to call a payment off. A real one must do no harm if it was never made or is gone."""
+    print(f"Cancelled the payment {payment_id}")
+
+
 def refund(dollars: int, tool_context: ToolContext) -> dict:
     """Pretends to pay a customer back."""
+    # A rewind puts the state back by itself, but not the money. Storing this first leaves no gap for a stop.
+    current_run().on_rewind(cancel_payment, payment_id=tool_context.function_call_id)
     total = tool_context.state["refunded"] = tool_context.state.get("refunded", 0) + dollars
     return {"dollars": dollars, "total": total}
 

@@ -144,6 +144,17 @@ def warning(code: str, message: str) -> ag.Event:
     return ag.CustomEvent(name="runcontrol.warning", value={"code": code, "message": message})
 
 
+def undo_changed(effect: pb.Effect) -> ag.Event:
+    value = {
+        "runId": effect.run_id,
+        "toolCallId": effect.call.tool_call_id,
+        "name": effect.call.name,
+        "undo": pb.Undo.Name(effect.undo).removeprefix("UNDO_"),
+        "error": effect.undo_error,
+    }
+    return ag.CustomEvent(name="runcontrol.undo", value={key: text for key, text in value.items() if text})
+
+
 def refused(error: Refused) -> ag.Event:
     metadata = {"runcontrol": error.metadata} if error.metadata else None
     return ag.RunErrorEvent(code=error.reason, message=error.message, metadata=metadata)

@@ -19,7 +19,7 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.agui import events, forwarded, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
-from runcontrol_server.edges.agui.thread import Thread
+from runcontrol_server.edges.agui.thread import Thread, is_being_rewound
 from runcontrol_server.edges.agui.transcript import ClientTranscript, Comparison
 from runcontrol_server.rules import admission, resume
 
@@ -235,7 +235,7 @@ class Exchange:
         if self._state_json is None:
             self._state_json = await self._prepare()
         asked.agent, asked.streaming = self._agent.name, self._props.streaming
-        asked.on_crash = self._props.on_crash
+        asked.on_crash, asked.keep_effects = self._props.on_crash, self._props.keep_effects
         asked.input.state_json = "" if self._runs else self._state_json
         if self._agent.client_tools:
             asked.input.tools.extend(map(request.client_tool, self._input.tools or []))
@@ -278,9 +278,14 @@ class Exchange:
             run_id, self._state, self._transcript.calls() | dict.fromkeys(awaiting_approval, True)
         )
         start = [] if self._runs else [events.started(self._input, run_id)]
+        known = last = thread.session.last_sequence
         async with aclosing(responses):
             async for response in responses:
                 batch = api.WatchResponse.FromString(response).events
+                if rewinds and batch and batch[0].run_accepted.queued:
+                    await self._send([*start, *opening])
+                    del start[:], opening[:]
+                    await self._relay_undoing(batch[0].sequence, run_id)
                 if (rewinds or steers) and any(event.HasField("run_started") for event in batch):
                     await thread.load()
                     if steers and not self._comparison.keeps_no_copy:
@@ -290,9 +295,18 @@ class Exchange:
                     opening.append(self._state.snapshot(thread.state))
                 await self._send([*start, *opening, *translator.translate(batch)])
                 del start[:], opening[:]
+                last = batch[-1].sequence if batch else last
+        # The closing snapshot must not show the turn. A run that had ended before is only being replayed.
+        if is_being_rewound(translator.ended) and last > known:
+            await self._relay_undoing(last)
         self._runs.append(translator.ended)
         self._needs_snapshot |= translator.needs_snapshot
         self._withdrawn_reasoning += translator.withdrawn_reasoning
+
+    async def _relay_undoing(self, after: int, for_run_id: str = "") -> None:
+        async with aclosing(self._thread.undoing(after, for_run_id)) as changes:
+            async for effects in changes:
+                await self._send([events.undo_changed(effect) for effect in effects])
 
     async def _restate_before(self, run_id: str, unsent: list[ag.UserMessage]) -> list[ag.Event]:
         """Snapshots of the conversation up to the run's user message, without what the run has added."""

@@ -41,6 +41,7 @@ class Forwarded:
     streaming: "api.Streaming.ValueType"
     on_crash: "api.OnCrash.ValueType"
     steers: bool
+    keep_effects: bool
     settings_json: str
     # One for each key that is not in the settings as it was given.
     warnings: list[str]
@@ -56,8 +57,12 @@ def wants_regeneration(input: ag.RunAgentInput) -> bool:
 
 
 def wants_to_proceed(input: ag.RunAgentInput) -> bool:
-    if not isinstance(given := _option(input, "proceed"), bool | None):
-        raise invalid("forwardedProps.runcontrol.proceed", "must be true or false")
+    return _flag(input, "proceed")
+
+
+def _flag(input: ag.RunAgentInput, name: str) -> bool:
+    if not isinstance(given := _option(input, name), bool | None):
+        raise invalid(f"forwardedProps.runcontrol.{name}", "must be true or false")
     return bool(given)
 
 
@@ -100,6 +105,7 @@ def read(input: ag.RunAgentInput, caller: Caller, user_settings: Container[str])
         _choice(input, "streaming", _STREAMING, api.STREAMING_UNSPECIFIED),
         _choice(input, "onCrash", _ON_CRASH, api.ON_CRASH_UNSPECIFIED),
         _choice(input, "onBusy", _STEERS, False),
+        _flag(input, "keepEffects"),
         *_settings(input.forwarded_props, caller, user_settings),
     )
 

@@ -27,6 +27,11 @@ def _too_many_files() -> Refused:
     return invalid("messages", f"has one with over {limits.REQUEST // limits.MIB} MiB of files")
 
 
+def is_being_rewound(ended: pb.Run) -> bool:
+    """Whether a Rewound follows the run's end. Undo actions can come between the two."""
+    return ended.stop.rewind and ended.HasField("start_time")
+
+
 class Thread:
     def __init__(self, service: Service, caller: Caller, thread_id: str) -> None:
         self.id = thread_id
@@ -161,6 +166,19 @@ class Thread:
                 for event in api.WatchResponse.FromString(response).events:
                     yield event
 
+    async def undoing(self, after: int, for_run_id: str = "") -> AsyncGenerator[list[pb.Effect], None]:
+        """Follows a rewind's undo actions until the head has moved, or else until that waiting run goes on.
+
+        An empty list stands for a heartbeat.
+        """
+        async with aclosing(self.watch("", after)) as responses:
+            async for response in responses:
+                batch = api.WatchResponse.FromString(response)
+                yield [event.undo_changed for event in batch.events if event.HasField("undo_changed")]
+                has_moved = any(event.HasField("rewound") for event in batch.events)
+                if batch.run_id == for_run_id if for_run_id else has_moved:
+                    return
+
     async def accepted(self, run_id: str) -> pb.RunAccepted:
         async with aclosing(self._events(run_id)) as events:
             return (await anext(events)).run_accepted
@@ -182,7 +200,7 @@ class Thread:
         return keys
 
     async def wait_if_stopping(self) -> bool:
-        """Tells whether the active run has ended."""
+        """Tells whether the active run has ended, with any rewind that its stop asked for."""
         run = await self.run(self.session.active_run_id)
         if run is None or run.HasField("end_time"):
             return True
@@ -194,6 +212,9 @@ class Thread:
                 async for event in events:
                     if event.HasField("run_stopping"):
                         deadline.reschedule(None)
+                    elif is_being_rewound(event.run_ended):
+                        async for _ in self.undoing(event.sequence):
+                            pass
         except TimeoutError:
             return False
         return True

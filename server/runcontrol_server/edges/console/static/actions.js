@@ -3,8 +3,8 @@
 import { fileMessage, readBlob } from "./blobs.js";
 import { dialog, notify, oneAtATime } from "./dialog.js";
 import { field, h } from "./dom.js";
-import { count, word } from "./format.js";
-import { callLine } from "./items.js";
+import { effectsOf, explainRefusedRestore, isLeft, showUndoActions } from "./effects.js";
+import { count } from "./format.js";
 import { checked } from "./json.js";
 import { go } from "./route.js";
 import { call, firstOf, newId } from "./rpc.js";
@@ -13,19 +13,6 @@ import { acceptedOf } from "./transcript.js";
 /** Returns once the run is accepted. It then belongs to the server, whatever becomes of this page. */
 export async function start(request) {
   await firstOf("StartRun", { onDisconnect: "ON_DISCONNECT_CONTINUE", ...request });
-}
-
-function effectsOf({ effects = [], truncated }) {
-  if (!effects.length && !truncated) return h("p.dim", "No tool had an effect in what is undone.");
-  return h(
-    "div.effects",
-    h("p", `Not taken back: what ${count(effects.length, "tool call")} did outside the session.`),
-    h(
-      "ul",
-      effects.map((effect) => h("li", callLine(effect.call, word(effect.outcome)))),
-    ),
-    truncated && h("p", "The list was cut to fit, so there may be more."),
-  );
 }
 
 /** `how` may have `rewind` or `afterStep`. */
@@ -67,21 +54,27 @@ export const releaseQueue = ({ sessionId }) => call("ReleaseQueue", { sessionId 
 /** What a rewind would do. `expectedHeadRunId` makes the server refuse it if the session moves on meanwhile. */
 async function preview(model, target) {
   const { rewound, session } = await call("Rewind", { sessionId: model.sessionId, ...target, dryRun: true });
-  const { rewoundRunIds = [], restoredRunIds = [] } = rewound;
+  const { rewoundRunIds = [], restoredRunIds = [], effects = [] } = rewound;
+  const undoes = effects.some(isLeft);
+  const later = undoes ? "only if no effect is taken back" : "later";
   const lines = [
     session.activeRunId && "The active run is stopped first.",
     restoredRunIds.length > 0 && `This restores ${count(restoredRunIds.length, "run")}.`,
-    rewoundRunIds.length > 0 && `This undoes ${count(rewoundRunIds.length, "run")}, which you can restore later.`,
+    rewoundRunIds.length > 0 && `This undoes ${count(rewoundRunIds.length, "run")}, which you can restore ${later}.`,
     "State and artifacts go back with the conversation.",
   ];
+  const keep = h("input", { type: "checkbox" });
+  // The active run may yet store an action.
+  const keeping = (undoes || session.activeRunId) && h("label.check", keep, "Keep the effects: run no undo actions");
   return {
-    body: [h("p", lines.filter(Boolean).join(" ")), rewoundRunIds.length > 0 && effectsOf(rewound)],
+    body: [h("p", lines.filter(Boolean).join(" ")), rewoundRunIds.length > 0 && effectsOf(rewound), keeping],
     expectedHeadRunId: session.headRunId ?? "",
+    keep,
   };
 }
 
 async function move(model, title, action, target) {
-  const { body, expectedHeadRunId } = await preview(model, target);
+  const { body, expectedHeadRunId, keep } = await preview(model, target);
   const reason = h("input", { placeholder: "Optional. It is kept in the ledger" });
   const request = { sessionId: model.sessionId, ...target, expectedHeadRunId, requestId: newId() };
   await dialog({
@@ -89,16 +82,26 @@ async function move(model, title, action, target) {
     action,
     body: [h("blockquote", model.title(target.beforeRunId ?? target.toRunId)), body, field("Reason", reason)],
     async submit() {
-      await call("Rewind", { ...request, reason: reason.value });
+      const { rewound } = await call("Rewind", { ...request, reason: reason.value, keepEffects: keep.checked });
+      if (rewound.effects?.some(({ undo }) => undo)) notify("The session is rewound.", { details: effectsOf(rewound) });
       go("session", { id: model.sessionId });
     },
   });
 }
 
+async function restore(model, toRunId) {
+  try {
+    await move(model, "Restore up to this run", "Restore", { toRunId });
+  } catch (error) {
+    if (error.reason !== "EFFECTS_UNDONE") throw error;
+    await explainRefusedRestore(model, error.metadata.run_id);
+  }
+}
+
 async function edit(model, runId) {
   const { sessionId } = model;
   const run = model.runs.get(model.runs.get(runId).turnRunId);
-  const [accepted, { body, expectedHeadRunId }] = await Promise.all([
+  const [accepted, { body, expectedHeadRunId, keep }] = await Promise.all([
     acceptedOf(run),
     preview(model, { beforeRunId: run.runId }),
   ]);
@@ -121,7 +124,8 @@ async function edit(model, runId) {
       // To the server, no input at all means "the same again".
       if (!input.text && !data && !files.length) throw new Error("The message is empty");
       const again = async (blob) => fileMessage(blob.name, blob.mediaType, await readBlob(sessionId, blob));
-      await start({ ...request, input: { ...input, files: await Promise.all(files.map(again)) } });
+      input.files = await Promise.all(files.map(again));
+      await start({ ...request, input, keepEffects: keep.checked });
       go("session", { id: sessionId });
     },
   });
@@ -166,7 +170,7 @@ export function offered(model, runId) {
   if (row.queued) return { Remove: () => stop(run) };
   const forking = run.endTime && { Fork: () => fork(model, runId) };
   if (row.lane) {
-    return { Restore: () => move(model, "Restore up to this run", "Restore", { toRunId: runId }), ...forking };
+    return { Restore: () => restore(model, runId), Effects: () => showUndoActions(model, runId), ...forking };
   }
   return {
     Edit: () => edit(model, runId),

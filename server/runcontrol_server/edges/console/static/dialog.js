@@ -12,12 +12,14 @@ export function dialog({ title, body, problem, action, tone = "primary", dismiss
   const form = h("form", h("h2", title), h("div.content", body), error, h("footer", cancel, confirm));
   const element = h("dialog", { "aria-label": title }, form);
   const attempt = oneAtATime(async () => {
+    form.ariaBusy = true;
     try {
       await submit();
       element.close();
     } catch (failure) {
       fill(error, failure.message);
     }
+    form.ariaBusy = false;
   });
   form.onsubmit = (event) => {
     event.preventDefault();

@@ -60,7 +60,7 @@ export function messageView(message, run) {
 
 export function callLine({ name, argsJson = "", safety }, status) {
   const mark = safety && h("span.label", word(safety));
-  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, PREVIEW))), mark, badge(status)];
+  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, PREVIEW))), mark, status && badge(status)];
 }
 
 /** `asked` is the call as an earlier run proposed it: a resume's messages hold only its result. */

@@ -1,5 +1,6 @@
 // One session as the server has it, kept up to date by one Watch.
 
+import { undo } from "./effects.js";
 import { isSequel, statusOf, word } from "./format.js";
 import { layOut } from "./layout.js";
 import { call, pages, stream } from "./rpc.js";
@@ -20,6 +21,10 @@ export class SessionModel {
   rows = new Map();
   /** The layout of `rows`, as an array. */
   order = [];
+  /** The Effect whose undo action is under way. */
+  undoing;
+  /** For each run with an undo action that has failed while the page was open, those Effects. */
+  failedUndos = new Map();
   /** Why the session cannot be shown. */
   error;
   #canContinue = false;
@@ -30,6 +35,7 @@ export class SessionModel {
   #titles = new Map();
   #causes = new Map();
   #staleRuns = new Set();
+  #staleUndos = new Set();
   #stale = false;
   #refreshing = false;
 
@@ -165,12 +171,24 @@ export class SessionModel {
     this.#cursor = event.sequence;
     this.#transcripts.get(runId)?.apply(event);
     if (event.textDelta || event.messageEnded || event.custom) return;
+    if (event.undoChanged) this.#undoChanged(event.undoChanged);
+    for (const restored of event.rewound?.restoredRunIds ?? []) this.failedUndos.delete(restored);
     if (event.runAccepted?.messageId) this.#titles.set(runId, titleOf(event.runAccepted));
     if (event.runEnded) this.runs.set(runId, event.runEnded);
     else if (runId) this.#staleRuns.add(runId);
     // Its waiting calls have results now.
     if (event.interruptsDeclined) this.#transcripts.delete(event.interruptsDeclined.runId);
     this.#refresh();
+  }
+
+  #undoChanged(effect) {
+    this.undoing = effect.undo === "UNDO_UNDER_WAY" ? effect : undefined;
+    if (effect.undo === "UNDO_FAILED" || this.failedUndos.has(effect.runId)) this.#staleUndos.add(effect.runId);
+  }
+
+  dismissFailedUndos(runId) {
+    this.failedUndos.delete(runId);
+    this.#changed();
   }
 
   /** Asks the server what the events have led to, rather than repeating its rules here. */
@@ -211,6 +229,25 @@ export class SessionModel {
     this.rows = layOut(started, session);
     this.order = [...this.rows.values()];
     this.#changed();
+    // The answer would wait for the action under way, whose end brings another round.
+    for (const runId of this.undoing ? [] : [...this.#staleUndos]) await this.#readFailedUndos(runId);
+  }
+
+  async #readFailedUndos(runId) {
+    this.#staleUndos.delete(runId);
+    try {
+      const effects = await undo(this.sessionId, runId, true, this.#signal);
+      this.failedUndos.set(
+        runId,
+        effects.filter((effect) => effect.undo === "UNDO_FAILED"),
+      );
+      this.#changed();
+    } catch (error) {
+      // The run has been restored since.
+      if (error.reason === "INVALID_FIELD") return;
+      this.#staleUndos.add(runId);
+      throw error;
+    }
   }
 
   async #readRun(runId) {

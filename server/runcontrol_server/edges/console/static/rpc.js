@@ -8,9 +8,12 @@ const END_OF_STREAM = 2;
 export class RpcError extends Error {
   name = "RpcError";
 
-  constructor({ code, message }) {
+  constructor({ code, message, details }) {
     super(message);
     this.code = code;
+    const info = details?.find((detail) => detail.type === "google.rpc.ErrorInfo")?.debug;
+    this.reason = info?.reason;
+    this.metadata = info?.metadata ?? {};
   }
 
   get transient() {

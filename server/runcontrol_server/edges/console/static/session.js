@@ -4,6 +4,7 @@ import { offered, proceed, releaseQueue, stop } from "./actions.js";
 import { composer } from "./composer.js";
 import { conversation } from "./conversation.js";
 import { h, oncePerFrame, redraw } from "./dom.js";
+import { undoBanner } from "./effects.js";
 import { count } from "./format.js";
 import { inspector } from "./inspector.js";
 import { interruptsForm } from "./interrupts.js";
@@ -20,6 +21,7 @@ export function sessionPage({ id = "" }, signal) {
   const talk = conversation(model, (runId) => choose(runId, false), changed);
   const box = composer(model, () => choose());
   const side = inspector(model);
+  const undos = undoBanner(model);
   const [status, totals, banner, queue] = [
     h("span", { role: "status" }),
     h("span.dim"),
@@ -27,11 +29,12 @@ export function sessionPage({ id = "" }, signal) {
     h("div.banner.held"),
   ];
   const asks = h("section.interrupts", { "aria-label": "Waiting for input" });
+  const heading = h("header", h("h1", id), status);
   const element = h(
     "div.session",
     { hidden: true },
     h("aside.ledger", h("header", h("h2", "Ledger"), totals), ledger.element),
-    h("div.middle", h("header", h("h1", id), status), banner, talk.element, asks, queue, box.element),
+    h("div.middle", heading, banner, talk.element, asks, undos.element, queue, box.element),
     side.element,
   );
   const page = h("div.page", element);
@@ -92,6 +95,7 @@ export function sessionPage({ id = "" }, signal) {
     );
     box.draw();
     side.draw();
+    undos.draw();
     talk.draw(path, selected());
     ledger.draw(selected());
   }
