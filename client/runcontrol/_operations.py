@@ -211,22 +211,24 @@ async def watch(
         feed.close()
 
 
-async def undos_before(connection: Connection, session_id: str, run_id: str) -> list[ledger.Effect]:
-    """The effects whose undo actions ran while this run waited to start, as those of the turn that it edits.
+async def rewinds_before(connection: Connection, session_id: str, run_id: str) -> list[ledger.Rewound]:
+    """The rewinds that made way for a run, such as an edit's own, with what became of their effects.
 
-    Each is DONE or FAILED. If the run is still waiting, so does this call.
+    They are those made while it waited to start, or else one made just before it was accepted.
+    If the run is still waiting, so does this call.
     """
     async with contextlib.aclosing(_events(connection, session_id, run_id)) as events:
-        _, first = await anext(events)
-    effects: list[ledger.Effect] = []
-    if first.run_accepted.queued:
-        # A rewind is an event of the session, so the run's own stream does not have it.
-        async with contextlib.aclosing(_events(connection, session_id, after=first.sequence)) as events:
-            async for owner, event in events:
-                if owner == run_id:
-                    break
-                effects += event.rewound.effects
-    return [effect for effect in effects if effect.undo in (ledger.UNDO_DONE, ledger.UNDO_FAILED)]
+        accepted = (await anext(events))[1].sequence
+    earlier: list[ledger.Rewound] = []
+    later: list[ledger.Rewound] = []
+    # A rewind is an event of the session, so the run's own stream does not have it.
+    async with contextlib.aclosing(_events(connection, session_id, after=max(0, accepted - 2))) as events:
+        async for owner, event in events:
+            if event.HasField("rewound"):
+                (later if event.sequence > accepted else earlier).append(event.rewound)
+            elif owner == run_id and event.sequence > accepted:
+                break
+    return later or earlier
 
 
 async def _events(

@@ -200,7 +200,7 @@ class AsyncClient(BaseClient):
     cancel = _method(operations.cancel)
     cancel_matching = _method(operations.cancel_matching)
     rewind = _method(operations.rewind)
-    undos_before = _method(operations.undos_before)
+    rewinds_before = _method(operations.rewinds_before)
     watch = _iterator(operations.watch)
     release_queue = _method(operations.release_queue)
     get_run = _method(operations.get_run)

@@ -73,15 +73,20 @@ def test_an_edit_and_a_stream_that_is_left_learn_of_an_undo_that_failed(client, 
     first = book("a plain bad")
     options = {"session_id": session, "replace_run_id": first, "on_disconnect": "rewind"}
     with client.stream(bookings.text("bad2 hang"), **options) as stream:
-        undos = client.undos_before(session, stream.run_id)
+        (rewound,) = client.rewinds_before(session, stream.run_id)
         reach_hang(stream)
-    assert [(each.run_id, each.undo, each.undo_error) for each in undos] == [
+    assert [(each.run_id, each.undo, each.undo_error) for each in rewound.effects] == [
         (first, DONE, ""),
+        (first, pb.UNDO_UNSPECIFIED, ""),
         (first, FAILED, "The airline is down"),
     ]
     assert states(stream.result.rewound.effects) == [FAILED]
-    assert client.undos_before(session, stream.run_id) == undos
-    assert client.undos_before(session, book("b")) == []
+    assert client.rewinds_before(session, stream.run_id) == [rewound]
+    book("b")
+    last = book("c")
+    assert client.rewinds_before(session, last) == []
+    (kept,) = client.rewinds_before(session, book("d", replace_run_id=last, keep_effects=True))
+    assert states(kept.effects) == [POSSIBLE]
 
 
 def test_the_commands_say_what_can_be_was_and_could_not_be_taken_back(cli, session, bookings, book):

@@ -175,7 +175,7 @@ class _Chat:
     def _follow(self, text: str, request: dict[str, Any]) -> list[ledger.Run]:
         """Prints a run, and then those of the messages that were typed meanwhile."""
         streams: list[RunStream] = []
-        undos: list[ledger.Effect] = []
+        reported: list[ledger.Effect] = []
 
         def start(text: str, **request: Any) -> None:
             options = {"session_id": self._session_id, "signal": pressed, **self._options, **request}
@@ -193,11 +193,10 @@ class _Chat:
             start(text, **request)
             for stream in streams:  # The list grows with each message that steers.
                 with keyboard.listen(interject):
-                    rewinds = stream is streams[0] and "replace_run_id" in request
-                    undos += print_run(self._client, stream, rewinds)
+                    reported += print_run(self._client, stream, request if stream is streams[0] else {})
         for stream in streams:
-            undos += print_rewound(stream.result.rewound)
-        self._offer_to_take_back(undos)
+            reported += print_rewound(stream.result.rewound)
+        self._offer_to_take_back(reported)
         return [stream.result.run for stream in streams]
 
 

@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import click
@@ -106,9 +106,14 @@ def ctrl_c() -> Iterator[AbortSignal]:
         signal.signal(signal.SIGINT, previous)
 
 
-def print_run(client: Client, stream: RunStream, rewinds: bool, as_json: bool = False) -> list[ledger.Effect]:
-    """If the run `rewinds` another, this prints and gives the outcomes of the undo actions."""
-    printer, undos = EventPrinter(), list[ledger.Effect]()
+def print_run(
+    client: Client, stream: RunStream, options: Mapping[str, Any], as_json: bool = False
+) -> list[ledger.Effect]:
+    """If its `options` have the run rewind another, this prints that rewind too, and gives its effects."""
+    printer, reported = EventPrinter(), list[ledger.Effect]()
+
+    def rewinds(accepted: ledger.RunAccepted) -> bool:
+        return bool(options.get("replace_run_id")) or (accepted.queued and options.get("on_busy") == "rewind")
 
     def show(event: ledger.Event, run_id: str) -> None:
         if as_json:
@@ -119,13 +124,13 @@ def print_run(client: Client, stream: RunStream, rewinds: bool, as_json: bool = 
     try:
         for event in stream:
             show(event, stream.run_id)
-            if rewinds and event.run_accepted.queued:
-                undos = client.undos_before(stream.session_id, stream.run_id)
-                for effect in undos:
-                    show(ledger.Event(undo_changed=effect), "")
+            if event.HasField("run_accepted") and rewinds(event.run_accepted):
+                for rewound in client.rewinds_before(stream.session_id, stream.run_id):
+                    show(ledger.Event(rewound=rewound), "")
+                    reported += rewound.effects
     finally:
         printer.end_line()
-    return undos
+    return reported
 
 
 def print_rewound(rewound: ledger.Rewound | None) -> Sequence[ledger.Effect]:
@@ -161,16 +166,15 @@ def _start(client: Client, text: str, detach: bool, as_json: bool, **options: An
                 terminal.say(f"{stream.session_id} {stream.run_id}")
         return
 
-    rewinds = bool(options.get("replace_run_id")) or options.get("on_busy") == "rewind"
     with ctrl_c() as pressed, client.stream(text, signal=pressed, **options) as stream:
-        undos = print_run(client, stream, rewinds, as_json)
+        reported = print_run(client, stream, options, as_json)
     run = stream.result.run
     if not as_json:
         spent = describe.usage(run.usage)
         summary = f"Run {run.run_id} of session {run.session_id} {describe.ending(run)}"
         terminal.note(summary + (f"; {spent}" if spent else ""), "red" if run.failure.code else None)
-        undos += print_rewound(stream.result.rewound)
-        effects.offer_to_undo(run.session_id, undos)
+        reported += print_rewound(stream.result.rewound)
+        effects.offer_to_undo(run.session_id, reported)
         _offer(run.session_id, run.interrupts)
         offer_to_proceed(client, run)
     _exit(run, INTERRUPTED if run.stop.reason == _CTRL_C else None)
