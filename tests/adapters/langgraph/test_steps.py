@@ -13,7 +13,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.agent.provider_errors import recognise
 from tests.conformance.player import prompt_of
 from tests.conformance.script import script
-from tests.conformance.talk import call, has, lines, results, until_all
+from tests.conformance.talk import call, has, lines, results, said, until_all
 from tests.harness import answer
 
 COMPLETED = pb.RUN_STATUS_COMPLETED
@@ -82,6 +82,18 @@ def test_a_pause_comes_between_the_nodes_of_a_subgraph(talk_to, path):
     Path(f"{path}.go").touch()
     Path(f"{path}2.go").touch()
     assert (steer.finish().status, lines(path), lines(f"{path}2")) == (COMPLETED, list("ab"), list("abcd"))
+
+
+def test_a_burst_of_steering_messages_is_the_last_message(talk_to, path):
+    talk = talk_to("rewriting")
+    until_all(talk.start("go", labels={"path": path}), has("waiting"))
+    steers = []
+    for text in "use staging", "please":
+        steers.append(talk.start(text, on_busy=api.ON_BUSY_STEER, labels={"path": path}))
+        steers[-1].until("run_accepted")
+    Path(f"{path}.go").touch()
+    assert steers[-1].finish().status == COMPLETED
+    assert said(prompt_of(talk.player.played[-1][0]), "user") == ["go", "use staging\n\nplease"]
 
 
 def test_a_subgraph_that_remembers_takes_its_new_input(talk_to, path):

@@ -1,7 +1,7 @@
 """What a run gives its graph: a new turn, the answers to its interrupts, or nothing if it goes on."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from hashlib import blake2b
 from operator import is_
 from typing import Any
@@ -16,7 +16,7 @@ from runcontrol_server.adapters.langgraph.history import History
 from runcontrol_server.adapters.langgraph.records import Shown
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.thread import Recorder
-from runcontrol_server.agent import AgentError, Input, Run, clone, json_text
+from runcontrol_server.agent import AgentError, Input, PastRun, Run, clone, json_text
 
 
 class Inputs:
@@ -41,22 +41,34 @@ class Inputs:
         return Command(resume=resume or None, update=update or None) if resume or update else None
 
     async def _fresh(self) -> Any:
-        run, thread = self._run, self._recorder.thread
+        run = self._run
+        input, unheard = await self._with_steering()
         if not self._shape.chat:
             await self._history.finish_turn()
-            return self._json_input()
-        own = self._messages_in(run.input)
+            return self._json_input(input)
+        own = self._messages_in(input)
         repaired = await self._history.finish_turn()
         added = []
-        for missed in await Repair(
-            run, run.past[thread.unheard : len(run.past) - len(run.attempts)]
-        ).inputs():
+        for missed in await Repair(run, unheard).inputs():
             # A run whose messages were refused has failed, and said why.
             with suppress(AgentError):
                 added += self._messages_in(missed)
         fields = run.input.data if self._is_fields(run.input.data) else {}
         fields = {name: value for name, value in fields.items() if name != "messages"}
         return await self._update(added + own, repaired) | fields
+
+    async def _with_steering(self) -> tuple[Input, list[PastRun]]:
+        """The run's input joined to the steering messages before it, and the other unheard runs."""
+        run, input = self._run, self._run.input
+        unheard = list(run.past[self._recorder.thread.unheard : len(run.past) - len(run.attempts)])
+        while unheard and unheard[-1].gave_way and not self._shape.reads_every_message:
+            earlier = await run.input_of(unheard[-1])
+            if not earlier or earlier.data is not None or input.data is not None:
+                break
+            text = "\n\n".join(earlier.texts + input.texts)
+            input = replace(input, text=text, files=earlier.files + input.files)
+            unheard.pop()
+        return input, unheard
 
     async def _update(self, added: list[Any], repaired: tuple[list[Any], list[Any]] | None = None) -> Any:
         """The caller's state and tools, and messages. `repaired` is what `finish_turn` gave."""
@@ -81,8 +93,8 @@ class Inputs:
             update["messages"] = appended
         return update
 
-    def _json_input(self) -> Any:
-        input, shape = self._run.input, self._shape
+    def _json_input(self, input: Input) -> Any:
+        shape = self._shape
         if not shape.inputs:
             return input.text if input.data is None else input.data
         fields = {} if input.data is None and not input.text and not input.files else input.data

@@ -87,7 +87,7 @@ class KeptCalls:
             encode, is_whole = self._recorder.codec.encode, True
             try:
                 encoded = encode(ending) if ending else None
-            except TypeError:
+            except (TypeError, ValueError, RecursionError):
                 # Without its exception, a call that failed still has the ledger's result.
                 encoded, is_whole = encode({"lost": "error" not in ending}), False
             made = Made(call.ns, call.id, call.model_id, call.returns_directly, list(call.subgraphs), encoded)

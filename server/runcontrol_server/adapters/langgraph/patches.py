@@ -156,7 +156,7 @@ def _end_step(put_writes: Callable[..., None]) -> Callable[..., None]:
             return
         with nodes.storing(task, writes if options.get("cached") else None):
             put_writes(self, task_id, writes, **options)
-            nodes.position.note_counts(self, writes)
+            nodes.position.note_untracked(self, writes)
 
     return ends
 

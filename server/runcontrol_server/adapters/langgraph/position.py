@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph._internal._config import patch_configurable
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP, CONFIG_KEY_RESUMING, INTERRUPT, TASKS
+from langgraph.channels import UntrackedValue
 from langgraph.pregel._loop import PregelLoop
 
 from runcontrol_server.adapters.langgraph.records import Counted
@@ -22,16 +23,19 @@ _COUNTERS = ("run_model_call_count", "run_tool_call_count")
 
 class Position:
     def __init__(self, run: Run, recorder: Recorder, saver: LedgerSaver) -> None:
+        self._run = run
         self._recorder = recorder
         self._saver = saver
         self._earlier = recorder.thread.progress.copy()
         # A run that proceeds has limits of its own.
         self._is_same_run = [attempt.status for attempt in run.attempts] == ["running"]
 
-    def note_counts(self, loop: PregelLoop, writes: Sequence[tuple[str, Any]]) -> None:
+    def note_untracked(self, loop: PregelLoop, writes: Sequence[tuple[str, Any]]) -> None:
         for name, value in writes:
             if name in _COUNTERS:
                 self._recorder.write(Counted("|".join(loop.checkpoint_ns), name, value))
+            elif isinstance(loop.specs.get(name), UntrackedValue):
+                self._run.stay()
 
     @contextmanager
     def going_on(self, loop: PregelLoop) -> Iterator[None]:

@@ -38,6 +38,12 @@ class Shape:
         # The graphs whose nodes write to the conversation, each with its checks.
         self.speakers = dict(_speakers(graph, ()))
         self.checks_replies = any(checks_of(each) for each in self.graphs())
+        # Code of the author's own may take the last message for all that is new, as a guard usually does.
+        own_checks = self.speakers[()]
+        has_hooks = any(name.endswith((".before_agent", ".before_model")) for name in graph.nodes)
+        self.reads_every_message = own_checks.model_node == "model" and not (
+            has_hooks or own_checks.in_model_node
+        )
 
     def graphs(self) -> list[Graph]:
         """The graph, and each subgraph that LangGraph can find."""
