@@ -24,6 +24,7 @@ APPS = (
 # Agents on real clients. The first six are one agent on each of ADK's.
 CLIENTS = ("gemini", "interactions", "claude", "litellm_claude", "litellm", "responses")
 ON_PROVIDERS = (*CLIENTS, "masked", "logged", "cached", "long_cached", "recovering", "dynamic", "delegating")
+STEPPING = ("sequence", "delegation", "flow", "custom", "charging", "fickle", "acting", "asking")
 TOKENS = {"streaming": api.STREAMING_TOKENS}
 ASKS = pb.RUN_STATUS_INPUT_REQUIRED
 TOKEN = "token-" + new_id()
@@ -87,6 +88,7 @@ def server(env, tmp_path_factory):
     memory = f"sqlite:///{tmp_path_factory.mktemp('adk') / 'memory.db'}"
     targets = [f"{AGENTS}/adk/apps.py:{name}" for name in APPS]
     targets += [f"{AGENTS}/adk/on_providers.py:{name}" for name in ON_PROVIDERS]
+    targets += [f"{AGENTS}/adk/stepping.py:{name}" for name in STEPPING]
     folders = AGENTS / "adk/folders", ROOT / "examples/adk"
     with Server(*targets, *folders, "--adk-memory", memory, env=env) as server:
         yield server

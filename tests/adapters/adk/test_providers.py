@@ -47,7 +47,10 @@ def user_text(request):
 def test_only_agents_that_can_change_a_reply_default_to_messages(talk_to):
     agents = talk_to("").api.ListAgents().agents
     checking = {agent.name for agent in agents if agent.default_streaming == api.STREAMING_MESSAGES}
-    assert checking == {"careful", "plugged", "discreet", "planner", "masked"}
+    assert checking == {
+        *("careful", "plugged", "discreet", "planner", "masked"),
+        *("sequence", "delegation", "custom", "charging", "fickle"),
+    }
 
 
 @pytest.mark.parametrize("name", ["masked", "dynamic"])

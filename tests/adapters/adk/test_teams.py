@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1.run_control_pb2 import ON_CRASH_FAIL
 from tests.adapters.adk.conftest import scripts, speeches
 from tests.conformance.script import script
 from tests.conformance.talk import (
@@ -96,7 +97,7 @@ def test_parallel_agents_keep_their_own_text_after_a_crash(talk_to):
     replies = {
         side: [[["say", side], ["pause", 0.01], ["say", " half"], ["hang"]]] for side in ("left", "right")
     }
-    stream = talk.start(scripts(**replies))
+    stream = talk.start(scripts(**replies), on_crash=ON_CRASH_FAIL)
     until_all(stream, has("hanging", 2), lambda _: stream.text.count("half") == 2)
     os.kill(int(stream.of("custom")[-1].value_json), signal.SIGKILL)
     stream.finish()

@@ -22,6 +22,7 @@ CAPABILITIES = {
     "state",
     "shared_state",
     "artifacts",
+    "steps",
 }
 PROVIDERS = ["gemini", "interactions", "anthropic", "chat", "responses"]
 CLIENTS = {

@@ -41,5 +41,10 @@ def _agent(served: Served) -> Agent:
         await (await AdkRun.begin(served, run)).play()
 
     return Agent(
-        run_agent, "adk", served.root.description, client_tools=True, checks_replies=served.checks_replies
+        run_agent,
+        "adk",
+        served.root.description,
+        client_tools=True,
+        checks_replies=served.checks_replies,
+        can_continue=served.can_continue,
     )

@@ -12,12 +12,27 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow._tool_node import _AuthPending
 from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrupt_id
 
+from runcontrol_server.adapters.adk import marks
 from runcontrol_server.adapters.adk.client_tools import CallersTool
 from runcontrol_server.adapters.adk.credentials import jsonable
-from runcontrol_server.adapters.adk.history import media_record
+from runcontrol_server.adapters.adk.journal import enclosure, inside, place_of, place_of_agent
 from runcontrol_server.adapters.adk.open_calls import INPUT
+from runcontrol_server.adapters.adk.returns import Returned, Returns, Waiting
 from runcontrol_server.adapters.adk.sessions import SessionService
-from runcontrol_server.agent import AgentError, Answer, Outcome, Run, RunStopped, ToolUse, encodable
+from runcontrol_server.adapters.common.calls import new_call_id
+from runcontrol_server.agent import (
+    NOT_BEGUN,
+    AgentError,
+    Answer,
+    Outcome,
+    Run,
+    RunStopped,
+    Safety,
+    ToolFailed,
+    ToolResult,
+    ToolUse,
+    encodable,
+)
 
 Runner = Callable[[], Awaitable[Any]]
 
@@ -29,20 +44,31 @@ def _outcome(result: Any) -> Outcome:
     return "failed" if isinstance(result, dict) and result.get("isError") is True else "succeeded"
 
 
+def _parameters(tool: BaseTool) -> dict[str, Any] | None:
+    declaration = tool._get_declaration()
+    if declaration and declaration.parameters:
+        return declaration.parameters.json_schema.model_dump(mode="json", by_alias=True, exclude_none=True)
+    schema: dict[str, Any] | None = declaration.parameters_json_schema if declaration else None
+    return schema
+
+
 class Calls:
     def __init__(self, run: Run, sessions: SessionService, abort: asyncio.Event, checks_events: bool) -> None:
-        # The calls that wait for an answer, by ADK's id for them.
-        self.waiting: dict[str, tuple[ToolUse, BaseTool]] = {}
+        # The calls that wait for an answer, each with the schema of its arguments, by ADK's id for them.
+        self.waiting: dict[str, tuple[ToolUse, dict[str, Any] | None]] = {}
         self.closed: set[str] = set()
         self._run = run
         self._sessions = sessions
         self._abort = abort
+        self._returns = Returns(run, sessions)
         self._running: set[str] = set()
         self._answers = {answer.context["call"]: answer for answer in run.answers if answer.call}
         self._cannot_pause: AgentError | None = None
         self._checks_events = checks_events
         # The calls that have returned, and whose results a plugin may yet mask in their event.
         self._unchecked: dict[str, tuple[ToolUse, Outcome]] = {}
+        for returned in self._returns.earlier():
+            self._settle(returned)
 
     async def of_model(
         self,
@@ -59,20 +85,33 @@ class Calls:
         ours = context.session is self._sessions.session
         if tool.name == INPUT and not ours:
             self._check_can_pause(tool, outer)
-        if isinstance(tool, CallersTool) or tool.name == INPUT:
-            event = await execute(run_tool)
-            # A callback may have answered in the caller's place.
-            self.closed.update([id] if event else [])
-            return event
-        ledger_id = id if ours and id not in self._running else ""
+        step = inside(place_of_agent(context._invocation_context))
+        place = None if step is None else step + id
+        has_steps = marks.has_steps(tool, private=not ours)
+        ledger_id = id if (ours or place) and id not in self._running else new_call_id()
         answer = self._apply_answer(ledger_id, args)
         refused = bool(answer and answer.refused)
-        use: ToolUse | None = None
-        outcome: Outcome = "not_run"
 
         def prepare() -> ToolUse:
-            shown = self._shown(args)
-            return self._run.tool(tool.name, shown, id=ledger_id, author=context.agent_name)
+            safety: Safety | None = "safe_to_repeat" if has_steps and place else None
+            return self._prepare(tool, args, ledger_id, context.agent_name, safety)
+
+        if self._run.attempts and place:
+            earlier = None if refused else prepare().recall()
+            if has_steps and earlier and earlier.outcome == "failed" and not self._returns.find(place):
+                # One of its steps failed, and that is where the run goes on. The ledger's call is over.
+                earlier, ledger_id = None, new_call_id()
+            if self._returns.has_result(place, earlier):
+                return self._recall_event(tool, context, place, earlier)
+            await self._sessions.replay.catch_up(place)
+        if isinstance(tool, CallersTool) or tool.name == INPUT:
+            await self._wait_while_pausing()
+            event = await execute(run_tool)
+            # A callback may have answered in the caller's place.
+            self._returned(Returned(id, closed=bool(event)), place, context, event, whole=True)
+            return event
+        use: ToolUse | None = None
+        outcome: Outcome = "not_run"
 
         async def run_admitted() -> Any:
             nonlocal use, outcome
@@ -86,18 +125,19 @@ class Calls:
 
         self._running.add(ledger_id)
         current_tool.set(tool)
+        token = enclosure.set(inside(place) if has_steps else None)
         try:
             event = await execute(run_admitted)
             # An `on_tool_error` callback may have caught it on its way out of the AgentTool.
             if self._cannot_pause and isinstance(tool, AgentTool):
                 raise self._cannot_pause
-        except Exception as error:
-            if use:
-                use.fail(error)
+        except BaseException as error:
+            self._abandon(use, error)
             raise
         finally:
             self._running.discard(ledger_id)
             current_tool.set(outer)
+            enclosure.reset(token)
         actions = context.actions
         held = id in actions.requested_tool_confirmations or id in actions.requested_auth_configs
         response = event.get_function_responses()[0] if event else None
@@ -111,21 +151,27 @@ class Calls:
             elif answer.edited and not refused:
                 # The call in the model's history keeps the arguments that the model chose.
                 result["arguments_as_edited_by_user"] = answer.call.args
-        if ours and event:
-            self._sessions.write_state(actions.state_delta)
-            if response and response.parts:
-                self._run.record(media_record(event, response))
         if ours and (held or (tool.is_long_running and outcome == "succeeded")):
-            self.waiting[id] = use or prepare(), tool
+            if use is None:
+                await self._wait_while_pausing()
+            returned = Returned(id, waiting=self._waiting(tool, args, ledger_id, context.agent_name))
+            self._returned(returned, place, context, event, whole=True)
+            self._abandon(use)
             return event
-        self.closed.add(id)
         if not refused and (use or event):
             use = use or await self._start(prepare())
-            if self._checks_events and ledger_id and event:
+        cannot_pause = not ours and (held or (tool.is_long_running and not event))
+        with self._run.together():
+            if not cannot_pause:
+                in_ledger = bool(use and outcome != "not_run" and ledger_id == id)
+                self._returned(
+                    Returned(id, closed=True), place, context, event, whole=not (in_ledger and event)
+                )
+            if use and self._checks_events and ours and event:
                 self._unchecked[id] = use, outcome
-            else:
+            elif use:
                 use.end(self._shown(result), outcome)
-        if not ours and (held or (tool.is_long_running and not event)):
+        if cannot_pause:
             self._check_can_pause(tool, outer)
         return event
 
@@ -135,23 +181,97 @@ class Calls:
         answer = self._apply_answer(id, args)
         if answer and answer.refused:
             return {"error": answer.refusal}
-        ledger_id = answer.call.id if answer and answer.call else ""
-        use = await self._start(self._run.tool(tool.name, self._shown(args), id=ledger_id, author=tool.name))
-        token = current_tool.set(tool)
+        place = place_of(str(context.attempt_count))
+        ledger_id = answer.call.id if answer and answer.call else self._returns.node_call_id(place)
+        use = self._prepare(tool, args, ledger_id, tool.name)
+        # One that had come to ask for approval only asks again.
+        returned = self._returns.find(place)
+        if returned and returned.waiting:
+            ledger_id = new_call_id()
+            use = self._prepare(tool, args, ledger_id, tool.name)
+        elif earlier := use.recall():
+            if returned is None or earlier.outcome == "unknown":
+                raise ToolFailed(tool.name, earlier)
+            self._returns.put_back_actions(place, context)
+            return earlier.value
+        await self._start(use)
+        tokens = current_tool.set(tool), enclosure.set(None)
         try:
             result = encodable(await execute())
-        except Exception as error:
-            use.fail(error)
+        except BaseException as error:
+            self._abandon(use, error)
             raise
         finally:
-            current_tool.reset(token)
+            current_tool.reset(tokens[0])
+            enclosure.reset(tokens[1])
         if isinstance(result, RequestInput) and result.interrupt_id == id:
-            self.waiting[id] = use, tool
+            self._returned(
+                Returned(id, waiting=self._waiting(tool, args, ledger_id, tool.name)), place, context
+            )
+            self._abandon(use)
         elif isinstance(result, _AuthPending):
             use.end({"error": "The tool needs a credential."}, "not_run")
         else:
-            use.end(self._shown(result), _outcome(result))
+            with self._run.together():
+                self._returned(Returned(id), place, context)
+                use.end(self._shown(result), _outcome(result))
         return result
+
+    def _prepare(
+        self, tool: BaseTool, args: dict[str, Any], id: str, author: str, safety: Safety | None = None
+    ) -> ToolUse:
+        return self._run.tool(
+            tool.name, self._shown(args), id=id, author=author, safety=marks.safety(tool) or safety
+        )
+
+    def _waiting(self, tool: BaseTool, args: dict[str, Any], id: str, author: str) -> Waiting:
+        return Waiting(tool.name, self._shown(args), id, author, jsonable(_parameters(tool)))
+
+    def _returned(
+        self,
+        returned: Returned,
+        place: str | None,
+        context: Context,
+        event: Event | None = None,
+        whole: bool = False,
+    ) -> None:
+        """`whole` says that the ledger's call will not have the result that the model is to get."""
+        self._settle(returned)
+        # A plugin may yet mask the result, which must then not have been stored.
+        returned.whole = whole and not (self._checks_events and event)
+        self._returns.write(returned, place, context, event)
+
+    def _settle(self, returned: Returned) -> None:
+        self.waiting.pop(returned.id, None)
+        if call := returned.waiting:
+            use = self._run.tool(call.name, call.args, id=call.id, author=call.author)
+            self.waiting[returned.id] = use, call.parameters
+        elif returned.closed:
+            self.closed.add(returned.id)
+
+    def _recall_event(
+        self, tool: BaseTool, context: Context, place: str, earlier: ToolResult | None
+    ) -> Event | None:
+        returned = self._returns.find(place)
+        if not (returned and returned.whole):
+            self._settle(Returned(context.function_call_id or "", closed=True))
+        self._sessions.replay.pass_over(place)
+        return self._returns.event(tool, context, place, earlier)
+
+    def _abandon(self, use: ToolUse | None, error: BaseException | None = None) -> None:
+        """Nothing of the call is running any more, so a pause must not wait for it."""
+        if use and isinstance(error, Exception):
+            use.fail(error)
+        elif use:
+            use.step.end()
+
+    async def _wait_while_pausing(self) -> None:
+        """For a call that never asks to be admitted."""
+        try:
+            await self._run.step().wait()
+        except RunStopped:
+            self._abort.set()
+            raise
 
     def end_checked(self, event: Event) -> None:
         """Takes an event as the plugins have left it."""
@@ -167,11 +287,13 @@ class Calls:
             )
 
     def keep_interim_results(self) -> None:
-        """For a run that ends early: a long-running tool that had returned was not cut off."""
+        """For a run that ends early: a tool that had returned, and waits for an answer, was not cut off."""
         for id, (use, _) in self.waiting.items():
             call = self._sessions.open_calls.get(id)
             if call and call.interim is not None:
                 use.end(call.interim)
+            elif call and (call.held or call.name == INPUT):
+                use.end({"error": NOT_BEGUN}, "not_run")
 
     def _check_can_pause(self, tool: BaseTool, outer: BaseTool | None) -> None:
         """ADK would tell the outer model that the agent had stopped, and nobody would ever be asked."""

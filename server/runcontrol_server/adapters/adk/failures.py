@@ -6,7 +6,7 @@ from traceback import walk_tb
 from google.adk.events import Event
 
 from runcontrol_server.adapters.adk.credentials import Vault
-from runcontrol_server.adapters.adk.history import ABORTED
+from runcontrol_server.adapters.adk.open_calls import ABORTED
 from runcontrol_server.agent import AgentError, ProviderError
 
 log = logging.getLogger("runcontrol.agent")
@@ -29,19 +29,22 @@ def explained(error: BaseException) -> AgentError | None:
     return None
 
 
-def check_ending(last: Event, vault: Vault) -> None:
-    """Raises if the run's last event reports a failure. A reply that was only cut short stands."""
-    error = last.error_code or (last.finish_reason if last.finish_reason == "MAX_TOKENS" else None)
+def failure_in(event: Event) -> AgentError | None:
+    """What the run fails with if this is its last event. A reply that was only cut short stands."""
+    error = event.error_code or (event.finish_reason if event.finish_reason == "MAX_TOKENS" else None)
     if error in _NO_FAILURES:
-        return
-    code, message = str(getattr(error, "value", error)), last.error_message or ""
+        return None
+    code, message = str(getattr(error, "value", error)), event.error_message or ""
     # ADK passes on an error event of the Responses API as JSON, and one of the Interactions API by its code.
-    of_provider = (code == "OTHER" and message.startswith("{")) or (
-        last.interaction_id and not last.finish_reason
-    )
-    parts = (last.content and last.content.parts) or ()
-    if of_provider or all(part.thought or part.text == "" for part in parts):
-        log.error("%s: %s", code, vault.redact(message))
-        if of_provider:
-            raise ProviderError(int(code) if code.isdecimal() else 0, f"{code} {message}")
-        raise AgentError(f"The agent ended with the error {code}")
+    if (code == "OTHER" and message.startswith("{")) or (event.interaction_id and not event.finish_reason):
+        return ProviderError(int(code) if code.isdecimal() else 0, f"{code} {message}")
+    parts = (event.content and event.content.parts) or ()
+    if all(part.thought or part.text == "" for part in parts):
+        return AgentError(f"The agent ended with the error {code}")
+    return None
+
+
+def check_ending(last: Event, vault: Vault) -> None:
+    if failure := failure_in(last):
+        log.error("%s: %s", last.error_code or last.finish_reason, vault.redact(last.error_message or ""))
+        raise failure

@@ -2,21 +2,22 @@
 
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from google.adk.events import Event
 from google.genai import types
 from pydantic import BaseModel
 
-from runcontrol_server.adapters.adk.open_calls import HIDDEN, OpenCall, Origin, track
+from runcontrol_server.adapters.adk import records
+from runcontrol_server.adapters.adk.open_calls import ABORTED, HIDDEN, OpenCall, Origin, track
 from runcontrol_server.adapters.adk.prompts import file_of, with_parts
 from runcontrol_server.adapters.common.files import left_out_note, with_refused_files
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import DECLINED, NOT_BEGUN, Input, PastRun, Run
 
-# The code of the events that ADK adds to an aborted invocation. Its routing skips them.
-ABORTED = "INVOCATION_ABORTED"
 # A parsed event takes some twenty times its stored size, which is all that the worker's cache counts.
 _MOST_PARSED_EVENTS = 20_000
 
@@ -34,12 +35,6 @@ def text_of(event: Event, *, thought: bool = False) -> str:
     return "".join(part.text for part in parts if part.text and bool(part.thought) == thought)
 
 
-def media_record(event: Event, response: types.FunctionResponse) -> bytes:
-    """A result's images and files. The ledger's result lacks them, and its step may never be recorded."""
-    part = types.Part(function_response=types.FunctionResponse(id=response.id, parts=response.parts))
-    return Origin.of(event).event("user", [part], partial=True).model_dump_json(exclude_none=True).encode()
-
-
 def _without_files(event: Event) -> Event:
     def note(part: types.Part) -> types.Part:
         return types.Part(text=left_out_note(file_of(part.inline_data))) if part.inline_data else part
@@ -51,8 +46,9 @@ def _without_files(event: Event) -> Event:
 
 @dataclass(slots=True)
 class ParsedRun:
-    """One run's events, and what is open after them."""
+    """The events of a run and of those that proceeded with it, and what is open after them."""
 
+    # Of the first of them, in `run.past`.
     index: int
     open_calls: dict[str, OpenCall]
     time: float
@@ -64,8 +60,8 @@ class ParsedRun:
     # Some of its events were made up here, so no model's provider has seen them.
     repaired: bool = False
 
-    def following(self) -> "ParsedRun":
-        return ParsedRun(self.index + 1, dict(self.open_calls), self.time)
+    def following(self, index: int) -> "ParsedRun":
+        return ParsedRun(index, dict(self.open_calls), self.time)
 
     def add(self, event: Event) -> None:
         self.events.append(event)
@@ -96,6 +92,7 @@ class _Cache:
         self._events = 0
 
     def keep(self, past: PastRun, parsed: ParsedRun) -> None:
+        """`past` is the last of its runs."""
         parsed.watch(parsed.events)
         past.memo["adk"] = parsed
         self._kept.append((weakref.ref(past), len(parsed.events) + 1))
@@ -110,7 +107,21 @@ class _Cache:
 _cache = _Cache()
 
 
+def _tasks(runs: Sequence[PastRun]) -> Iterator[list[PastRun]]:
+    """Each run with those that proceeded with it."""
+    task: list[PastRun] = []
+    for past in runs:
+        if task and not past.proceeds:
+            yield task
+            task = []
+        task.append(past)
+    if task:
+        yield task
+
+
 class History:
+    """What came before the run's task. `Replay` has the earlier attempts at that."""
+
     def __init__(self, run: Run, screens_input: bool) -> None:
         self.events: list[Event] = []
         self.open_calls: dict[str, OpenCall] = {}
@@ -123,24 +134,32 @@ class History:
     async def read(self) -> None:
         parsed = ParsedRun(-1, {}, 0)
         refused = with_refused_files(self._run, self._run.past)
-        for past in self._run.past:
+        count = records.task_number(self._run)
+        for task in _tasks(self._run.past[:count]):
+            past = task[-1]
             known: ParsedRun | None = past.memo.get("adk")
             if known is None or known.containers != known.copies:
-                known = await self._parse(past, parsed.following())
+                known = await self._parse(task, parsed.following(task[0].index))
                 _cache.keep(past, known)
             parsed = known
-            self.events += map(_without_files, parsed.events) if past in refused else parsed.events
+            self.events += map(_without_files, parsed.events) if task[0] in refused else parsed.events
             if parsed.repaired or past.status in ("cancelled", "failed"):
                 self._last_break = len(self.events)
             if past.status == "cancelled":
                 self._cancelled.append(parsed)
-        parsed = parsed.following()
+        parsed = parsed.following(count)
         if self._follows_a_pause(parsed) and not self._run.answers:
             await self._close(parsed, DECLINED)
         self.events += parsed.events
         self.open_calls = parsed.open_calls
         if parsed.repaired:
             self._last_break = len(self.events)
+
+    def unscreened(self) -> list[PastRun]:
+        """The steering messages that gave way to this run's, and that the app's plugins have yet to see."""
+        before = reversed(self._run.past[: records.task_number(self._run)]) if self._screens_input else ()
+        unheard = takewhile(lambda past: past.status == "cancelled" and not past.records, before)
+        return [past for past in unheard if past.gave_way][::-1]
 
     def can_follow(self, interaction_id: str) -> bool:
         """Whether the history that Gemini keeps under this id lacks nothing but the current turn."""
@@ -152,23 +171,29 @@ class History:
     def _follows_a_pause(self, parsed: ParsedRun) -> bool:
         return parsed.index > 0 and self._run.past[parsed.index - 1].status == "input_required"
 
-    async def _parse(self, past: PastRun, parsed: ParsedRun) -> ParsedRun:
-        if self._follows_a_pause(parsed) and any(message.role == "user" for message in past.messages):
+    async def _parse(self, task: list[PastRun], parsed: ParsedRun) -> ParsedRun:
+        first, past = task[0], task[-1]
+        if self._follows_a_pause(parsed) and any(message.role == "user" for message in first.messages):
             await self._close(parsed, DECLINED)
         speakers: dict[str, Origin] = {}
-        for record in past.records:
-            event = Event.model_validate_json(record)
+        has_input = False
+        for record in records.read(task, goes_on=False):
+            event = record.event
+            if event is None or (record.note and record.note.private):
+                continue
             if not event.partial:
+                has_input = True
                 parsed.add(event)
             elif responses := event.get_function_responses():
+                # The ledger's result lacks a call's images and files.
                 if call := parsed.open_calls.get(responses[0].id or ""):
                     parsed.open_calls[call.id] = replace(call, media=responses[0].parts)
             else:
                 speakers[event.author] = Origin.of(event)
         if past.status in ("cancelled", "failed"):
             # A message that a plugin never got to screen must not reach the model.
-            if not self._screens_input:
-                await self._add_input(past, parsed)
+            if not (has_input or self._screens_input):
+                await self._add_input(first, parsed)
             await self._close(parsed, NOT_BEGUN)
             self._add_unfinished(past, parsed, speakers)
             if last := next((event for event in reversed(parsed.events) if event.isolation_scope), None):
@@ -182,7 +207,7 @@ class History:
         return parsed
 
     async def _add_input(self, past: PastRun, parsed: ParsedRun) -> None:
-        for input in await Repair(self._run, [past]).missed():
+        for input in await Repair(self._run, [past]).inputs():
             content = user_content(input)
             parsed.invent(Event(author="user", invocation_id=f"repair-{parsed.index}", content=content))
 

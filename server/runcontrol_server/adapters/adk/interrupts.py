@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from google.adk.tools.base_tool import BaseTool
 from google.genai import types
 from jsonschema import Draft202012Validator
 
@@ -34,14 +33,6 @@ _CREDENTIAL_SCHEMA = {
 _is_schema = Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid
 
 
-def _parameters(tool: BaseTool) -> dict[str, Any] | None:
-    declaration = tool._get_declaration()
-    if declaration and declaration.parameters:
-        return declaration.parameters.json_schema.model_dump(mode="json", by_alias=True, exclude_none=True)
-    schema: dict[str, Any] | None = declaration.parameters_json_schema if declaration else None
-    return schema
-
-
 def raise_interrupts(run: Run, sessions: SessionService, calls: Calls) -> None:
     for request in sessions.open_calls.values():
         if request.long_running and not request.held and request.id not in calls.closed:
@@ -52,7 +43,7 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
     args = request.args
     call_id = args.get("functionCallId") if request.name == CREDENTIAL else request.id
     call_id = args["originalFunctionCall"]["id"] if request.name == CONFIRMATION else call_id
-    use, tool = calls.waiting.get(call_id or "", (None, None))
+    use, parameters = calls.waiting.get(call_id or "", (None, None))
     context = {"request": request.id, "call": call_id}
     if request.name == CONFIRMATION or (request.name == INPUT and use):
         if request.name == CONFIRMATION:
@@ -63,7 +54,7 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
         run.request_approval(
             # A remote agent's call never passed through this process.
             use or run.tool(original["name"], original.get("args"), id=original["id"]),
-            parameters=_parameters(tool) if tool else None,
+            parameters=parameters,
             # ADK's stock hint is about its own wire format.
             message="" if hint.startswith("Please approve or reject the tool call") else hint,
             metadata=None if payload is None else {"payload": payload},
@@ -89,8 +80,9 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
             metadata=None if args.get("payload") is None else {"payload": args["payload"]},
         )
     else:
+        is_callers = use is None and any(offered.name == request.name for offered in run.input.tools)
         use = use or run.tool(request.name, args, id=request.id, author=request.origin.author)
-        if tool is None and any(offered.name == request.name for offered in run.input.tools):
+        if is_callers:
             run.request_client_tool(use, context=context)
         else:
             run.interrupt(

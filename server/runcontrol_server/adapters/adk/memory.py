@@ -1,17 +1,21 @@
 """The operator's memory service, as one run sees it. Writes wait until the run completes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from google.adk.events import Event
+from google.adk.events._internal_metadata import is_unstored_event
 from google.adk.memory import BaseMemoryService
 from google.adk.memory.base_memory_service import SearchMemoryResponse
 from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.sessions import Session
 
+from runcontrol_server.adapters.adk.credentials import jsonable
+from runcontrol_server.adapters.adk.records import Note
 from runcontrol_server.adapters.adk.sessions import SessionService
-from runcontrol_server.agent import Run
+from runcontrol_server.agent import Run, encodable
 
 
 class Memory(BaseMemoryService):
@@ -21,33 +25,92 @@ class Memory(BaseMemoryService):
         self._run = run
         self._sessions = sessions
         self._service = service
+        # The writes of earlier attempts, as they were recorded. A step that was cut off may ask again.
+        self._earlier: list[Any] = sessions.replay.data("memory")
+        self._writes: list[tuple[str, dict[str, Any]]] = []
 
     async def search_memory(self, **arguments: Any) -> SearchMemoryResponse:
-        return await self._service.search_memory(**self._owned(arguments))
+        return await self._service.search_memory(**arguments | {"user_id": self._sessions.owner()})
 
     async def add_session_to_memory(self, session: Session) -> None:
-        events = self._sessions.memorable(session.events)
-        state = self._run.state.snapshot()
-        copy = session.model_copy(update=self._owned({"events": events, "state": state}))
-        action = partial(self._service.add_session_to_memory, copy)
-        self._run.on_complete("add_session_to_memory", action, {"events": len(events)})
+        arguments = {"id": session.id, "app_name": session.app_name, "state": self._run.state.snapshot()}
+        self._defer("add_session_to_memory", events=self._sessions.memorable(session.events), **arguments)
 
     async def add_events_to_memory(self, *, events: Sequence[Event], **arguments: Any) -> None:
-        events = self._sessions.memorable(list(events))
-        self._defer("add_events_to_memory", {"events": len(events)}, events=events, **arguments)
+        self._defer("add_events_to_memory", events=self._sessions.memorable(list(events)), **arguments)
 
     async def add_memory(self, *, memories: Sequence[MemoryEntry], **arguments: Any) -> None:
-        self._defer("add_memory", {"memories": len(memories)}, memories=list(memories), **arguments)
+        self._defer("add_memory", memories=list(memories), **arguments)
 
     async def delete_memory(self, *, memory_id: str | None = None, **arguments: Any) -> None:
-        self._defer("delete_memory", {"memory_id": memory_id}, memory_id=memory_id, **arguments)
+        self._defer("delete_memory", memory_id=memory_id, **arguments)
 
-    def _owned(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {**arguments, "user_id": self._sessions.owner()}
+    def register_writes(self) -> None:
+        """Call it once the app has ended. In a step, `on_complete` would tie the run to its worker."""
+        for name, arguments in [*map(self._read, self._earlier), *self._writes]:
+            shown: dict[str, Any] = {
+                key: len(arguments[key]) for key in ("events", "memories") if key in arguments
+            }
+            shown |= {key: arguments[key] for key in ("memory_id",) if key in arguments}
+            arguments["user_id"] = self._sessions.owner()
+            method = getattr(self._service, name)
+            if name == "add_session_to_memory":
+                action = partial(method, self._sessions.session.model_copy(update=arguments))
+            else:
+                action = partial(method, **arguments)
+            self._run.on_complete(name, action, shown)
 
-    def _defer(self, name: str, shown: dict[str, Any], **arguments: Any) -> None:
-        method: Callable[..., Awaitable[None]] = getattr(self._service, name)
-        if getattr(method, "__func__", None) is getattr(BaseMemoryService, name):
+    def _defer(self, name: str, **arguments: Any) -> None:
+        if getattr(getattr(self._service, name), "__func__", None) is getattr(BaseMemoryService, name):
             # Raised now, while the agent can still catch it and take another way.
             raise NotImplementedError(f"This memory service does not support {name}")
-        self._run.on_complete(name, partial(method, **self._owned(arguments)), shown)
+        self._writes.append((name, arguments))
+        fields = {key: value for key, value in arguments.items() if key != "state"}
+        if "events" in fields:
+            fields["events"] = self._spans(fields["events"])
+        write = [name, self._sessions.vault.redact(jsonable(encodable(fields)))]
+        if write in self._earlier:
+            self._earlier.remove(write)
+        else:
+            self._sessions.journal.write(Note("memory", data=write))
+
+    def _stored_events(self) -> list[Event]:
+        """ADK also puts a node's input among the session's events, for as long as the node runs."""
+        events = self._sessions.memorable(self._sessions.session.events)
+        return [event for event in events if not is_unstored_event(event)]
+
+    def _spans(self, events: list[Event]) -> list[Any]:
+        """Events that follow each other in the session become the first one's id and their number."""
+        stored = self._stored_events()
+        indexes = {event.id: index for index, event in enumerate(stored)}
+        spans: list[Any] = []
+        following = None
+        for event in events:
+            index = indexes.get(event.id)
+            if index is None or stored[index] != event:
+                spans.append(event.model_dump_json(exclude_none=True, fallback=str))
+                following = None
+                continue
+            if index != following:
+                spans.append([event.id, 0])
+            spans[-1][1] += 1
+            following = index + 1
+        return spans
+
+    def _read(self, write: Any) -> tuple[str, dict[str, Any]]:
+        name, arguments = write
+        if "memories" in arguments:
+            arguments["memories"] = [
+                MemoryEntry.model_validate_json(json.dumps(memory)) for memory in arguments["memories"]
+            ]
+        if "events" in arguments:
+            stored, spans, arguments["events"] = self._stored_events(), arguments["events"], []
+            indexes = {event.id: index for index, event in enumerate(stored)}
+            for span in spans:
+                if isinstance(span, str):
+                    arguments["events"].append(Event.model_validate_json(span))
+                elif span[0] in indexes:
+                    arguments["events"] += stored[indexes[span[0]] :][: span[1]]
+        if name == "add_session_to_memory":
+            arguments["state"] = self._run.state.snapshot()
+        return name, arguments

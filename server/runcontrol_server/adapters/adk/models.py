@@ -1,6 +1,6 @@
 """Every call that a run makes to a model, whether an agent, a callback, a tool or a summarizer makes it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -32,9 +32,11 @@ _current_call: ContextVar[_Call | None] = ContextVar("runcontrol_adk_model_call"
 
 
 class Models:
-    def __init__(self, run: Run, events: list[Event]) -> None:
+    def __init__(self, run: Run, events: list[Event], earlier: Iterable[Event]) -> None:
+        """`earlier` are the events of the earlier attempts."""
         self._run = run
         self._claude = prompts.ClaudePrompts(events)
+        self._call_ids = {call.id for event in earlier for call in event.get_function_calls()}
 
     async def call(self, model: BaseLlm, client: str, request: LlmRequest, responses: Responses) -> Responses:
         """`responses` has not begun. `client` names the class whose method gives them."""
@@ -59,7 +61,8 @@ class Models:
                 if not response.partial:
                     if client in _COMPLETE_CUT_CALLS:
                         _fail_cut_call(response)
-                    _tell_calls_apart(response)
+                    if not call.delegated:
+                        self._tell_calls_apart(response)
                     if digest:
                         self._claude.bind(response, digest)
                 yield response
@@ -77,6 +80,12 @@ class Models:
             return self._claude.fit(request)
         return None
 
+    def _tell_calls_apart(self, response: LlmResponse) -> None:
+        """Some providers use an id again. ADK and a later attempt would take two such calls for one."""
+        for call in response.get_function_calls():
+            if call.id:
+                call.id = unique_call_id(call.id, self._call_ids)
+
 
 def _fail_cut_call(response: LlmResponse) -> None:
     """The reply becomes the error that ADK's Anthropic client gives in this case."""
@@ -84,11 +93,3 @@ def _fail_cut_call(response: LlmResponse) -> None:
     if response.finish_reason == types.FinishReason.MAX_TOKENS and parts and parts[-1].function_call:
         response.content, response.error_code = None, types.FinishReason.MAX_TOKENS
         response.error_message = "The token limit cut off a tool call."
-
-
-def _tell_calls_apart(response: LlmResponse) -> None:
-    """Some providers give all the calls of a reply one id, and ADK would then ask about only one of them."""
-    seen: set[str] = set()
-    for call in response.get_function_calls():
-        if call.id:
-            call.id = unique_call_id(call.id, seen)

@@ -14,6 +14,8 @@ CREDENTIAL = functions.REQUEST_EUC_FUNCTION_CALL_NAME
 INPUT = functions.REQUEST_INPUT_FUNCTION_CALL_NAME
 # ADK keeps an event out of the prompt if any of its parts has one of these names.
 HIDDEN = (CONFIRMATION, CREDENTIAL)
+# The code of the events that ADK adds to an aborted invocation. Its routing skips them.
+ABORTED = "INVOCATION_ABORTED"
 DECLINED = {"error": DECLINED_TEXT}
 
 

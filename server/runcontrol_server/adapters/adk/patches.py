@@ -10,7 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from google.adk.agents import Context, InvocationContext
+from google.adk.agents import BaseAgent, Context, InvocationContext
 from google.adk.events import Event
 from google.adk.models import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -19,6 +19,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from runcontrol_server.adapters.adk.calls import Runner
 from runcontrol_server.adapters.adk.models import Responses
 from runcontrol_server.adapters.adk.run import current_adk_run
+from runcontrol_server.adapters.adk.steps import Events
 from runcontrol_server.adapters.common.lasting import lasting_task
 from runcontrol_server.adapters.common.patches import Patcher
 
@@ -53,8 +54,37 @@ def install() -> None:
         "self, cache_name",
         _keep_caches,
     )
+    _install_steps()
     _watch_model(BaseLlm)
     BaseLlm.__pydantic_init_subclass__ = classmethod(_watch_model)  # type: ignore[assignment]
+
+
+def _install_steps() -> None:
+    flow, agent = "google.adk.flows.llm_flows.base_llm_flow:BaseLlmFlow", "google.adk.agents:BaseAgent"
+    runner, node_runner = "google.adk.runners:Runner", "google.adk.workflow._node_runner:NodeRunner"
+    _adk.replace(f"{flow}._run_one_step_async", "self, invocation_context", _step_model)
+    _adk.replace(
+        "google.adk.flows.llm_flows.functions:handle_function_calls_async",
+        "invocation_context, function_call_event, tools_dict",
+        _give_recorded_results,
+    )
+    _adk.replace(
+        f"{agent}._handle_agent_callbacks",
+        "self, ctx, callback_type, plugin_hook, callbacks, end_invocation_on_content",
+        _step_callbacks,
+    )
+    _adk.replace(f"{agent}._run_with_lifecycle", "self, parent_context, impl_fn", _step_custom_agent)
+    _adk.replace(f"{node_runner}.run", "self, node_input, resume_inputs", _step_node)
+    _adk.replace(
+        f"{runner}._process_event_with_plugin_callbacks", "self, invocation_context, event", _watch_plugins
+    )
+    _adk.require(f"{flow}._preprocess_async", "self, invocation_context, llm_request")
+    _adk.require(
+        f"{flow}._postprocess_handle_function_calls_async",
+        "self, invocation_context, function_call_event, llm_request",
+    )
+    _adk.require(f"{node_runner}._create_child_context", "self, resume_inputs")
+    _adk.require(f"{runner}._new_invocation_context", "self, session, invocation_id")
 
 
 def share_mcp_servers() -> None:
@@ -92,6 +122,68 @@ def _watch_nodes(execute_node: Callable[..., Awaitable[Any]]) -> Callable[..., A
         return await execute_node(node, ctx=ctx, args=args)
 
     return on_node
+
+
+def _step_model(run_step: Callable[..., Events]) -> Callable[..., Any]:
+    def on_step(flow: Any, context: InvocationContext) -> Events:
+        if adk_run := current_adk_run.get():
+            return adk_run.steps.of_model(flow, context, lambda: run_step(flow, context))
+        return run_step(flow, context)
+
+    return on_step
+
+
+def _give_recorded_results(run_calls: Callable[..., Awaitable[Event | None]]) -> Callable[..., Any]:
+    async def on_calls(context: InvocationContext, reply: Event, *rest: Any, **options: Any) -> Event | None:
+        adk_run = current_adk_run.get()
+        recorded = adk_run.steps.results.pop(reply.id, None) if adk_run else None
+        return recorded or await run_calls(context, reply, *rest, **options)
+
+    return on_calls
+
+
+def _step_callbacks(run_callbacks: Callable[..., Awaitable[Event | None]]) -> Callable[..., Any]:
+    def on_callbacks(
+        agent: BaseAgent, context: InvocationContext, *, callbacks: list[Any], **options: Any
+    ) -> Awaitable[Event | None]:
+        def call(chosen: list[Any]) -> Awaitable[Event | None]:
+            return run_callbacks(agent, context, callbacks=chosen, **options)
+
+        if adk_run := current_adk_run.get():
+            return adk_run.steps.of_callbacks(context, options["end_invocation_on_content"], callbacks, call)
+        return call(callbacks)
+
+    return on_callbacks
+
+
+def _step_custom_agent(run_agent: Callable[..., Events]) -> Callable[..., Any]:
+    def on_agent(agent: BaseAgent, parent: InvocationContext, code: Callable[..., Events]) -> Events:
+        if (adk_run := current_adk_run.get()) and adk_run.is_opaque(agent):
+            steps = adk_run.steps
+            return run_agent(
+                agent, parent, lambda context: steps.of_opaque(agent, context, lambda: code(context))
+            )
+        return run_agent(agent, parent, code)
+
+    return on_agent
+
+
+def _step_node(run_node: Callable[..., Awaitable[Context]]) -> Callable[..., Any]:
+    async def on_node(runner: Any, node_input: Any = None, *, resume_inputs: Any = None) -> Context:
+        begin = functools.partial(run_node, runner, node_input, resume_inputs=resume_inputs)
+        adk_run = current_adk_run.get()
+        return await (adk_run.steps.of_node(runner, resume_inputs, begin) if adk_run else begin())
+
+    return on_node
+
+
+def _watch_plugins(show: Callable[..., Awaitable[Event]]) -> Callable[..., Any]:
+    def on_event(runner: Any, *, invocation_context: InvocationContext, event: Event) -> Awaitable[Event]:
+        begin = functools.partial(show, runner, invocation_context=invocation_context, event=event)
+        adk_run = current_adk_run.get()
+        return adk_run.pass_plugins(event, begin) if adk_run else begin()
+
+    return on_event
 
 
 def _watch_replies(read_model: Callable[..., Responses]) -> Callable[..., Any]:

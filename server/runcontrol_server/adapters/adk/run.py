@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any, Self
@@ -12,22 +13,25 @@ from google.adk.agents.run_config import RunConfig, StreamingMode, ToolThreadPoo
 from google.adk.events import Event
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import PluginManager
+from google.adk.sessions import Session
 from google.adk.utils._schema_utils import validate_schema
 from google.genai import types
 
-from runcontrol_server.adapters.adk import checks, failures, interrupts
+from runcontrol_server.adapters.adk import checks, failures, interrupts, marks
 from runcontrol_server.adapters.adk.artifacts import Artifacts
 from runcontrol_server.adapters.adk.calls import Calls, current_tool
 from runcontrol_server.adapters.adk.client_tools import OfferClientTools
 from runcontrol_server.adapters.adk.credentials import Credentials, jsonable
 from runcontrol_server.adapters.adk.history import History, text_of, user_content
+from runcontrol_server.adapters.adk.journal import enclosure
 from runcontrol_server.adapters.adk.memory import Memory
 from runcontrol_server.adapters.adk.models import Models, Responses
 from runcontrol_server.adapters.adk.open_calls import HIDDEN, Origin
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.adapters.adk.speech import Speech
-from runcontrol_server.agent import Run, RunStopped
+from runcontrol_server.adapters.adk.steps import Steps
+from runcontrol_server.agent import Input, PastRun, Run, RunStopped
 
 log = logging.getLogger("runcontrol.agent")
 
@@ -52,27 +56,42 @@ class _Abort(asyncio.Event):
         return super().is_set() or bool(self._task and self._task.cancelling() and self._signal.aborted)
 
 
+class _AfterScreening(PluginManager):
+    """The plugins have seen the user's message in an earlier attempt."""
+
+    async def run_on_user_message_callback(self, **_: Any) -> None:
+        return None
+
+
 class AdkRun:
     def __init__(self, served: Served, run: Run, history: History) -> None:
         self._served = served
         self._run = run
         self.history = history
-        self.models = Models(run, history.events)
         self._abort = _Abort(run)
         self._speech = Speech(run)
-        self._sessions = sessions = SessionService(run, served.runner.app_name, history, self._on_event)
+        self._sessions = sessions = SessionService(run, served, history, self)
+        earlier = (entry.event for entry in sessions.replay.entries if entry.event)
+        self.models = Models(run, history.events, earlier)
+        self.steps = Steps(run, sessions, self._abort)
         self.calls = Calls(run, sessions, self._abort, served.checks_events)
+        self._memory = Memory(run, sessions, served.memory)
         # The latest event that said, gave or failed at something.
         self._last: Event | None = None
         self._output: Any = None
         runner = self._runner = copy.copy(served.runner)
         runner.session_service = sessions
         runner.artifact_service = Artifacts(run)
-        runner.memory_service = Memory(run, sessions, served.memory)
+        runner.memory_service = self._memory
         runner.credential_service = Credentials(sessions.vault)
-        if run.input.tools:
-            runner.plugin_manager = PluginManager()
-            runner.plugin_manager.plugins = [OfferClientTools(run), *served.app.plugins]
+        self._unscreened = [] if run.answers else history.unscreened()
+        # The user's message as an earlier attempt stored it.
+        stored = [] if run.answers else sessions.replay.messages()[len(self._unscreened) :]
+        self._message = stored[0] if stored else None
+        if run.input.tools or self._message:
+            runner.plugin_manager = _AfterScreening() if self._message else PluginManager()
+            offers = [OfferClientTools(run)] if run.input.tools else []
+            runner.plugin_manager.plugins = [*offers, *served.app.plugins]
 
     @classmethod
     async def begin(cls, served: Served, run: Run) -> Self:
@@ -83,13 +102,15 @@ class AdkRun:
     async def play(self) -> None:
         run = self._run
         current_adk_run.set(self)
+        enclosure.set("" if self._served.can_continue else None)
         try:
             if run.answers:
                 await self._resume()
             else:
-                await self._invoke(user_content(run.input))
+                await self._answer()
             if run.signal.aborted:
                 raise RunStopped
+            self._sessions.replay.finish()
             self._conclude()
         except BaseException as error:
             self.calls.keep_interim_results()
@@ -98,6 +119,39 @@ class AdkRun:
             raise
         finally:
             self.calls.end_unchecked()
+            self._memory.register_writes()
+
+    async def _answer(self) -> None:
+        session, stored = self._sessions.session, self._sessions.replay.messages()
+        for index, past in enumerate(self._unscreened):
+            await self._sessions.append_event(
+                session, stored[index] if index < len(stored) else await self._screen(past)
+            )
+        if self._message and self._message.content:
+            self._use_invocation_id(self._message.invocation_id)
+            await self._invoke(self._message.content.model_copy(deep=True))
+        else:
+            await self._invoke(user_content(self._run.input))
+
+    async def _screen(self, past: PastRun) -> Event:
+        message = user_content(await self._run.input_of(past) or Input("", [], None, []))
+        context = self._runner._new_invocation_context(
+            self._sessions.session, new_message=message, run_config=self._config()
+        )
+        screened = await context.plugin_manager.run_on_user_message_callback(
+            invocation_context=context, user_message=message
+        )
+        return Event(author="user", invocation_id=context.invocation_id, content=screened or message)
+
+    def _use_invocation_id(self, id: str) -> None:
+        """If it were passed to `run_async`, ADK would try to resume the invocation by its own rules."""
+        new_context = self._runner._new_invocation_context
+
+        def with_id(session: Session, **fields: Any) -> InvocationContext:
+            fields["invocation_id"] = id
+            return new_context(session, **fields)
+
+        self._runner._new_invocation_context = with_id  # type: ignore[method-assign]
 
     async def _resume(self) -> None:
         messages: list[list[types.Part]] = []
@@ -117,18 +171,20 @@ class AdkRun:
         for parts in messages:
             await self._invoke(types.Content(role="user", parts=parts))
 
-    async def _invoke(self, message: types.Content) -> None:
-        session = self._sessions.lend()
-        config = RunConfig(
+    def _config(self) -> RunConfig:
+        return RunConfig(
             streaming_mode=StreamingMode.SSE if self._run.streams_tokens else StreamingMode.NONE,
             tool_thread_pool_config=_THREADS,
             custom_metadata=self._run.input.settings or None,
         )
+
+    async def _invoke(self, message: types.Content) -> None:
+        session = self._sessions.lend()
         events = self._runner.run_async(
             user_id=session.user_id,
             session_id=session.id,
             new_message=message,
-            run_config=config,
+            run_config=self._config(),
             abort_signal=self._abort,
         )
         async with aclosing(events):
@@ -172,9 +228,28 @@ class AdkRun:
         finally:
             await responses.aclose()
 
-    def _on_event(self, event: Event) -> None:
+    def is_opaque(self, agent: BaseAgent) -> bool:
+        """In an app that cannot continue, a pause may as well come between a custom agent's own steps."""
+        return self._served.can_continue and marks.is_opaque(agent)
+
+    async def pass_plugins(self, event: Event, show: Callable[[], Awaitable[Event]]) -> Event:
+        if self._sessions.replay.has_played(event):
+            self._sessions.replay.undo_changes(event)
+            return event
+        event = await show()
+        if not event.partial and self._sessions.journal.expects_private(event):
+            self._sessions.store_private(event)
+        return event
+
+    def on_event(self, event: Event) -> None:
         self.calls.end_checked(event)
         self._speech.finish(event)
+        self.on_played(event)
+
+    def on_repeat(self, event: Event) -> None:
+        self._speech.withdraw(Origin.of(event))
+
+    def on_played(self, event: Event) -> None:
         if event.author != "user" and (event.content or event.error_code or event.output is not None):
             self._last = event
         if event.output is not None and any("/" not in path for path in event.node_info.output_for or ()):

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from google.adk.agents import BaseAgent
 from google.adk.apps import App
 from google.adk.cli.service_registry import load_services_module
 from google.adk.cli.utils.service_factory import create_memory_service_from_options
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
+from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode, Workflow
 
-from runcontrol_server.adapters.adk import checks
+from runcontrol_server.adapters.adk import checks, marks
 from runcontrol_server.agent import AgentError
 
 
@@ -41,6 +43,15 @@ class Served:
         self.checks_replies = any(map(checks.checks_replies, speakers)) or not all(
             map(checks.only_observes, watchers)
         )
+        nodes = self.nodes()
+        self.can_continue = not marks.is_opaque(self.root) and not any(
+            marks.is_opaque(node) and marks.replaces_lifecycle(node) for node in nodes
+        )
+        # A later attempt runs some of the app's own code again, which must find the state as it was.
+        self.reruns_code = self.can_continue and any(
+            not isinstance(node, BaseAgent) or (marks.is_custom(node) and not marks.is_opaque(node))
+            for node in nodes
+        )
 
     def nodes(self) -> list[BaseNode]:
         return list(_nodes(self.root, set(), into_tools=True))
@@ -55,8 +66,11 @@ def _nodes(node: BaseNode, seen: set[int], *, into_tools: bool) -> Iterator[Base
         return
     seen.add(id(node))
     yield node
-    children = [
+    children: list[BaseNode] = [
         tool.agent for tool in getattr(node, "tools", ()) if into_tools and isinstance(tool, AgentTool)
+    ]
+    children += [
+        tool.node for tool in getattr(node, "tools", ()) if into_tools and isinstance(tool, NodeTool)
     ]
     steps = node.graph.nodes if isinstance(node, Workflow) and node.graph else []
     for child in *children, *steps, *getattr(node, "sub_agents", ()):

@@ -6,6 +6,7 @@ from google.adk.events import Event
 from google.genai import types
 from pydantic import BaseModel
 
+from runcontrol_server.adapters.adk import records
 from runcontrol_server.adapters.adk.history import text_of
 from runcontrol_server.adapters.adk.open_calls import Origin
 from runcontrol_server.agent import Run
@@ -65,9 +66,11 @@ class Speech:
 
     def begin_reply(self, origin: Origin) -> None:
         """An agent calls its model. If its last reply is still open, that attempt has been discarded."""
-        key = origin.author, origin.branch
-        self._model_callers.add(key)
-        if voice := self._voices.pop(key, None):
+        self._model_callers.add((origin.author, origin.branch))
+        self.withdraw(origin)
+
+    def withdraw(self, origin: Origin) -> None:
+        if voice := self._voices.pop((origin.author, origin.branch), None):
             voice.withdraw()
 
     def withdraw_abandoned(self) -> None:
@@ -82,7 +85,7 @@ class Speech:
             if origin.branch or origin.isolation_scope:
                 # If the reply is cut off, this tells the next run which agents may see its text.
                 marker = origin.event("model", [], partial=True)
-                self._run.record(marker.model_dump_json(exclude_none=True).encode())
+                self._run.record(records.encode(records.Note(), marker))
         return self._voices[key]
 
     def finish(self, event: Event) -> None:
