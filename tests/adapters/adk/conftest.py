@@ -24,7 +24,17 @@ APPS = (
 # Agents on real clients. The first six are one agent on each of ADK's.
 CLIENTS = ("gemini", "interactions", "claude", "litellm_claude", "litellm", "responses")
 ON_PROVIDERS = (*CLIENTS, "masked", "logged", "cached", "long_cached", "recovering", "dynamic", "delegating")
-STEPPING = ("sequence", "delegation", "flow", "custom", "charging", "fickle", "acting", "asking")
+STEPPING = (
+    "sequence",
+    "delegation",
+    "flow",
+    "custom",
+    "charging",
+    "fickle",
+    "acting",
+    "asking",
+    "questioning",
+)
 TOKENS = {"streaming": api.STREAMING_TOKENS}
 ASKS = pb.RUN_STATUS_INPUT_REQUIRED
 TOKEN = "token-" + new_id()

@@ -213,6 +213,12 @@ def test_proceed_after_a_providers_error_goes_on_where_it_happened(new_turn, sta
     assert lines(turn.trace).count(work) == 1
 
 
+def test_a_node_that_is_cut_off_as_it_asks_leaves_one_question(talk_to):
+    talk = talk_to("questioning")
+    (question,) = talk.ask("Go.")
+    assert talk.run(resume=[answer(question, "this")]).run.output_json == '"this"'
+
+
 def test_proceed_asks_again_after_an_error_that_adk_takes_for_a_reply(new_turn, stand_in):
     with stand_in.script([["Half", Fail(400)], ["Whole."]]):
         assert (turn := new_turn("responses")).play().status == COMPLETED

@@ -4,7 +4,7 @@ import os
 
 from google.adk.agents import BaseAgent, Context, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
-from google.adk.events import Event, EventActions
+from google.adk.events import Event, EventActions, RequestInput
 from google.adk.plugins import BasePlugin
 from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, exit_loop
 from google.adk.workflow import JoinNode, Workflow, node
@@ -123,6 +123,19 @@ flow = Workflow(
         (tool_node, (gather, llm("aside")), JoinNode(name="join")),
     ],
 )
+
+
+def question():
+    yield RequestInput(message="Which?")
+    if not current_run().attempts:
+        os._exit(1)
+
+
+def repeat(node_input):
+    return node_input
+
+
+questioning = Workflow(name="questioning", edges=[("START", question, repeat)])
 
 
 class Checker(BaseAgent):

@@ -88,7 +88,7 @@ class StepLog:
             self._journal.write(Note(temp=fields["temp"]), event)
         self.begun = True
 
-    def end(self, data: Any = None) -> None:
+    def end(self, **fields: Any) -> None:
         # Once ADK is aborted, its agents and nodes return as if they had finished.
         if not self._context.is_aborted:
-            self.write(last=True, data=data)
+            self.write(last=True, **fields)

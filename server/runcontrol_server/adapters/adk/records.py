@@ -35,6 +35,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     withheld: bool = False
     # The `temp:` keys that the event has set. Their values are never stored.
     temp: list[str] = []
+    # What a node that has ended waits for.
+    interrupts: list[str] = []
     data: Any = None
 
 
@@ -70,7 +72,20 @@ def read(attempts: Sequence[PastRun], *, goes_on: bool) -> list[Record]:
         records += map(_decode, attempt.records)
         if attempt.status == "failed" and (goes_on or attempt is not attempts[-1]):
             _forget_failed_reply(records)
-    return records
+    return _without_lost_questions(records) if any(attempt.went_on for attempt in attempts) else records
+
+
+def _without_lost_questions(records: list[Record]) -> list[Record]:
+    """A node that was cut off as it asked for input has asked again since, under a new id."""
+    ends = (record.note for record in records if record.note and record.note.last)
+    asked = {note.place: note.interrupts for note in ends}
+
+    def is_lost(note: Note | None, event: Event | None) -> bool:
+        if not (note and event and event.long_running_tool_ids and note.kind == "draft"):
+            return False
+        return note.place in asked and event.long_running_tool_ids.isdisjoint(asked[note.place])
+
+    return [record for record in records if not is_lost(record.note, record.event)]
 
 
 def _forget_failed_reply(records: list[Record]) -> None:

@@ -269,7 +269,7 @@ class Steps:
                 self._journal.check_stored(event)
             # Custom agents often write straight into the session's state, for the agents after them.
             written = {key: state[key] for key, value in jsonable(state).items() if known.get(key) != value}
-            log.end([self._sessions.storable(written), self._sessions.temp.keep(written)])
+            log.end(data=[self._sessions.storable(written), self._sessions.temp.keep(written)])
         finally:
             step.end()
             await events.aclose()
@@ -291,9 +291,9 @@ class Steps:
             context: Context = runner._create_child_context(resume_inputs)
             self._replay.pass_over(place, earlier[0])
             await self._replay.play(earlier[0])
-            output, context.route, interrupts, context._invocation_context.branch = earlier[0].note.data
+            output, context.route, context._invocation_context.branch = earlier[0].note.data
             context._output_value = _process_rehydrated_output(node, output)
-            context._interrupt_ids = set(interrupts)
+            context._interrupt_ids = set(earlier[0].note.interrupts)
             return context
         await self._replay.catch_up(place)
         step = self._nodes[path] = await self.start()
@@ -303,8 +303,10 @@ class Steps:
             context = await run_node()
             if not context.error:
                 output = self._sessions.vault.redact(jsonable(encodable(context.output)))
-                outcome = [output, context.route, sorted(context.interrupt_ids), context.branch]
-                self._log(place, context._invocation_context).end(outcome)
+                outcome = [output, context.route, context.branch]
+                self._log(place, context._invocation_context).end(
+                    data=outcome, interrupts=sorted(context.interrupt_ids)
+                )
             return context
         finally:
             enclosure.reset(token)
