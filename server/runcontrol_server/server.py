@@ -20,11 +20,13 @@ from runcontrol_server.control.routing import Router
 from runcontrol_server.control.service import Service
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.control.upkeep import Upkeep
+from runcontrol_server.control.workspaces import Workspaces, rules_of
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.grpc.edge import GrpcEdge
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool, PoolSettings
 from runcontrol_server.system import allocator, garbage
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer, variables
 from runcontrol_server.worker import wire
 
@@ -109,6 +111,7 @@ async def serve(settings: Settings) -> None:
     """Returns after a SIGTERM or SIGINT, once the runs are drained. A second signal cuts the drain short."""
     settings = replace(settings, otlp_endpoint=variables.destination(settings.otlp_endpoint))
     authenticator = Authenticator(settings)
+    folder_rules = rules_of(settings)
     for address in filter(None, (settings.listen, settings.http)):
         authenticator.check_address(address)
     # Each connection takes a descriptor, and the usual soft limit is 1,024.
@@ -121,7 +124,10 @@ async def serve(settings: Settings) -> None:
         pool = _pool(settings)
         pool.shares.has_tenants = authenticator.has_tenants
         stack.push_async_callback(pool.close)
-        replica = Replica(ledger, pool, _policy(settings))
+        workspaces = (
+            settings.workspaces and folder_rules and Workspaces(settings.workspaces, folder_rules, ledger)
+        )
+        replica = Replica(ledger, pool, _policy(settings), workspaces or None)
         _observe(settings, replica, stack)
         router = Router(replica)
         presences = Presences(router)
@@ -136,6 +142,8 @@ async def serve(settings: Settings) -> None:
         if observer.metrics:
             observer.metrics.expect(pool.agents)
         await upkeep.start()
+        if workspaces:
+            stack.callback(spawn(workspaces.sweep_forever()).cancel)
 
         leave, hurry = asyncio.Event(), asyncio.Event()
         for number in signal.SIGTERM, signal.SIGINT:

@@ -70,7 +70,7 @@ def test_actions_run_newest_first_and_each_effect_says_what_became_of_it(trip):
 @pytest.mark.parametrize("way", ["cancel", "rewind", "edit", "on_busy", "disconnect"])
 @pytest.mark.parametrize("keeps", [False, True])
 def test_every_way_of_rewinding_an_active_run_undoes_before_the_next_run(trip, way, keeps):
-    stream = trip.start("a hang", on_disconnect=rpc.ON_DISCONNECT_REWIND)
+    stream = trip.start("a hang", on_disconnect=rpc.ON_DISCONNECT_REWIND, keep_effects=keeps)
     reach(stream, "hang")
     fields = {"edit": {"replace_run_id": stream.run_id}, "on_busy": {"on_busy": rpc.ON_BUSY_REWIND}}.get(
         way, {}
@@ -84,7 +84,7 @@ def test_every_way_of_rewinding_an_active_run_undoes_before_the_next_run(trip, w
         stream.call.cancel()
         trip.api.watch(trip.session, stream.run_id).finish()
     assert trip.start("b", keep_effects=keeps, **fields).finish().status == COMPLETED
-    assert (trip.log, trip.asked()) == ("+a +b" if keeps and way != "disconnect" else "+a -a +b", ["b"])
+    assert (trip.log, trip.asked()) == ("+a +b" if keeps else "+a -a +b", ["b"])
 
 
 def test_an_edit_and_a_cancel_of_an_ended_turn_undo_it_too(trip):

@@ -777,7 +777,7 @@ class Event(google.protobuf.message.Message):
     INTERRUPTS_DECLINED_FIELD_NUMBER: builtins.int
     RUN_CONTINUED_FIELD_NUMBER: builtins.int
     UNDO_CHANGED_FIELD_NUMBER: builtins.int
-    FILES_REWINDING_FIELD_NUMBER: builtins.int
+    SETTLING_FILES_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -831,7 +831,7 @@ class Event(google.protobuf.message.Message):
         """An undo action has begun or ended. These come before the Rewound that they belong to."""
 
     @property
-    def files_rewinding(self) -> global___FilesRewinding: ...
+    def settling_files(self) -> global___SettlingFiles: ...
     def __init__(
         self,
         *,
@@ -854,11 +854,11 @@ class Event(google.protobuf.message.Message):
         interrupts_declined: global___InterruptsDeclined | None = ...,
         run_continued: global___RunContinued | None = ...,
         undo_changed: global___Effect | None = ...,
-        files_rewinding: global___FilesRewinding | None = ...,
+        settling_files: global___SettlingFiles | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "files_rewinding", b"files_rewinding", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "files_rewinding", b"files_rewinding", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "files_rewinding"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "settling_files"] | None: ...
 
 global___Event = Event
 
@@ -1166,8 +1166,8 @@ class Rewound(google.protobuf.message.Message):
 global___Rewound = Rewound
 
 @typing.final
-class FilesRewinding(google.protobuf.message.Message):
-    """The session's workspace is being put right. The Rewound that this belongs to follows."""
+class SettlingFiles(google.protobuf.message.Message):
+    """A worker is about to put the session's workspace right for a rewind, or to store what a lost run left there."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1175,7 +1175,7 @@ class FilesRewinding(google.protobuf.message.Message):
         self,
     ) -> None: ...
 
-global___FilesRewinding = FilesRewinding
+global___SettlingFiles = SettlingFiles
 
 @typing.final
 class FileEntry(google.protobuf.message.Message):

@@ -202,7 +202,7 @@ class StartRunRequest(google.protobuf.message.Message):
     """It holds for this run, queued or not. A resume chooses afresh, and joining a run changes nothing."""
     on_crash: global___OnCrash.ValueType
     keep_effects: builtins.bool
-    """With `replace_run_id` or ON_BUSY_REWIND: runs no undo actions."""
+    """With `replace_run_id`, ON_BUSY_REWIND or ON_DISCONNECT_REWIND: runs no undo actions."""
     @property
     def input(self) -> runcontrol.v1.ledger_pb2.Input: ...
     @property

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -177,6 +178,29 @@ db_option = option(
 )
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")
+@option(
+    "--workspaces",
+    "Give each session a folder in this one, which is its runs' current folder and follows its rewinds.",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    metavar="FOLDER",
+)
+@option(
+    "--workspace-template",
+    "A folder that each new workspace is a copy of.",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    metavar="FOLDER",
+)
+@option(
+    "--workspace-ignore",
+    "A gitignore pattern of paths that snapshots and rewinds leave alone. It follows those for common "
+    "dependencies and caches, so !PATTERN takes one of them back.",
+    multiple=True,
+    metavar="PATTERN",
+)
+@option("--max-workspace-files", "Files, folders and links in a workspace.", default=100_000, type=_POSITIVE)
+@option(
+    "--max-workspace-size", "MiB in a workspace.", default=512, type=click.IntRange(1, 768), metavar="MIB"
+)
 def serve(**options: Any) -> None:
     """Serve agents.
 

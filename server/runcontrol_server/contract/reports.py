@@ -1,5 +1,6 @@
 """What a running agent tells the control plane. Fields of bytes hold serialised protobuf messages."""
 
+from enum import Enum, auto
 from typing import Self
 
 from msgspec import Struct
@@ -51,12 +52,6 @@ class SetArtifact(Report):
 
     name: str
     artifact: bytes | None
-
-
-class SetFiles(Report):
-    """A FilesReport."""
-
-    report: bytes
 
 
 class Spent(Report):
@@ -126,6 +121,12 @@ class AddUndo(Question):
     action: bytes
 
 
+class SetFiles(Question):
+    """Stores a FilesReport."""
+
+    report: bytes
+
+
 class Seal(Question):
     """May the run count as completed, whatever stop comes from now on?"""
 
@@ -135,6 +136,40 @@ class Chore(Struct, array_like=True, gc=False):
 
     function: str
     args_json: str
+
+
+class FolderJob(Enum):
+    # Puts the folder right, runs the agent in it and takes its files.
+    RUN = auto()
+    # Only makes it the current folder.
+    UNDO = auto()
+    # Takes the files of an attempt that has just stopped.
+    TAKE = auto()
+    # The same for one that was lost with its server, at a time that only the folder can tell.
+    TAKE_LATE = auto()
+    REWIND = auto()
+    # Tells what REWIND would do.
+    PREVIEW = auto()
+
+
+class FolderRules(Struct, array_like=True, gc=False):
+    """What the operator has chosen for all workspaces."""
+
+    template: str
+    ignore: list[str]
+    most_files: int
+    most_bytes: int
+    # A digest of where the ledger is.
+    ledger: str
+
+
+class FolderOrder(Struct, array_like=True, gc=False):
+    job: FolderJob
+    home: str
+    rules: FolderRules
+    # The session's Workspace, and the active run's RunFiles.
+    workspace: bytes
+    files: bytes
 
 
 class Start(Struct, tag=True, array_like=True, gc=False):
@@ -155,8 +190,11 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     ticket: int = 0
     # If set, the worker does this for the run, and does not call the agent.
     chore: Chore | None = None
+    # With workspaces: what is to be done with the session's folder first. Only RUN calls the agent.
+    folder: FolderOrder | None = None
 
     @classmethod
-    def of_chore(cls, session_key: int, tenant: str, record: stored.RunRecord, chore: Chore) -> Self:
-        named = stored.RunRecord(run=pb.Run(session_id=record.run.session_id, run_id=record.run.run_id))
-        return cls(session_key, named.SerializeToString(), b"", {}, {}, [], [], {}, tenant, chore=chore)
+    def of_chore(cls, session_key: int, tenant: str, session_id: str, run_id: str = "") -> Self:
+        """It still needs its `chore` or its `folder`."""
+        named = stored.RunRecord(run=pb.Run(session_id=session_id, run_id=run_id))
+        return cls(session_key, named.SerializeToString(), b"", {}, {}, [], [], {}, tenant)

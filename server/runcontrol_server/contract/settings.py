@@ -108,3 +108,8 @@ class Settings:
     drain: float
     heartbeat: float
     adk_memory: str
+    workspaces: Path | None
+    workspace_template: Path | None
+    workspace_ignore: tuple[str, ...]
+    max_workspace_files: int
+    max_workspace_size: int

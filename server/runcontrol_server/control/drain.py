@@ -27,7 +27,7 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
         for driver in moving:
             driver.hand_over()
         # A caller here may be following a run on another replica, which its leaving would stop.
-        is_done = not (replica.running or replica.undoing or (replica.ledger.database.shared and impatient))
+        is_done = not (replica.running or replica.chores or (replica.ledger.database.shared and impatient))
         if is_done or time.monotonic() >= deadline or hurry.is_set():
             break
         await asyncio.sleep(0.02)

@@ -6,16 +6,17 @@ from functools import partial
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import reports
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.contract.reports import Done, Question, Report, Start, lost
+from runcontrol_server.contract.reports import Done, FolderJob, Question, Report, Start, lost
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.control.briefing import Briefing
+from runcontrol_server.control.chores import answer_of_ledger
+from runcontrol_server.control.files import SessionFiles
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.journal import Journal
-from runcontrol_server.control.lookups import look_up
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.control.streams.gathering import Gatherer
 from runcontrol_server.ledger.database import Damaged
-from runcontrol_server.rules import continuing, lifecycle, progress, status, undoing
+from runcontrol_server.rules import continuing, files, lifecycle, progress, status, undoing
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -34,11 +35,13 @@ class RunDriver:
         feed: Feed,
         journal: Journal,
         session: Session,
+        files: SessionFiles | None,
     ) -> None:
         assert session.active
         self._active: ActiveRun = session.active
         self._pool = pool
         self._claim = claim
+        self._files = files
         self._holdings = holdings
         self._ledger = feed.ledger
         self._gatherer = Gatherer(feed.permits, self._apply)
@@ -46,6 +49,7 @@ class RunDriver:
         self.session = session
         self._placed: PlacedRun | None = None
         self._told_to_pause = False
+        self._has_visited = self._has_stopped = False
         self._timers: list[asyncio.TimerHandle] = []
 
     @property
@@ -65,7 +69,15 @@ class RunDriver:
         return self._placed is not None
 
     async def run(self, briefing: Briefing) -> Done:
-        """Returns when the run's code has stopped."""
+        """Returns when the run's code has stopped, and the files that it wrote are stored."""
+        done = await self._run_code(briefing)
+        self._has_stopped = True
+        if self._files and self.record.files.visit and not self._journal.failure:
+            # If this attempt never got to the folder, the visit is that of one that was lost earlier.
+            await self._files.take(self._active, FolderJob.TAKE if self._has_visited else FolderJob.TAKE_LATE)
+        return done
+
+    async def _run_code(self, briefing: Briefing) -> Done:
         try:
             start = await self._prepare(briefing)
             worker = await self._pool.place(self._claim) if start else None
@@ -136,6 +148,7 @@ class RunDriver:
             briefing.answers,
             secrets,
             address.tenant,
+            folder=self._files.order(FolderJob.RUN) if self._files else None,
         )
 
     def stop(self, why: pb.Stop) -> None:
@@ -242,6 +255,12 @@ class RunDriver:
                     self.session, self._active, stored.UndoAction.FromString(question.action)
                 )
                 self._journal.after_commit(partial(self._answer, question, verdict))
+            case reports.SetFiles():
+                report = stored.FilesReport.FromString(question.report)
+                if report.borrowed_blob_ids:
+                    spawn(self._borrow_blobs(question, report))
+                else:
+                    self._set_files(question, report)
             case reports.Seal():
                 self._journal.after_commit(
                     partial(self._answer, question, progress.seal(self.session, self._active))
@@ -249,21 +268,33 @@ class RunDriver:
             case _:
                 spawn(self._look_up(question))
 
+    def _set_files(self, question: Question, report: stored.FilesReport) -> None:
+        self._has_visited = True
+        files.apply(self.session, self._active, report)
+        self._journal.after_commit(partial(self._answer, question, b""))
+
+    async def _borrow_blobs(self, question: Question, report: stored.FilesReport) -> None:
+        address = self._journal.address
+        try:
+            sizes = {id: await self._ledger.blob_size(address, id) for id in report.borrowed_blob_ids}
+        except Refused:
+            self._fail(Damaged("a blob of the session's files"))
+        except Exception as error:
+            self._journal.fail(error)
+        else:
+            if not self._has_stopped:
+                for id, size in sizes.items():
+                    self.session.change.link_blob(self.record.number, pb.Blob(blob_id=id, size=size))
+                self._set_files(question, report)
+                return
+        self._answer(question, None)
+
     def _answer(self, question: Question, data: bytes | None) -> None:
         if self._placed:
             self._placed.answer(question, None if self._journal.failure else data)
 
     async def _look_up(self, question: Question) -> None:
-        data = None
         try:
-            await self._journal.durable()
-            data = await look_up(self._ledger, self._journal.address, question)
+            self._answer(question, await answer_of_ledger(self._ledger, self._journal, question))
         except Damaged as error:
-            # It gets no answer, since a refusal would read as "there is no such thing".
             self._fail(error)
-            return
-        except Refused:
-            pass
-        except Exception as error:
-            self._journal.fail(error)
-        self._answer(question, data)

@@ -1,18 +1,20 @@
 """A session in memory: it starts the session's runs, ends them, and answers those who wait for that."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused
-from runcontrol_server.contract.reports import Done
+from runcontrol_server.contract.reports import Done, FolderJob
 from runcontrol_server.control import recovery
 from runcontrol_server.control.answers import LaterAnswer, LaterAnswers
 from runcontrol_server.control.briefing import Briefing, read_briefing
+from runcontrol_server.control.chores import Chores
 from runcontrol_server.control.driver import RunDriver
+from runcontrol_server.control.files import SessionFiles
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
@@ -20,7 +22,7 @@ from runcontrol_server.control.tree import RunTree
 from runcontrol_server.control.undoer import Undoer
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import continuing, lifecycle, stopping, undoing
+from runcontrol_server.rules import continuing, files, lifecycle, stopping, undoing
 from runcontrol_server.rules.change import Ending
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -41,9 +43,16 @@ class Owner:
         self.session = session
         end_leftovers = partial(replica.holdings.retirement.end_leftovers, address.key)
         self.journal = Journal(replica.feed, address, session, new, end_leftovers, self._on_failure)
-        self.runs = RunTree(self.ledger, self.journal, session)
+        self._chores = Chores(replica.pool, self.ledger, self.journal, session)
+        self.files: SessionFiles | None = None
+        if workspaces := replica.workspaces:
+            self.files = SessionFiles(
+                workspaces, self._chores, replica.holdings.retirement, self.journal, session
+            )
+        self.runs = RunTree(self.ledger, self.journal, session, bool(self.files))
         self.driver: RunDriver | None = None
-        self.undoer: Undoer | None = None
+        # While it is set, commands wait.
+        self.is_at_chores = False
         self.answers = LaterAnswers()
         # Set while no code of the session's runs is under way.
         self.quiet = asyncio.Event()
@@ -57,7 +66,7 @@ class Owner:
     @property
     def has_work(self) -> bool:
         """Whether it uses a worker, or waits for one. If so, no other replica acts on it."""
-        return bool(self.driver or self.undoer or self._claim)
+        return bool(self.driver or self.is_at_chores or self._claim)
 
     async def earlier_answer(self, receipt: str) -> api.CancelResponse | LaterAnswer | None:
         """The answer to the first request with this receipt."""
@@ -74,9 +83,9 @@ class Owner:
     async def advance(self) -> None:
         """Acts on what the rules have decided: passes on a stop, or starts the next run if one may start."""
         session = self.session
-        if session.active and not self.driver:
+        if session.active and not (self.driver or self.is_at_chores):
             await self._go_on_or_end(session.active)
-        elif session.summary.pending and not (session.active or self.undoer):
+        elif session.summary.pending and not (session.active or self.is_at_chores):
             await self._end_run_and_answer(None)
         if self.driver:
             self.driver.pass_on_stop()
@@ -143,7 +152,7 @@ class Owner:
         replica, address = self.replica, self.address
         claim, self._claim = self._claim or replica.pool.claim(address.tenant, address.key), None
         self.driver = RunDriver(
-            replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session
+            replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session, self.files
         )
         self._briefing = briefing
         self.quiet.clear()
@@ -181,7 +190,11 @@ class Owner:
         has_caller = bool(briefing) or await recovery.has_caller(self.ledger, self.address.key, record)
         briefing = briefing or await read_briefing(self.ledger, self.address.key, record)
         agent = replica.pool.agents.get(self.address.agent)
-        if ending := continuing.ending(active, agent, has_caller, briefing is not None):
+        ending = continuing.ending(active, agent, has_caller, briefing is not None)
+        if ending and self.files and record.files.visit:
+            files.announce(self.session)
+            self._begin_chores(partial(self.files.take, active, FolderJob.TAKE_LATE))
+        elif ending:
             await self._end_run_and_answer(ending)
         elif self.journal.failure:
             raise self.journal.failure
@@ -216,27 +229,40 @@ class Owner:
                 ending, self._briefing = lifecycle.end(session, session.active, done), None
             done = None
             if pending and (due := undoing.due(session, pending, move.undoable.values())):
-                self._begin_undoing(due)
+                undoer = Undoer(
+                    self._chores, self.files, self.journal, session, self.replica.policy.undo_timeout
+                )
+                self._begin_chores(partial(undoer.undo, due))
+                break
+            if (
+                pending
+                and self.files
+                and move.has_folder
+                and not (move.unrestorable or files.is_rewound(session))
+            ):
+                files.begin_rewind(session, move.file_moves)
+                self._begin_chores(partial(self.files.rewind, move))
                 break
             if pending:
                 response = stopping.answer_pending(session, pending, record, move)
                 self.journal.after_commit(partial(self._give, self.answers.take(pending), response))
         return ending
 
-    def _begin_undoing(self, due: list[undoing.Due]) -> None:
-        self.undoer = Undoer(self.replica, self.journal, self.session)
+    def _begin_chores(self, work: Callable[[], Awaitable[None]]) -> None:
+        self.is_at_chores = True
         self.quiet.clear()
         self._lock.add_user()
-        task = spawn(self._undo_and_advance(self.undoer, due))
-        self.replica.undoing.add(task)
-        task.add_done_callback(self.replica.undoing.discard)
+        task = spawn(self._advance_after(work))
+        self.replica.chores.add(task)
+        task.add_done_callback(self.replica.chores.discard)
 
-    async def _undo_and_advance(self, undoer: Undoer, due: list[undoing.Due]) -> None:
+    async def _advance_after(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             with suppress(Conflict, Damaged, LedgerFailed), self.guarded():
-                await undoer.undo(due)
+                await self.journal.durable()
+                await work()
             async with self._lock:
-                self.undoer = None
+                self.is_at_chores = False
                 self.quiet.set()
                 with self.guarded():
                     await self.advance()
@@ -279,7 +305,6 @@ class Owner:
             self.replica.give_up_session(self.address, error)
         if self.driver:
             self.driver.abandon()
-        if self.undoer:
-            self.undoer.abandon()
+        self._chores.abandon()
         self._withdraw_claim()
         self._give(self.answers.take(None), None)

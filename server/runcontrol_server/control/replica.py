@@ -8,6 +8,7 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.streams.feed import Feed
+from runcontrol_server.control.workspaces import Workspaces
 from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
@@ -44,14 +45,15 @@ def ledger_failed(error: Exception) -> Refused:
 class Replica:
     """This server. On SQLite it is the only replica."""
 
-    def __init__(self, ledger: Ledger, pool: Pool, policy: Policy) -> None:
+    def __init__(self, ledger: Ledger, pool: Pool, policy: Policy, workspaces: Workspaces | None) -> None:
+        self.workspaces = workspaces
         self.ledger = ledger
         self.pool = pool
         self.policy = policy
         self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
         self.running: set[RunDriver] = set()
-        self.undoing: set[asyncio.Task[None]] = set()
+        self.chores: set[asyncio.Task[None]] = set()
         # Sessions that the ledger may still show as run by this replica.
         self.unrecovered: set[SessionName] = set()
         self.draining = False

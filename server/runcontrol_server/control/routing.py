@@ -142,6 +142,8 @@ class Router:
         self.owners.pop((address.tenant, address.session_id), None)
         self.replica.feed.nudge(address.topic)
         await self.replica.holdings.forget(address.key)
+        if self.replica.workspaces:
+            await self.replica.workspaces.remove(address)
         return stored.Reply()
 
     async def _if_another(self, replica: str | None) -> str:
@@ -164,8 +166,8 @@ class Router:
             owner, elsewhere = await self._read(lock, command)
         if command.user_id not in ("", owner.address.user_id):
             raise no_session(command.session_id)
-        if owner.undoer and not command.HasField("recover"):
-            # The rewind that undo actions belong to comes before any later change.
+        if owner.is_at_chores and not command.HasField("recover"):
+            # The rewind or the run's end that the chores belong to comes before any later change.
             await _wait_outside(lock, owner.quiet)
         return owner, elsewhere
 

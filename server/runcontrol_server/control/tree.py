@@ -1,19 +1,21 @@
 """Reads what the rules need to know of a session's runs, from memory where it is newer than the ledger."""
 
+import asyncio
 from collections.abc import Iterable
 
 from runcontrol_server.contract.errors import no_run
 from runcontrol_server.control.journal import Journal
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.ledger import Ledger
-from runcontrol_server.rules import undoing
-from runcontrol_server.rules.rewind import Move
+from runcontrol_server.rules import files, undoing
+from runcontrol_server.rules.rewind import Move, MovedRun
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 class RunTree:
-    def __init__(self, ledger: Ledger, journal: Journal, session: Session) -> None:
+    def __init__(self, ledger: Ledger, journal: Journal, session: Session, has_folder: bool) -> None:
+        self._has_folder = has_folder
         self._ledger = ledger
         self._journal = journal
         self._session = session
@@ -52,17 +54,35 @@ class RunTree:
         move.undoable = await self._with_undo(moved.number for moved in move.undone)
         restored = (await self._with_undo(moved.number for moved in move.restored)).values()
         move.unrestorable = next((each.run.run_id for each in restored if undoing.has_undone(each)), "")
+        if files.current(self._session.summary, head):
+            move.has_folder = self._has_folder and bool(move)
+            move.file_moves = files.moves_between(
+                await self._files(move.undone), await self._files(move.restored)
+            )
         return move
+
+    async def _files(self, runs: list[MovedRun]) -> list[stored.RunFiles]:
+        taken = []
+        for moved in runs:
+            if record := await self._record(moved.number):
+                taken.append(stored.RunFiles(before=record.files.before, after=record.files.after))
+            # SQLite's short reads never yield.
+            await asyncio.sleep(0)
+        return taken
+
+    async def _record(self, number: int) -> stored.RunRecord | None:
+        head = self._session.head
+        return (
+            head
+            if head and head.number == number
+            else await self._ledger.run(self._journal.address.key, number)
+        )
 
     async def _with_undo(self, numbers: Iterable[int]) -> dict[int, stored.RunRecord]:
         """The records of those of these runs that have undo actions."""
-        head, wanted = self._session.head, set(self._session.summary.runs_with_undo)
+        wanted = set(self._session.summary.runs_with_undo)
         return {
             number: record
-            for number in filter(wanted.__contains__, numbers)
-            if (
-                record := head
-                if head and head.number == number
-                else await self._ledger.run(self._journal.address.key, number)
-            )
+            for number in numbers
+            if number in wanted and (record := await self._record(number))
         }

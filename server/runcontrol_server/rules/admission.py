@@ -92,6 +92,7 @@ def new_record(request: api.StartRunRequest, defaults: api.Limits, secret_ids: l
         limits=defaults,
         on_disconnect=request.on_disconnect,
         on_crash=request.on_crash,
+        keep_effects=request.keep_effects,
         disconnect_grace=grace.seconds + grace.nanos / 1e9,
     )
     if request.limits.HasField("timeout"):

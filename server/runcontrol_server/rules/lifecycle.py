@@ -41,6 +41,8 @@ def start(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted) 
     if head:
         record.previous, record.depth, run.previous_run_id = head.number, head.depth + 1, head.run.run_id
         record.inherited_calls.extend(head.waiting_calls)
+    if head and head.files.after:
+        record.files.before = record.files.after = head.files.after
     if head and accepted.proceed:
         record.origin = origin_of(head)
         record.barred_call_ids.extend(head.barred_call_ids)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
-from runcontrol_server.rules import progress, undoing
+from runcontrol_server.rules import files, progress, undoing
 from runcontrol_server.rules.session import Session
 from runcontrol_server.rules.transcript import add_effect
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -31,6 +31,9 @@ class Move:
     undoable: dict[int, stored.RunRecord] = field(default_factory=dict)
     # The id of a run that would be restored although an effect of it has been undone.
     unrestorable: str = ""
+    # What it does to the session's files, and whether this server has a folder to do that in.
+    file_moves: list[stored.FileMove] = field(default_factory=list)
+    has_folder: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.undone or self.restored)
@@ -72,6 +75,7 @@ def apply(session: Session, move: Move, pending: stored.Pending) -> pb.Rewound:
     rewound = preview(session, move, pending)
     if not move:
         return rewound
+    files.move_head(session, move.file_moves, rewound)
     head = session.head = move.head
     if head:
         head.run.rewound = False

@@ -1,8 +1,8 @@
 """What Cancel, Rewind and the other commands that stop runs do to a session.
 
 A request is first checked, which may refuse it and changes nothing. It becomes a `Pending`. If the active
-run has to end first, or undo actions have to run, that is stored in the session and answered later.
-Otherwise it is answered at once.
+run has to end first, undo actions have to run or a folder has to be put right, that is stored in the session
+and answered later. Otherwise it is answered at once.
 """
 
 from runcontrol.v1 import ledger_pb2 as pb
@@ -186,7 +186,10 @@ def abandon(session: Session, request: stored.Abandon) -> None:
         after_step = record.run.stop.after_step and not undo
         lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo, after_step=after_step))
         if undo:
-            _defer(session, stored.Pending(before_run_id=record.run.turn_run_id))
+            _defer(
+                session,
+                stored.Pending(before_run_id=record.run.turn_run_id, keep_effects=record.keep_effects),
+            )
 
 
 def stop_for_deletion(session: Session, command: stored.Command) -> stored.Pending | None:
@@ -242,7 +245,7 @@ def answer(
 def _answer_unless_undoing(
     session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
 ) -> api.CancelResponse | None:
-    if undoing.due(session, pending, move.undoable.values()):
+    if move.has_folder or undoing.due(session, pending, move.undoable.values()):
         _defer(session, pending)
         return None
     return answer(session, pending, record, move)

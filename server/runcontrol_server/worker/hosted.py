@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent import AgentError, PastRun, Run
@@ -15,7 +16,7 @@ from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.steps import Steps
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.contract.reports import AtBoundary, Done, Report, Shielded, Start
+from runcontrol_server.contract.reports import AtBoundary, Done, FolderJob, Report, Shielded, Start
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
@@ -25,6 +26,9 @@ from runcontrol_server.worker.calls import ToolCalls
 from runcontrol_server.worker.outbox import Outbox
 from runcontrol_server.worker.resources import Resources
 from runcontrol_server.worker.stopping import Stopper
+
+if TYPE_CHECKING:
+    from runcontrol_server.worker.visits import Visit
 
 log = logging.getLogger("runcontrol.agent")
 
@@ -49,6 +53,7 @@ class HostedRun:
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
         self._calls = ToolCalls(self.activity, self._surroundings)
+        self._visit: Visit | None = None
         self._began = False
         self._spoke = False
         self._shields = 0
@@ -69,6 +74,12 @@ class HostedRun:
         return self.stopper.root
 
     async def end(self) -> wire.Unwound:
+        unwound = await self._unwind_or_complete()
+        if self._visit:
+            unwound.done.ties_worker = self._visit.end(unwound.left_inside)
+        return unwound
+
+    async def _unwind_or_complete(self) -> wire.Unwound:
         failed = self._outcome.HasField("failure")
         # A call that waits for an answer is open too, and nothing of it is running.
         if self.scope.stopping or failed or not (self.scope.run and self.scope.run._raised.interrupts):
@@ -98,13 +109,26 @@ class HostedRun:
             return
         record = stored.RunRecord.FromString(self._start.record)
         try:
-            await (chores.perform(self._start.chore) if self._start.chore else self._call_agent(record))
+            await self._work(record)
             if not self.scope.stopping:
                 if self.scope.run:
                     await self.scope.run._complete()
                 self._outcome.status = pb.RUN_STATUS_COMPLETED
         except BaseException as error:
             self._fail(error, record.run)
+
+    async def _work(self, record: stored.RunRecord) -> None:
+        start = self._start
+        if start.folder:
+            # Whatever the template holds makes every fork dearer, so only a server with workspaces has this.
+            from runcontrol_server.worker.visits import Visit
+
+            self._visit = Visit(start.folder, self, self._resources, start.ticket)
+            await self._visit.begin()
+        if start.chore:
+            await chores.perform(start.chore)
+        elif not start.folder or start.folder.job is FolderJob.RUN:
+            await self._call_agent(record)
 
     async def _call_agent(self, record: stored.RunRecord) -> None:
         if record.trace:
@@ -150,6 +174,8 @@ class HostedRun:
             left_inside = self._resources.leftovers.add(self.activity)
         else:
             left_inside = bool(self.activity.has_work_on_loop() or self.activity.jobs())
+        if self._visit:
+            self._visit.complete(self._surroundings.processes())
         return wire.Unwound(self._done(), left_processes=self.activity.processes(), left_inside=left_inside)
 
     def _begin_clean_up(self, failed: bool) -> None:
@@ -201,6 +227,8 @@ class HostedRun:
     # What the Run needs
 
     def send(self, report: Report, size: int = 0, *, now: bool = False) -> None:
+        if self._visit and not self.scope.cancelled:
+            self._visit.precede(report)
         self._put(report, "", size, now)
 
     def send_text(self, message: OpenMessage, text: str) -> None:

@@ -94,6 +94,12 @@ def parents(path: bytes) -> Iterator[bytes]:
         yield path
 
 
+def repository_of(path: bytes) -> bytes:
+    """The path of the .git that this is or is in, or else nothing."""
+    outer, git, _ = (b"/" + path + b"/").partition(b"/.git/")
+    return (outer + git)[1:-1] if git else b""
+
+
 def shown(path: bytes) -> str:
     return path.decode(errors="replace")
 

@@ -40,6 +40,20 @@ class Snapshot(Struct, array_like=True, dict=True):
             entries.update(page)
         return entries
 
+    def changes_to(self, other: "Snapshot") -> list[Change]:
+        shared = set(self.index) & set(other.index)
+        return differences(self._entries_besides(shared), other._entries_besides(shared))
+
+    def _entries_besides(self, shared: set[tuple[bytes, Place]]) -> Entries:
+        pages = (page for listed, page in zip(self.index, self.pages, strict=True) if listed not in shared)
+        return {path: entry for page in pages for path, entry in page.items()}
+
+    def blob_ids(self) -> set[str]:
+        places = [place for _, place in self.index]
+        places += (place for entry in self.entries.values() for place in entry.places)
+        places += [msgspec.msgpack.decode(self.root, type=Place)] if self.root else []
+        return {place.blob_id for place in places}
+
     def edit(self, edits: Edits, put: Put) -> "Snapshot":
         """The contents of the new entries must be stored already."""
         if self.root and not edits:

@@ -6,6 +6,7 @@ from runcontrol_server.control.owner import Owner
 from runcontrol_server.rules import stopping
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+from runcontrol_server.system.tasks import spawn
 
 Answer = api.CancelResponse | LaterAnswer
 
@@ -36,7 +37,10 @@ async def rewind(owner: Owner, command: stored.Command) -> Answer:
     if must_wait:
         stopping.rewind_active(session, pending)
         return owner.answers.expect(pending)
-    return stopping.rewind_inactive(session, request, pending, move) or owner.answers.expect(pending)
+    answer = stopping.rewind_inactive(session, request, pending, move)
+    if answer and request.dry_run and owner.files and move.has_folder:
+        return spawn(owner.files.preview(move, answer))
+    return answer or owner.answers.expect(pending)
 
 
 async def release_queue(owner: Owner, command: stored.Command) -> Answer:

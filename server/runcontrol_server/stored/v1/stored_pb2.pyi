@@ -155,6 +155,7 @@ class FilesReport(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     REWOUND_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    BORROWED_BLOB_IDS_FIELD_NUMBER: builtins.int
     @property
     def run(self) -> global___RunFiles:
         """They take the place of the active run's."""
@@ -167,15 +168,20 @@ class FilesReport(google.protobuf.message.Message):
     def failure(self) -> runcontrol.v1.ledger_pb2.Failure:
         """The run is to fail, since its files cannot be stored."""
 
+    @property
+    def borrowed_blob_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `run`: the blobs of rewound runs that its snapshots refer to. They become its own as well."""
+
     def __init__(
         self,
         *,
         run: global___RunFiles | None = ...,
         rewound: global___Workspace | None = ...,
         failure: runcontrol.v1.ledger_pb2.Failure | None = ...,
+        borrowed_blob_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "rewound", b"rewound", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "rewound", b"rewound", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowed_blob_ids", b"borrowed_blob_ids", "failure", b"failure", "kind", b"kind", "rewound", b"rewound", "run", b"run"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["run", "rewound", "failure"] | None: ...
 
 global___FilesReport = FilesReport
@@ -230,6 +236,7 @@ class RunRecord(google.protobuf.message.Message):
     UNPRICED_FIELD_NUMBER: builtins.int
     UNDO_ACTIONS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -264,6 +271,8 @@ class RunRecord(google.protobuf.message.Message):
     """For a run that proceeds: the run whose message or answers it works on."""
     unpriced: builtins.bool
     """It has used a model whose price is unknown."""
+    keep_effects: builtins.bool
+    """A rewind that its caller's leaving causes runs no undo actions."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
@@ -331,9 +340,10 @@ class RunRecord(google.protobuf.message.Message):
         unpriced: builtins.bool = ...,
         undo_actions: collections.abc.Iterable[global___UndoAction] | None = ...,
         files: global___RunFiles | None = ...,
+        keep_effects: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 

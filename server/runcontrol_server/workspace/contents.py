@@ -1,0 +1,88 @@
+"""Reads files in pieces, and packs the pieces that the ledger lacks into a blob."""
+
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from functools import cached_property
+from uuid import uuid4
+
+from runcontrol_server.contract.storage import PART, PutBlob
+from runcontrol_server.workspace import disk
+from runcontrol_server.workspace.entries import Entries, Entry, Place
+
+_DIGEST = 32
+# What a path gives when a process that is still at work has put something else in its place.
+_REPLACED = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO, errno.EISDIR
+
+
+class Pack:
+    """A blob that is sent as it grows. It is whole once it is closed."""
+
+    def __init__(self, send: Callable[[PutBlob], None]) -> None:
+        self._send = send
+        self._id = uuid4().hex
+        self._part = 0
+        self._unsent = bytearray()
+
+    def put(self, data: bytes) -> Place:
+        place = Place(self._id, self._part * PART + len(self._unsent), len(data))
+        self._unsent += data
+        while len(self._unsent) >= PART:
+            self._send_part()
+        return place
+
+    def close(self) -> None:
+        if self._part or self._unsent:
+            self._send_part()
+
+    def _send_part(self) -> None:
+        self._send(PutBlob(self._id, self._part, bytes(self._unsent[:PART])))
+        del self._unsent[:PART]
+        self._part += 1
+
+
+class Pieces:
+    """Stores each piece once, so a file that is moved, copied or added to costs only what is new in it."""
+
+    def __init__(self, pack: Pack, stored: Entries) -> None:
+        self._pack = pack
+        self._stored = stored
+
+    @cached_property
+    def _places(self) -> dict[bytes, Place]:
+        return {
+            entry.content[number * _DIGEST : (number + 1) * _DIGEST]: place
+            for entry in self._stored.values()
+            for number, place in enumerate(entry.places)
+        }
+
+    def store(self, digest: bytes, piece: bytes) -> Place:
+        if digest not in self._places:
+            self._places[digest] = self._pack.put(piece)
+        return self._places[digest]
+
+
+def read_entry(root: int, path: bytes, mode: int, pieces: Pieces | None = None) -> Entry | None:
+    """`mode` is what a scan has found at the path. None if that is gone."""
+    if stat.S_ISDIR(mode):
+        return Entry(mode)
+    try:
+        with disk.beside(root, path) as (folder, name):
+            if stat.S_ISLNK(mode):
+                return Entry(mode, content=os.readlink(name, dir_fd=folder))
+            digests, places, size = [], [], 0
+            with disk.reading(name, folder) as file:
+                status = os.fstat(file.fileno())
+                # A file that keeps growing is read only as far as it went.
+                while size < status.st_size and (piece := file.read(min(PART, status.st_size - size))):
+                    size += len(piece)
+                    digests.append(hashlib.sha256(piece).digest())
+                    if pieces:
+                        places.append(pieces.store(digests[-1], piece))
+            return Entry(mode, size, b"".join(digests), tuple(places))
+    except OSError as error:
+        if error.errno in _REPLACED:
+            return None
+        raise
