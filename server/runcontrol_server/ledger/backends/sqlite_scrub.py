@@ -8,6 +8,7 @@ they are zeroed in the file. See "B-tree Pages" in https://www.sqlite.org/filefo
 import asyncio
 import os
 import sqlite3
+import struct
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -33,7 +34,9 @@ def _dirty_gap(page: bytes) -> range | None:
     if header := _HEADERS.get(page[0]):
         gap = range(header + 2 * int.from_bytes(page[3:5]), int.from_bytes(page[5:7]) or 2**16)
         if gap and gap.stop <= len(page) and page[gap.start : gap.stop] != bytes(len(gap)):
-            return gap
+            # A damaged header could take cells in, and zeroing those would lose rows that can be repaired.
+            cells = struct.iter_unpack(">H", page[header : gap.start])
+            return gap if all(start >= gap.stop for (start,) in cells) else None
     return None
 
 
