@@ -22,6 +22,15 @@ def wait(path):
     return Call("look_for_file", {"path": f"{path}.go"})
 
 
+def pause(talk, stream, path):
+    """Lets what waits go on only once the stop has been accepted, and gives the run as it ends."""
+    request = api.CancelRequest(session_id=talk.session, after_step=True)
+    pausing = talk.api.stub.Cancel.future(request, timeout=60)
+    stream.until("run_stopping")
+    Path(f"{path}.go").touch()
+    return pausing.result().run
+
+
 def disturbed(talk, how, path, text="go", results=0, expect=pb.RUN_STATUS_COMPLETED, **fields):
     """Acts once something waits and the run has that many results. Gives the stream that ends the turn."""
     stream = talk.start(text, **fields)
@@ -34,10 +43,7 @@ def disturbed(talk, how, path, text="go", results=0, expect=pb.RUN_STATUS_COMPLE
         stream.run = stream.finish()
         assert stream.run.status == expect, stream.run
         return stream
-    pausing = talk.api.stub.Cancel.future(api.CancelRequest(session_id=talk.session, after_step=True))
-    stream.until("run_stopping")
-    Path(f"{path}.go").touch()
-    assert pausing.result().run.status == pb.RUN_STATUS_CANCELLED
+    assert pause(talk, stream, path).status == pb.RUN_STATUS_CANCELLED
     return talk.run(expect=expect, proceed=True, streaming=fields.get("streaming"))
 
 
@@ -61,3 +67,13 @@ def lingering(hosted):
         await tools.wait_for_file(run.input.settings["until"])
 
     return replace(hosted, run=run_agent)
+
+
+def constant(name):
+    """A new function to mark, since a mark is set on the function itself."""
+
+    def tool() -> str:
+        return name
+
+    tool.__name__ = name
+    return tool

@@ -21,7 +21,7 @@ from pydantic_ai.mcp import MCPToolset
 
 from runcontrol_server.adapters.pydantic_ai import host
 from runcontrol_server.agent import current_run, read_only, safe_to_repeat
-from tests.adapters.disturbing import lingering
+from tests.adapters.disturbing import constant, lingering
 from tests.adapters.pydantic_ai.agents import CHAT, GUARDED, Cart, pay, picky
 from tests.conformance import tools
 from tests.providers import MODELS, PNG
@@ -104,14 +104,6 @@ async def research(ctx: RunContext, request: str) -> str:
 
 
 rationed = host(researching, usage_limits=UsageLimits(request_limit=4, tool_calls_limit=4))
-
-
-def constant(name):
-    def tool() -> str:
-        return name
-
-    tool.__name__ = name
-    return tool
 
 
 marked = Agent(

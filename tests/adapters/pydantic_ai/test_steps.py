@@ -7,7 +7,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from tests.adapters.disturbing import disturbed, killed_and_paused, wait
+from tests.adapters.disturbing import disturbed, killed_and_paused, steered_in_a_burst, wait
 from tests.conformance.script import script
 from tests.conformance.talk import call, has, lines, results, said, until_all
 from tests.harness import YES, answer
@@ -130,6 +130,10 @@ def test_a_tool_that_asked_for_approval_before_a_cancel_still_asks(talk_to, path
     talk.run(resume=[answer(interrupt, YES)])
     assert (interrupt.metadata_json, lines(path)) == ('{"why":"large"}', ["99"])
     assert "noted 99" in results(talk.next_prompt(repeats=True))[0]
+
+
+def test_an_agent_that_screens_its_input_gets_all_steering_messages_as_one(talk_to):
+    assert steered_in_a_burst(talk_to("screened")) == ["one\n\ntwo\n\nthree"]
 
 
 def test_marks_are_found_on_functions_tools_and_wrapped_toolsets(talk_to, player):

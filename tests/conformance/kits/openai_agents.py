@@ -26,6 +26,7 @@ CAPABILITIES = {
     "structured_output",
     "state",
     "shared_state",
+    "steps",
 }
 PROVIDERS = ["responses", "chat", "anthropic", "gemini"]
 

@@ -10,8 +10,10 @@ from agents.run_config import DEFAULT_MAX_TURNS
 from runcontrol_server.adapters.openai_agents import clients, patches
 from runcontrol_server.adapters.openai_agents.calls import Calls
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Conversations
+from runcontrol_server.adapters.openai_agents.copies import can_be_found
 from runcontrol_server.adapters.openai_agents.declared import any_checks_replies, context_type
-from runcontrol_server.adapters.openai_agents.run import run_served
+from runcontrol_server.adapters.openai_agents.recall import Notes
+from runcontrol_server.adapters.openai_agents.run import goes_on, run_served
 from runcontrol_server.adapters.openai_agents.speech import Speech
 from runcontrol_server.adapters.openai_agents.state import Context, ContextType
 from runcontrol_server.agent import Agent, Document, Run
@@ -45,7 +47,8 @@ def host(
         value = lasting.value if lasting else context(run) if context else run.state
         config = run_config(run) if callable(run_config) else fixed_config
         config = replace(config, group_id=config.group_id or run.session_id)
-        group = Conversations(run, document, Calls(run), lasting.save if lasting else lambda: None)
+        calls = Calls(run, Notes(document, goes_on(document)))
+        group = Conversations(run, document, calls, lasting.save if lasting else run.state.save)
         conversation = Conversation(group, config, hooks, max_turns, Speech(run, checks_replies))
         try:
             await run_served(agent, conversation, value)
@@ -53,4 +56,11 @@ def host(
             group.save_context()
 
     description = agent.handoff_description or ""
-    return Agent(run_agent, "openai-agents", description, client_tools=True, checks_replies=checks_replies)
+    return Agent(
+        run_agent,
+        "openai-agents",
+        description,
+        client_tools=True,
+        checks_replies=checks_replies,
+        can_continue=can_be_found(agent),
+    )

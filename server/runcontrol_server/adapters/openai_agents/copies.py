@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agents import Agent, FunctionTool, Handoff, Tool, handoff
 
-from runcontrol_server.adapters.openai_agents import servers
+from runcontrol_server.adapters.openai_agents import handoffs, servers
 from runcontrol_server.adapters.openai_agents.hooks import Hooks, own_hooks
 
 if TYPE_CHECKING:
@@ -25,17 +26,17 @@ def reachable(root: Agent[Any], *, through_tools: bool = False) -> Iterator[Agen
     for agent in found:
         yield agent
         tools = [tool for tool in agent.tools if through_tools and isinstance(tool, FunctionTool)]
-        for target in *_targets(agent), *(tool._agent_instance for tool in tools):
+        for target in *map(handoffs.target_of, agent.handoffs), *(tool._agent_instance for tool in tools):
             if target and id(target) not in seen:
                 seen.add(id(target))
                 found.append(target)
 
 
-def _targets(agent: Agent[Any]) -> Iterator[Agent[Any]]:
-    for entry in agent.handoffs:
-        target = entry._agent_ref and entry._agent_ref() if isinstance(entry, Handoff) else entry
-        if isinstance(target, Agent):
-            yield target
+def can_be_found(root: Agent[Any]) -> bool:
+    """Whether a later attempt could tell, from a name, which agent had the turn and where a handoff led."""
+    agents = list(reachable(root))
+    targets = (handoffs.target_of(entry) for agent in agents for entry in agent.handoffs)
+    return all(targets) and len({agent.name for agent in agents}) == len(agents)
 
 
 class Originals:
@@ -81,7 +82,10 @@ class Copies:
         own = {tool.name for tool in tools}
         extra = [tool for tool in self._extra_tools if tool.name not in own]
         agent.tools = [*self._watched(tools, agent.name), *extra]
-        agent.handoffs = [self._handoff(self._originals.of(entry)) for entry in original.handoffs]
+        agent.handoffs = [self._handoff(self._originals.of(entry), agent) for entry in original.handoffs]
+        if agent.name in self._conversation.resumed_callers and agent.reset_tool_choice:
+            # The SDK does this once it has seen a call, or a forced call would be made again.
+            agent.model_settings = replace(agent.model_settings, tool_choice=None)
         agent.get_mcp_tools = get_mcp_tools
         return agent  # type: ignore[no-any-return]
 
@@ -95,15 +99,6 @@ class Copies:
             for tool in tools
         ]
 
-    def _handoff(self, entry: Agent[Any] | Handoff[Any, Any]) -> Handoff[Any, Any]:
+    def _handoff(self, entry: Agent[Any] | Handoff[Any, Any], source: Agent[Any]) -> Handoff[Any, Any]:
         original = entry if isinstance(entry, Handoff) else handoff(entry)
-
-        async def invoke(context: Any, arguments: str) -> Agent[Any]:
-            async with self._conversation.hand_off(original) as use:
-                target = self.of(await original.on_invoke_handoff(context, arguments))
-                use.result = original.get_transfer_message(target)
-            return target
-
-        watched = copy.copy(original)
-        watched.on_invoke_handoff = invoke
-        return self._originals.note(watched, entry)
+        return self._originals.note(handoffs.watched(original, source, self._conversation, self.of), entry)

@@ -15,9 +15,16 @@ def stored(document: Document) -> list[Item]:
     return [item for item in history if not items.is_claudes_thinking(item)]
 
 
-def note_client_tools(document: Document) -> None:
-    """Call it once the document has the history that `stored` gave."""
-    document.update(client_tools=_client_tools(document))
+def beginning(document: Document) -> dict[str, object]:
+    """The members that an attempt stores together with the history that `stored` gave."""
+    return {"client_tools": _client_tools(document), "ending": None}
+
+
+def before_last_message(history: list[Item]) -> list[Item]:
+    """Without the user's last message and all that came of it."""
+    return history[
+        : max((index for index, item in enumerate(history) if item.get("role") == "user"), default=0)
+    ]
 
 
 def _client_tools(document: Document) -> list[list[object]]:

@@ -25,7 +25,7 @@ class Hooks(AgentHooks[Any]):
         return getattr(self.own, name)
 
     async def on_start(self, context: Any, agent: Agent[Any]) -> None:
-        if not self.conversation.replay:
+        if not (self.conversation.replay or self.conversation.resumes_started_agent):
             await self.conversation.run_hooks.on_agent_start(context, agent)
             await self.own.on_start(context, agent)
 

@@ -120,6 +120,10 @@ def mcp_approval(call: Item, approved: bool) -> Item:
     return {"type": "mcp_approval_response", "approval_request_id": call["id"], "approve": approved}
 
 
+def is_in_parts(result: Any) -> bool:
+    return ItemHelpers._convert_tool_output_as_structured(result) is not None
+
+
 def output_in_parts(call: Item, value: Any) -> Item | None:
     """None unless a function gave parts, such as images. As text, one can fill the model's context."""
     if call["type"] != "function_call":

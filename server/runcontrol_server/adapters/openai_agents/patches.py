@@ -41,6 +41,7 @@ def _patch_once() -> None:
     # The adapter reads these private fields.
     for field in "FunctionTool._agent_instance", "Handoff._agent_ref":
         _sdk.require(f"agents:{field}")
+    _sdk.require("agents:ItemHelpers._convert_tool_output_as_structured", "output")
     _sdk.require("agents:ModelBehaviorError._terminal_usage")
     _sdk.replace(f"{_LOOP}:get_model", "agent, run_config", _watch_models)
     for module in _LOOP, "agents.models.openai_responses":
@@ -114,6 +115,8 @@ class _Inner:
             self.options = {**options, "run_config": self.conversation.config}
             return
         group.inner[call_id] = self.conversation
+        self._call_id = call_id
+        group.calls.enter(call_id)
         if not goes_on and (paused := group.paused.get(call_id)):
             self.agent, self.input = self.conversation.resume(root, paused)
             options["session"] = None
@@ -136,6 +139,8 @@ class _Inner:
         self.conversation.finish(result.new_items)
         if not self._is_tool:
             self._group.unasked.update({request.call_id: request.name for request in result.interruptions})
+        elif result.interruptions:
+            self._group.calls.leave_open(self._call_id)
 
 
 class _Runner(AgentRunner):

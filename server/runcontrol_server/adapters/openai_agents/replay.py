@@ -1,4 +1,4 @@
-"""Resumes a pause by having the SDK carry out the waiting calls as if the model had just made them.
+"""Goes on with a turn by having the SDK carry out the open calls as if the model had just made them.
 
 The SDK's own `RunState` holds the whole history, and binds an approval to the original arguments.
 """
@@ -19,9 +19,13 @@ _OUTPUT = TypeAdapter(list[ResponseOutputItem])
 class Replay(Model):
     """Stands in for the model, for one call. `history` has the `calls` where the model made them."""
 
-    def __init__(self, history: list[Item], calls: list[Item]) -> None:
+    def __init__(self, history: list[Item], calls: list[Item], malformed: dict[str, str]) -> None:
         self._history = history
-        self._output = _OUTPUT.validate_python(calls)
+        as_made = [
+            {**call, "arguments": malformed[call_id(call)]} if call_id(call) in malformed else call
+            for call in calls
+        ]
+        self._output = _OUTPUT.validate_python(as_made)
         self._last_id = call_id(calls[-1])
         self.input = [item for item in history if not any(item is call for call in calls)]
 

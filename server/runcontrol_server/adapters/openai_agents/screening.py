@@ -2,17 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
 from agents import Agent, GuardrailFunctionOutput, InputGuardrail, InputGuardrailTripwireTriggered
 
+from runcontrol_server.agent import Run
+
 
 class Screening:
-    def __init__(self, on_passed: Callable[[], None]) -> None:
+    def __init__(self, run: Run, on_passed: Callable[[], None]) -> None:
         # How many guardrails have yet to pass.
         self.pending = 0
         self._on_passed = on_passed
+        # The check is a step, so a pause or a steer comes only once the user's message is in the history.
+        self._step = run.step()
         self._decided = asyncio.Event()
         self._error: Exception | None = None
 
@@ -22,6 +27,11 @@ class Screening:
             self._watch(guardrail) if guardrail.run_in_parallel else guardrail for guardrail in guardrails
         ]
 
+    def hold_pause(self) -> None:
+        """The model can be ready before the guardrails' tasks have begun. It is no part of their step."""
+        if self.pending and not self._decided.is_set():
+            copy_context().run(self._step.enter)
+
     async def passed(self) -> None:
         if self.pending:
             await self._decided.wait()
@@ -30,6 +40,8 @@ class Screening:
 
     def _watch(self, guardrail: InputGuardrail[Any]) -> InputGuardrail[Any]:
         async def check(context: Any, agent: Agent[Any], input: Any) -> GuardrailFunctionOutput:
+            if not self._decided.is_set():
+                self._step.enter()
             try:
                 result = await guardrail.run(agent, input, context)
             except Exception as error:
@@ -47,9 +59,11 @@ class Screening:
             return
         if error:
             self._error = error
+            # The run is about to fail, and a pause must not come first.
             self._decided.set()
             return
         self.pending -= 1
         if not self.pending:
             self._on_passed()
+            self._step.end()
             self._decided.set()

@@ -14,6 +14,7 @@ from pydantic_ai import (
 from pydantic_ai.agent import AbstractAgent
 
 from runcontrol_server.adapters.common.attempts import Ending, earlier_ids, end
+from runcontrol_server.adapters.common.steering import with_steering
 from runcontrol_server.adapters.pydantic_ai import files, interrupts
 from runcontrol_server.adapters.pydantic_ai.calls import Calls, Place, place
 from runcontrol_server.adapters.pydantic_ai.guards import Guards
@@ -73,7 +74,7 @@ class PydanticRun:
         self._finish(result)
 
     async def _prompted(self) -> dict[str, Any]:
-        prompt = prompt_of(self._run.input)
+        prompt = prompt_of(await with_steering(self._run) if self._guards.screen_input else self._run.input)
         if self._position.goes_on:
             return {"user_prompt": prompt, "message_history": self._history.load()}
         messages = await self._history.repaired()

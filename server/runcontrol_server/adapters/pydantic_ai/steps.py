@@ -47,6 +47,9 @@ class Steps(AbstractCapability[Any]):
             # An answer has yet to be validated, but a response with other calls is acted on as it is.
             if any(call.tool_name not in self._output_tools for call in node.model_response.tool_calls):
                 self.commit(ctx)
+            else:
+                # An earlier output function may have begun a step in this task, which would hide this one.
+                self._step.enter()
         return node
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:

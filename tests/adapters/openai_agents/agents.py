@@ -1,4 +1,4 @@
-"""The agents of test_openai_agents.py."""
+"""Agents for what the conformance kit does not reach."""
 
 import asyncio
 import json
@@ -247,7 +247,7 @@ chosen = host(
 )
 
 server = MCPServerStdio(
-    {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py"))]},
+    {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp_server.py")]},
     client_session_timeout_seconds=60,
     cache_tools_list=True,
 )

@@ -1,0 +1,17 @@
+"""Steering messages for an agent that screens its input, and so takes none that it has not screened."""
+
+from dataclasses import replace
+
+from runcontrol_server.agent import Input, Run
+
+
+async def with_steering(run: Run) -> Input:
+    """The run's input, as one message with those that came just before it in a burst."""
+    inputs, index = [run.input], len(run.past) - len(run.attempts)
+    while index and run.past[index - 1].gave_way:
+        index -= 1
+        inputs[:0] = filter(None, [await run.input_of(run.past[index])])
+    if len(inputs) == 1:
+        return run.input
+    text = "\n\n".join(text for input in inputs for text in input.texts)
+    return replace(run.input, text=text, data=None, files=[file for input in inputs for file in input.files])
