@@ -40,6 +40,8 @@ model = client("responses")
 
 server = MCPStdioTool("own", sys.executable, args=[str(Path(__file__).parents[1] / "mcp_server.py")])
 connected = Agent(model, tools=[server])
+hints = MCPStdioTool("hints", sys.executable, args=[str(Path(__file__).parents[1] / "hinting_mcp_server.py")])
+hinted = Agent(model, tools=[hints])
 
 
 @agent_middleware

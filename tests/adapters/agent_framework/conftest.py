@@ -8,7 +8,8 @@ from tests.harness import ROOT
 HERE = Path(__file__).parent
 NAMES = {
     "agents": """on_responses on_chat on_anthropic on_gemini hosted connected layered screened camera
-        one_by_one compacting custom delegating masking provided wrapping_client consenting refusing""",
+        one_by_one compacting custom delegating masking provided wrapping_client consenting refusing
+        hinted""",
     "workflows": """shop nested pipeline by_hand wrapped wrapping handoff concurrent uneven checked functional
         functional_agent reviewed magentic""",
     "stepped": """observed saving limited thinking_responses thinking_chat thinking_anthropic thinking_gemini

@@ -11,8 +11,9 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from tests.conformance.player import prompt_of
 from tests.conformance.script import report, script
-from tests.conformance.talk import call, custom, lines, results, said
+from tests.conformance.talk import call, custom, last_prompt, lines, results, said
 from tests.conformance.test_runs import PICK
+from tests.conformance.test_steps import pause
 from tests.harness import YES, answer
 from tests.providers import Call
 
@@ -50,10 +51,7 @@ def play(talk, path, text, disturbance):
             stream.until("run_continued")
             go.touch()
         elif not go.exists():
-            pausing = talk.api.stub.Cancel.future(api.CancelRequest(session_id=talk.session, after_step=True))
-            stream.until("run_stopping")
-            go.touch()
-            assert pausing.result().run.status == stream.finish().status == pb.RUN_STATUS_CANCELLED
+            pause(talk, stream, go.touch)
             streams.append(stream := talk.start(proceed=True))
     assert run.status in (pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_INPUT_REQUIRED), run
     events = [event for each in streams for event in each.of("custom") if event.name != "waiting"]
@@ -166,6 +164,16 @@ def test_a_functional_workflow_repeats_no_finished_step(compare):
     seen = compare("stepping", "go")
     assert seen["trace"] == ["weigh 1", "weigh 2", "errand", "weigh 1"]
     assert json.loads(seen["output"])["weighed"] == 3
+
+
+def test_a_new_message_after_a_pause_in_a_sub_workflow_keeps_its_finished_calls(talk_to, path):
+    talk, settings = talk_to("nesting"), json.dumps({"path": path})
+    stream = talk.start(script(*WORK), settings_json=settings)
+    stream.until(custom("waiting"))
+    pause(talk, stream, Path(f"{path}.go").touch)
+    prompt = last_prompt(talk.run("next", settings_json=settings))
+    assert results(prompt) == ['"marked a"', '"appeared"']
+    assert lines(path) == ["before", "inside", "a", "before", "inside"]
 
 
 def test_proceed_asks_again_for_an_answer_that_failed_the_run(talk_to, player):

@@ -19,9 +19,10 @@ from runcontrol_server.adapters.agent_framework import middleware, patches, warm
 from runcontrol_server.adapters.agent_framework.blueprints import Blueprint
 from runcontrol_server.adapters.agent_framework.context import Hosting, current
 from runcontrol_server.adapters.agent_framework.functional import FunctionalBlueprint, run_functional
+from runcontrol_server.adapters.agent_framework.records import Records
 from runcontrol_server.adapters.agent_framework.run import run_agent
 from runcontrol_server.adapters.agent_framework.workflows import run_workflow
-from runcontrol_server.agent import Agent, AgentError, Document, Run
+from runcontrol_server.agent import Agent, AgentError, Run
 
 __all__ = ["adapt", "host"]
 
@@ -55,7 +56,7 @@ def host(
 
     async def start(run: Run) -> None:
         kwargs = (function_invocation_kwargs or _settings)(run)
-        hosting = Hosting(run, Document(run), options(run) if options else {}, kwargs, pickles)
+        hosting = Hosting(run, Records(run), options(run) if options else {}, kwargs, pickles)
         current.set(hosting)
         with hosting.progress.at("work").entered():
             await play(hosting)

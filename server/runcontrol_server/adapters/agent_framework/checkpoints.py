@@ -100,7 +100,7 @@ class Checkpoints:
             return
         private = replace(checkpoint, state=self._public.private(checkpoint.state))
         encoded = self._pickles.encode(_encoded(private), self._loaded)
-        with hosting.run.together():
+        with hosting.document.together():
             self._public.store(checkpoint.state)
             hosting.document.update(checkpoint=encoded)
             hosting.progress.update(in_flight=in_flight)

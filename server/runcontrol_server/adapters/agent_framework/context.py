@@ -11,10 +11,11 @@ from agent_framework import Content, FunctionTool
 from runcontrol_server.adapters.agent_framework.memory import Memory
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
 from runcontrol_server.adapters.agent_framework.progress import Progress, is_continued, task_of
+from runcontrol_server.adapters.agent_framework.records import Records
 from runcontrol_server.adapters.agent_framework.sessions import SessionChanges
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 from runcontrol_server.adapters.common.attempts import earlier_ids
-from runcontrol_server.agent import Document, Run, Step, ToolUse, encodable, json_text
+from runcontrol_server.agent import Run, Step, ToolUse, encodable, json_text
 
 # What middleware calls to go on to the next one.
 Next = Callable[[], Awaitable[None]]
@@ -36,7 +37,7 @@ class AgentCall:
 @dataclass
 class Hosting:
     run: Run
-    document: Document
+    document: Records
     # These two go to `agent.run`, for each agent whose session the ledger keeps.
     options: dict[str, Any]
     function_invocation_kwargs: dict[str, Any]

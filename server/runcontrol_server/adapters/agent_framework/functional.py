@@ -75,7 +75,7 @@ async def _run_function(blueprint: FunctionalBlueprint, hosting: Hosting, loaded
         responses |= await requests.responses(hosting, pause["requests"])
     else:
         message = typed.first_message([blueprint.input_type], await joined_input(run))
-    with run.together():
+    with document.together():
         hosting.begin_task()
         interrupts.store_denials(hosting)
     if hosting.is_continued:
@@ -86,7 +86,7 @@ async def _run_function(blueprint: FunctionalBlueprint, hosting: Hosting, loaded
     if pending:
         replay = {name: value for name, value in vars(workflow).items() if name.startswith(_REPLAY)}
         pause = {"replay": replay, "responses": responses, "requests": pending}
-        with run.together():
+        with document.together():
             document.update(pause=blueprint.pickles.encode(pause, loaded))
             hosting.progress.update(asks=True)
     return pending

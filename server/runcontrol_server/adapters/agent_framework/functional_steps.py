@@ -36,7 +36,7 @@ async def run_step(
             "requests": context._auto_request_info_index - first_request,
         }
         if stored := pickles.try_encode(finished):
-            with hosting.run.together():
+            with hosting.document.together():
                 progress.replace({"finished": stored})
                 hosting.progress.update(finished_steps=finished["number"])
         elif not under_way.outer and not context._is_concurrent_execution():

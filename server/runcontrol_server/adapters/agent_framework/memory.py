@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from agent_framework import (
+    Agent,
     AgentMiddlewareLayer,
     AgentResponse,
     AgentSession,
@@ -18,6 +19,7 @@ from agent_framework import (
 from runcontrol_server.adapters.agent_framework import history
 from runcontrol_server.adapters.agent_framework.history import Json
 from runcontrol_server.adapters.agent_framework.progress import Progress
+from runcontrol_server.adapters.agent_framework.records import Records
 from runcontrol_server.adapters.agent_framework.sessions import PAUSE_KEYS
 from runcontrol_server.adapters.agent_framework.state import PublicState
 from runcontrol_server.adapters.common.history import Repair
@@ -70,7 +72,7 @@ class Memory:
     """One `agent.run`. The framework saves history only at its end, so each step is noted on the way."""
 
     def __init__(
-        self, document: Document, progress: Progress, agent: SupportsAgentRun, author: str, key: str = ""
+        self, document: Records, progress: Progress, agent: SupportsAgentRun, author: str, key: str = ""
     ) -> None:
         """`key` is the place of an agent in a workflow, and empty for the served agent."""
         self._document, self._key, self.author = document, key, author
@@ -102,7 +104,8 @@ class Memory:
         }
         private = self._pause_keys | {provider.source_id for provider in others}
         self.public = None if key else PublicState(run, private)
-        self._entry = _blank(author)
+        # Whether nothing but the framework's own code comes between the last reply and `end`.
+        self.ends_at_once = not middleware and len(others) == 1 and type(agent) is Agent
 
     def begin(self, inputs: list[Message], memories: dict[str, Json], missed: list[Message]) -> list[Message]:
         """Gives the inputs to run the agent on. One that runs again gets the session that it had at first."""
@@ -117,7 +120,7 @@ class Memory:
                 earlier += [message.to_dict() for message in missed]
                 noted = [message.to_dict() for message in inputs]
         client_tools = json_text(self._run.input.tools) if self._binds_reasoning else "[]"
-        with self._run.together():
+        with self._document.together():
             if client_tools != entry.get("client_tools", "[]"):
                 earlier, noted = history.without_reasoning(earlier), history.without_reasoning(noted)
                 entry = {**entry, "client_tools": client_tools}
@@ -127,11 +130,9 @@ class Memory:
                         {**each, "messages": history.without_reasoning(each["messages"])} for each in replies
                     ]
                 )
-            self._entry = entry
+            self._document.update(agents={**memories, self._key: entry})
             pause_keys = sorted(self._pause_keys)
-            self._write(
-                memories, author=self.author, messages=earlier + noted, busy=True, pause_keys=pause_keys
-            )
+            self._write(author=self.author, messages=earlier + noted, busy=True, pause_keys=pause_keys)
             self.progress.update(earlier=len(earlier))
         self._parsed = history.ParsedMessages(
             self._entry["messages"][: len(earlier)], self._document.memo, self._key
@@ -158,15 +159,15 @@ class Memory:
 
     def accept_inputs(self) -> None:
         if self._unscreened is not None:
-            self.note(self._unscreened)
+            self.note([message.to_dict() for message in self._unscreened])
             self._unscreened = None
 
     def note_results(self, prompt: Sequence[Message]) -> None:
         noted = self._entry["messages"]
-        self._write(None, messages=noted + history.results_in(prompt, noted))
+        self._write(messages=noted + history.results_in(prompt, noted))
 
-    def note(self, messages: list[Message]) -> None:
-        self._write(None, messages=self._entry["messages"] + [message.to_dict() for message in messages])
+    def note(self, messages: list[Json]) -> None:
+        self._write(messages=self._entry["messages"] + messages)
 
     def end(self, response: AgentResponse[Any], keeps_service: bool) -> None:
         paused = bool(response.user_input_requests)
@@ -181,13 +182,16 @@ class Memory:
         messages += [] if paused else history.results_in(response.messages, messages)
         service = self.session.service_session_id if keeps_service else None
         try:
-            self._write(
-                None, messages=messages, state=private.to_dict()["state"], service=service, busy=paused
-            )
+            self._write(messages=messages, state=private.to_dict()["state"], service=service, busy=paused)
         except TypeError as error:
             raise AgentError(f"The session cannot be stored: {error}. See register_state_type") from None
 
-    def _write(self, memories: dict[str, Json] | None, **members: Any) -> None:
-        memories = self._document.value["agents"] if memories is None else memories
-        self._document.update(agents={**memories, self._key: {**self._entry, **members}})
-        self._entry = self._document.value["agents"][self._key]
+    @property
+    def _entry(self) -> Json:
+        entry: Json = self._document.value["agents"][self._key]
+        return entry
+
+    def _write(self, **members: Any) -> None:
+        self._document.update(
+            agents={**self._document.value["agents"], self._key: {**self._entry, **members}}
+        )

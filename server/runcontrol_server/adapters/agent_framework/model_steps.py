@@ -94,17 +94,19 @@ class ModelSteps(ChatMiddleware):
             await self._end(context.result)
 
     async def _end(self, response: ChatResponse[Any]) -> None:
-        agent_call, progress = self._agent_call, self._agent_call.progress
+        agent_call = self._agent_call
+        progress, memory = agent_call.progress, agent_call.memory
         # A reply without calls is the last. It is kept when the agent returns, or else as cut-off text.
         calls = list(filter(is_local_call, _contents(response)))
         for call in calls:
             await self._refuse_if_cut_off(call, response)
-        with self._hosting.run.together():
+        with self._hosting.document.together():
             changes = agent_call.changes.end_step()
-            if progress.is_kept:
-                progress.update(replies=[*progress.value.get("replies", []), _stored(response) | changes])
-            if calls and agent_call.memory:
-                agent_call.memory.note(response.messages)
+            if progress.is_kept and (calls or not (memory and memory.ends_at_once)):
+                reply = _stored(response) | changes
+                progress.update(replies=[*progress.value.get("replies", []), reply])
+                if calls and memory:
+                    memory.note(reply["messages"])
             self._end_speech(response)
         await self._store_providers_calls(response)
         agent_call.replies += 1

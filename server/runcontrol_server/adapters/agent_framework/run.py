@@ -39,7 +39,7 @@ async def _answer(agent: SupportsAgentRun, hosting: Hosting, memory: Memory) -> 
         inputs = [history.user_message(run.input)]
         missed = [history.user_message(input) for input in await Repair.of(document).missed()]
     memories = document.value["agents"] if hosting.is_continued else await recalled(document)
-    with run.together():
+    with document.together():
         hosting.begin_task()
         memory.begin(inputs, memories, missed)
         interrupts.store_denials(hosting)
@@ -55,7 +55,7 @@ async def _answer(agent: SupportsAgentRun, hosting: Hosting, memory: Memory) -> 
     try:
         await finished(start(hosting, agent, agent_call, inputs, keep, stream=run.streams_tokens, **tools))
     except BaseException:
-        with run.together():
+        with document.together():
             agent_call.changes.store_after_stop(memory.session)
         raise
 
@@ -87,10 +87,10 @@ def start(
         try:
             output = response.value if gives_output and not requests else None
         except ValueError as error:
-            memory.note(response.messages[-1:])
+            memory.note([message.to_dict() for message in response.messages[-1:]])
             progress.forget_answer()
             raise AgentError("The agent's reply does not fit its response_format") from error
-        with hosting.run.together():
+        with hosting.document.together():
             if output is not None:
                 hosting.set_output(output)
             # An agent without middleware is a remote one, and only its service has its history.

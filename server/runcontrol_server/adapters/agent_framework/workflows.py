@@ -35,7 +35,7 @@ async def run_workflow(blueprint: Blueprint, hosting: Hosting) -> None:
         enclosing.get().omit_messages(run)
     else:
         memories = await recalled(document)
-        with run.together():
+        with document.together():
             hosting.begin_task()
             document.update(agents=memories)
             interrupts.store_denials(hosting)
