@@ -13,7 +13,6 @@ from tests.conformance.player import prompt_of
 from tests.conformance.script import report, script
 from tests.conformance.talk import call, custom, last_prompt, lines, results, said
 from tests.conformance.test_runs import PICK
-from tests.conformance.test_steps import pause
 from tests.harness import YES, answer
 from tests.providers import Call
 
@@ -27,6 +26,13 @@ WATCHED = script(
     [call("jot", line="b"), call("photo")],
     [["say", "two"]],
 )
+
+
+def pause_at_gate(talk, stream, path):
+    pausing = talk.api.stub.Cancel.future(api.CancelRequest(session_id=talk.session, after_step=True))
+    stream.until("run_stopping")
+    Path(f"{path}.go").touch()
+    assert pausing.result().run.status == stream.finish().status == pb.RUN_STATUS_CANCELLED
 
 
 def play(talk, path, text, disturbance):
@@ -51,7 +57,7 @@ def play(talk, path, text, disturbance):
             stream.until("run_continued")
             go.touch()
         elif not go.exists():
-            pause(talk, stream, go.touch)
+            pause_at_gate(talk, stream, path)
             streams.append(stream := talk.start(proceed=True))
     assert run.status in (pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_INPUT_REQUIRED), run
     events = [event for each in streams for event in each.of("custom") if event.name != "waiting"]
@@ -170,7 +176,7 @@ def test_a_new_message_after_a_pause_in_a_sub_workflow_keeps_its_finished_calls(
     talk, settings = talk_to("nesting"), json.dumps({"path": path})
     stream = talk.start(script(*WORK), settings_json=settings)
     stream.until(custom("waiting"))
-    pause(talk, stream, Path(f"{path}.go").touch)
+    pause_at_gate(talk, stream, path)
     prompt = last_prompt(talk.run("next", settings_json=settings))
     assert results(prompt) == ['"marked a"', '"appeared"']
     assert lines(path) == ["before", "inside", "a", "before", "inside"]
