@@ -7,12 +7,12 @@ from runcontrol_server.agent import Input, Run
 
 
 async def joined_input(run: Run) -> Input:
-    """The run's input, after those of the turns just before it that were stopped before they began."""
+    """The run's input, after those of the turns that gave way to it."""
     input = run.input
     for past in map(run.past.__getitem__, reversed(range(task_of(run)))):
-        missed = None if past.records or past.status != "cancelled" else await run.input_of(past)
-        if not missed or missed.data is not None or input.data is not None:
+        missed = await run.input_of(past) if past.gave_way else None
+        if not missed:
             break
-        text = "\n\n".join(filter(None, [missed.text, input.text]))
+        text = "\n\n".join(filter(None, [*missed.texts, input.text]))
         input = replace(input, text=text, files=missed.files + input.files)
     return input
