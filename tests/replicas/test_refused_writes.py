@@ -6,7 +6,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.agents.scripted import script
-from tests.harness import YES, answer, eventually
+from tests.harness import YES, answer, eventually, refused
 from tests.replicas.conftest import AGENT
 from tests.robustness.cluster import replicas, serving
 
@@ -60,4 +60,26 @@ def test_health_follows_the_disk_of_a_server_that_has_no_calls(request, back_end
     api, ledger = request.getfixturevalue(back_end)
     with ledger.full_disk():
         eventually(lambda: not serving(api))
+    eventually(lambda: serving(api))
+
+
+def test_health_stays_off_while_a_full_disk_takes_only_small_rows(postgresql, session):
+    """As on a real one, where leases go on being renewed in pages that their table already has."""
+    api, database = postgresql
+    database.sql("""
+        CREATE FUNCTION grow() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN RAISE 'could not extend file' USING ERRCODE = 'disk_full'; END $$;
+        CREATE TRIGGER grow BEFORE INSERT ON batches EXECUTE FUNCTION grow();
+        CREATE TRIGGER grow BEFORE INSERT ON mail FOR EACH ROW WHEN (length(NEW.data) > 8192)
+            EXECUTE FUNCTION grow();
+    """)
+    try:
+        assert refused(api.start, session, "hi").reason == "LEDGER_FAILED"
+        over = time.monotonic() + 1
+        while time.monotonic() < over:
+            assert not serving(api)
+            time.sleep(0.1)
+    finally:
+        database.sql("DROP TRIGGER grow ON batches")
+        database.sql("DROP FUNCTION grow CASCADE")
     eventually(lambda: serving(api))

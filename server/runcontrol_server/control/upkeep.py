@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import os
 import time
 from contextlib import suppress
 from math import inf
 from typing import Any, NoReturn
 
+from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
@@ -20,6 +22,8 @@ log = logging.getLogger("runcontrol.control")
 
 _SWEEP_SECONDS = 1.0
 _PROBE_SECONDS = 0.25
+# A small row still fits into a table's old pages when the disk is full, so it would not show a recovery.
+_RECOVERY_PROBE_BYTES = 256 * limits.KIB
 # A ledger that has taken no write for so long is tried. On PostgreSQL the lease's renewals are writes.
 _LONGEST_SILENCE, _LONGEST_SILENCE_SHARED = 5.0, 0.75
 
@@ -90,8 +94,10 @@ class Upkeep:
             silence = time.monotonic() - max(writer.last_commit_time, self._renewal_time)
             if silence > longest or not writer.can_commit:
                 me = self._ledger.database.replica
+                # The bytes are random, since PostgreSQL would compress others.
+                data = b"" if writer.can_commit else os.urandom(_RECOVERY_PROBE_BYTES)
                 rows: dict[str, list[Row]] = {
-                    "insert_mail": [("probe", me, "", b"")],
+                    "insert_mail": [("probe", me, "", data)],
                     "delete_mail": [(me, "probe")],
                 }
                 with suppress(Conflict, LedgerFailed):
