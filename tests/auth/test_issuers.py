@@ -8,7 +8,7 @@ import pytest
 from runcontrol import Client, errors
 from runcontrol_server.testing import Server
 from tests.auth.support import SCRIPTED, replace
-from tests.auth.test_jwt import call, key_set, mint
+from tests.auth.test_jwt import CHECKS, call, key_set, mint
 from tests.harness import ROOT
 
 
@@ -113,3 +113,12 @@ def test_cognito_access_tokens(documented):
         assert rights(server, of("staff", "agents")) == "writes as a1"
         assert rights(server, of()) == "reads"
         assert rights(server, of("agents", client_id="another")) == "refused"
+
+
+def test_claims_that_are_booleans_or_integers(tmp_path):
+    keys = replace(tmp_path / "keys.json", key_set("rsa"))
+    rules = "--jwt-writer", "admin=true", "--jwt-reader", "groups=42"
+    with Server(SCRIPTED, "--jwks", keys, *CHECKS, *rules) as server:
+        assert rights(server, mint(admin=True)) == "writes as svc"
+        assert rights(server, mint(admin=False, groups=[7, 42])) == "reads"
+        assert rights(server, mint(admin=1, groups=[7])) == "refused"

@@ -1,5 +1,6 @@
 """What a verified JWT's claims say about its holder."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,12 +23,19 @@ def _find(claims: object, name: str) -> Any:
     return next((value for value in nested if value is not None), None)
 
 
+def _as_text(value: object) -> object:
+    """An option is text, but claims such as Firebase's `admin: true` and numeric group ids are not."""
+    return json.dumps(value) if isinstance(value, int) else value
+
+
 def _matches(claims: dict[str, Any], rules: Iterable[tuple[str, str]]) -> bool:
     for name, wanted in rules:
         value = _find(claims, name)
         if isinstance(value, str) and name in _SCOPE_CLAIMS:
             value = value.split(" ")
-        if value and (wanted == "*" or wanted in (value if isinstance(value, list) else [value])):
+        if (value and wanted == "*") or wanted in map(
+            _as_text, value if isinstance(value, list) else [value]
+        ):
             return True
     return False
 
