@@ -49,8 +49,8 @@ async def cancel(
         reason=reason,
         request_id=request_id or new_id(),
     )
-    # Nothing here can tell how long a step or the undo actions take. Pings notice a server that has vanished.
-    is_open_ended = (after_step and grace is None) or (rewind and not keep_effects)
+    # Nothing here can tell how long a step or a rewind takes. Pings notice a server that has vanished.
+    is_open_ended = (after_step and grace is None) or rewind
     timeout = None if is_open_ended else connection.timeout + (grace or 0)
     response: api.CancelResponse = await connection.call_until("Cancel", request, timeout)
     return response
@@ -163,7 +163,7 @@ async def rewind(
         request.to_run_id = to
     elif undo_run_id is not None:
         request.undo_run_id = undo_run_id
-    timeout = connection.timeout if dry_run or keep_effects else None
+    timeout = connection.timeout if dry_run else None
     response: api.RewindResponse = await connection.call_until("Rewind", request, timeout)
     return response
 
@@ -350,36 +350,18 @@ async def delete_session(connection: Connection, session_id: str) -> None:
     await connection.call_once("DeleteSession", request, connection.timeout)
 
 
-async def iter_blob(
+def iter_blob(
     connection: Connection, session_id: str, blob: ledger.Blob | str
 ) -> AsyncGenerator[Iterable[bytes], None]:
     """The bytes of a file, an artifact or a large value, in chunks."""
     blob_id = blob if isinstance(blob, str) else blob.blob_id
     request = api.ReadBlobRequest(session_id=session_id, blob_id=blob_id)
-    retries = Retries(connection, connection.reconnect)
-    delivered = 0
-    while True:
-        reader = connection.open("ReadBlob", request)
-        received = 0
-        try:
-            while (response := await reader.read()) is not None:
-                data = response.data
-                received += len(data)
-                if received > delivered:  # A repeated call starts again from the first byte.
-                    fresh, delivered = data[delivered - received :], received
-                    retries.reset()
-                    yield (fresh,)
-            return
-        except errors.Unavailable as error:
-            await retries.pause(error)
-        finally:
-            reader.cancel()
+    return chunks_of(connection, "ReadBlob", request, resumes=True)
 
 
 async def read_blob(connection: Connection, session_id: str, blob: ledger.Blob | str) -> bytes:
     """The bytes of a file, an artifact or a large value."""
-    async with contextlib.aclosing(iter_blob(connection, session_id, blob)) as pages:
-        return b"".join([chunk async for page in pages for chunk in page])
+    return await joined(iter_blob(connection, session_id, blob))
 
 
 async def list_agents(connection: Connection) -> list[api.Agent]:
@@ -400,3 +382,34 @@ async def pages_of(connection: Connection, rpc: str, request: Any) -> AsyncGener
         if not page.next_page_token:
             return
         request.page_token = page.next_page_token
+
+
+async def chunks_of(
+    connection: Connection, rpc: str, request: Any, resumes: bool
+) -> AsyncGenerator[Iterable[bytes], None]:
+    """Unless it `resumes`, a call that breaks is repeated only before its first byte."""
+    retries = Retries(connection, connection.reconnect)
+    delivered = 0
+    while True:
+        reader = connection.open(rpc, request)
+        received = 0
+        try:
+            while (response := await reader.read()) is not None:
+                data = response.data
+                received += len(data)
+                if received > delivered:  # A repeated call starts again from the first byte.
+                    fresh, delivered = data[delivered - received :], received
+                    retries.reset()
+                    yield (fresh,)
+            return
+        except errors.Unavailable as error:
+            if delivered and not resumes:
+                raise
+            await retries.pause(error)
+        finally:
+            reader.cancel()
+
+
+async def joined(chunks: AsyncGenerator[Iterable[bytes], None]) -> bytes:
+    async with contextlib.aclosing(chunks) as pages:
+        return b"".join([chunk async for page in pages for chunk in page])

@@ -11,8 +11,8 @@ import anyio
 import grpc
 from google.protobuf.message import Message
 
+from runcontrol import _files, _run, errors
 from runcontrol import _operations as operations
-from runcontrol import _run, errors
 from runcontrol._connection import BaseClient, Connection, Headers, Job, translate
 from runcontrol.inputs import RunOptions
 from runcontrol.result import AnswerText, Result
@@ -214,6 +214,10 @@ class AsyncClient(BaseClient):
     delete_session = _method(operations.delete_session)
     iter_blob = _iterator(operations.iter_blob)
     read_blob = _method(operations.read_blob)
+    list_files = _iterator(_files.list_files)
+    list_file_changes = _iterator(_files.list_file_changes)
+    iter_file = _iterator(_files.iter_file)
+    read_file = _method(_files.read_file)
     list_agents = _method(operations.list_agents)
 
     async def close(self) -> None:

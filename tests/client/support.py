@@ -17,6 +17,7 @@ from tests.harness import AGENTS, eventually
 
 COMMAND = str(Path(sys.executable).with_name("runcontrol"))
 BOOKING = f"booking={AGENTS}/booking.py:agent"
+SHELL = f"{Path(__file__).with_name('shell.py')}:shell"
 
 
 def targets():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from runcontrol._files import exact_path
 from runcontrol.result import describe_failure, status_of
 from runcontrol.v1 import ledger_pb2 as ledger
 
@@ -102,6 +103,29 @@ def effect(made: ledger.Effect) -> str:
     return f"{_UNDO.get(made.undo, 'Not taken back')}: {what}{why}"
 
 
+def file(entry: ledger.FileEntry) -> str:
+    """A name is spelt out in full, since two that differ must not look the same."""
+    name = exact_path(entry).decode(errors="backslashreplace")
+    ending = {ledger.FILE_KIND_FOLDER: "/", ledger.FILE_KIND_LINK: f" -> {entry.link_target}"}
+    return (name + ending.get(entry.kind, "")).replace("\r", "\\r")
+
+
+def file_change(change: ledger.FileChange, dry_run: bool = False) -> str:
+    before, after = change.before, change.after
+    name = file(before if before.kind and (change.kept or not after.kind) else after)
+    if change.kept:
+        return f"{'Would keep' if dry_run else 'Kept'} as a person left it: {name}"
+    if not before.kind:
+        return f"{'Would add' if dry_run else 'Added'}: {name}"
+    if not after.kind:
+        return f"{'Would remove' if dry_run else 'Removed'}: {name}"
+    if before.kind != after.kind:
+        name += f" (was a {word(ledger.FileKind.Name(before.kind), 'FILE_KIND_')})"
+    elif before.mode != after.mode:
+        name += f" (mode {before.mode:o} to {after.mode:o})"
+    return f"{'Would change' if dry_run else 'Changed'}: {name}"
+
+
 def rewind(rewound: ledger.Rewound, dry_run: bool = False) -> Iterator[str]:
     undone, restored = len(rewound.rewound_run_ids), len(rewound.restored_run_ids)
     more = " or more" if rewound.truncated else ""
@@ -112,5 +136,12 @@ def rewind(rewound: ledger.Rewound, dry_run: bool = False) -> Iterator[str]:
     if not (undone or restored):
         yield "Nothing to rewind."
     yield from map(effect, rewound.effects)
+    yield from (file_change(change, dry_run) for change in rewound.files)
+    if rewound.files_error and dry_run:
+        yield f"The files could not be looked at: {rewound.files_error}"
+    elif rewound.files_error:
+        yield f"The files are not put right until the next run: {rewound.files_error}"
+    if rewound.truncated:
+        yield "These lists were cut to fit, so there may be more."
     for reopened in rewound.reopened_interrupts:
         yield f"Open again: {reopened.id}: {interrupt(reopened)}"

@@ -6,6 +6,7 @@ from runcontrol_server.contract.settings import Settings
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.agui.endpoint import AgUiEndpoint
 from runcontrol_server.edges.connect.endpoint import connect_route
+from runcontrol_server.edges.console.diffs import DiffEndpoint
 from runcontrol_server.edges.console.pages import console_routes
 
 
@@ -20,4 +21,5 @@ def public_routes() -> list[BaseRoute]:
 def routes(service: Service, settings: Settings) -> list[BaseRoute]:
     """Served to authenticated callers. `caller_of(scope)` gives the caller."""
     agui = AgUiEndpoint(service, settings.user_setting)
-    return [Route("/agui/{agent}", agui, methods=["POST"]), connect_route(service)]
+    diff = Route("/diff", DiffEndpoint(service).answer, methods=["POST"])
+    return [Route("/agui/{agent}", agui, methods=["POST"]), diff, connect_route(service)]

@@ -4,6 +4,7 @@ import { fileMessage, readBlob } from "./blobs.js";
 import { dialog, notify, oneAtATime } from "./dialog.js";
 import { field, h } from "./dom.js";
 import { effectsOf, explainRefusedRestore, isLeft, showUndoActions } from "./effects.js";
+import { rewoundFiles } from "./files.js";
 import { count } from "./format.js";
 import { checked } from "./json.js";
 import { go } from "./route.js";
@@ -15,13 +16,19 @@ export async function start(request) {
   await firstOf("StartRun", { onDisconnect: "ON_DISCONNECT_CONTINUE", ...request });
 }
 
+/** What a rewind has done outside the conversation, if anything. */
+function reach(rewound) {
+  const parts = [rewound.effects && effectsOf(rewound), rewoundFiles(rewound)].filter(Boolean);
+  return parts.length > 0 && parts;
+}
+
 /** `how` may have `rewind` or `afterStep`. */
 export async function stop({ sessionId, runId }, how = {}) {
   const { stopped, rewound, run } = await call("Cancel", { sessionId, runId, ...how });
-  if (rewound) notify("The turn is undone.", { details: rewound.effects && effectsOf(rewound) });
+  const details = rewound && reach(rewound);
+  if (rewound) notify("The turn is undone.", { details });
   else if (!stopped) notify("The run had already ended.");
   if (run.stop?.method === "STOP_METHOD_FENCED") {
-    const details = rewound?.effects && effectsOf(rewound);
     notify("The run has ended, but its code is still inside a blocking call.", { error: true, details });
   }
 }
@@ -67,7 +74,12 @@ async function preview(model, target) {
   // The active run may yet store an action.
   const keeping = (undoes || session.activeRunId) && h("label.check", keep, "Keep the effects: run no undo actions");
   return {
-    body: [h("p", lines.filter(Boolean).join(" ")), rewoundRunIds.length > 0 && effectsOf(rewound), keeping],
+    body: [
+      h("p", lines.filter(Boolean).join(" ")),
+      rewoundRunIds.length > 0 && effectsOf(rewound),
+      keeping,
+      rewoundFiles(rewound, true),
+    ],
     expectedHeadRunId: session.headRunId ?? "",
     keep,
   };
@@ -83,7 +95,10 @@ async function move(model, title, action, target) {
     body: [h("blockquote", model.title(target.beforeRunId ?? target.toRunId)), body, field("Reason", reason)],
     async submit() {
       const { rewound } = await call("Rewind", { ...request, reason: reason.value, keepEffects: keep.checked });
-      if (rewound.effects?.some(({ undo }) => undo)) notify("The session is rewound.", { details: effectsOf(rewound) });
+      // Anything else is as the preview said.
+      if (rewound.effects?.some(({ undo }) => undo) || rewound.files?.some(({ kept }) => kept) || rewound.filesError) {
+        notify("The head has moved.", { details: reach(rewound) });
+      }
       go("session", { id: model.sessionId });
     },
   });

@@ -30,7 +30,8 @@ export function dialog({ title, body, problem, action, tone = "primary", dismiss
   };
   document.body.append(element);
   element.showModal();
-  (form.querySelector("input, textarea, select") ?? confirm ?? cancel).focus();
+  // A space that was meant for a text field must not tick a box.
+  (form.querySelector("input:not([type=checkbox]), textarea, select") ?? confirm ?? cancel).focus();
   return new Promise((resolve) => (element.onclose = () => resolve(element.remove())));
 }
 

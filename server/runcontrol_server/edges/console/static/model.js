@@ -1,6 +1,7 @@
 // One session as the server has it, kept up to date by one Watch.
 
 import { undo } from "./effects.js";
+import { FILES_AT_ONCE } from "./files.js";
 import { isSequel, statusOf, word } from "./format.js";
 import { layOut } from "./layout.js";
 import { call, pages, stream } from "./rpc.js";
@@ -34,6 +35,7 @@ export class SessionModel {
   #transcripts = new Map();
   #titles = new Map();
   #causes = new Map();
+  #changes = new Map();
   #staleRuns = new Set();
   #staleUndos = new Set();
   #stale = false;
@@ -88,6 +90,21 @@ export class SessionModel {
       for (const { runContinued } of events) if (runContinued) causes.push(word(runContinued.cause));
       if (causes.length >= continuations) return void this.#causes.set(key, causes);
     }
+  }
+
+  /** The first page of what an ended run changed in the workspace, if it changed anything. */
+  changes({ runId, endTime }) {
+    if (endTime && !this.#changes.has(runId)) {
+      this.#changes.set(runId, undefined);
+      this.#fetch(this.#changes, runId, this.#readChanges(runId));
+    }
+    return this.#changes.get(runId);
+  }
+
+  async #readChanges(runId) {
+    const request = { sessionId: this.sessionId, runId, pageSize: FILES_AT_ONCE };
+    const page = await call("ListFileChanges", request, this.#signal);
+    if (page.changes) this.#changes.set(runId, page);
   }
 
   /** A run's status in words. One whose interrupts are closed no longer needs input. */

@@ -53,6 +53,9 @@ export async function call(method, request, signal) {
   return response.json().catch(() => unreachable(signal));
 }
 
+/** It is no RPC, but is asked and refused like one. */
+export const diffOf = (file) => call("../diff", file);
+
 export async function* pages(method, request, signal) {
   let pageToken = "";
   do {

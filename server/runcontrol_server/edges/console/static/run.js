@@ -2,6 +2,7 @@
 
 import * as actions from "./actions.js";
 import { arrange, h, keyed, redraw } from "./dom.js";
+import { runChanges } from "./files.js";
 import { amount, badge, dollars, elapsed, isSequel, labels, moment, shortId, tokens, word } from "./format.js";
 import { messageView, toolView } from "./items.js";
 import { jsonBlock } from "./json.js";
@@ -44,9 +45,9 @@ function answer({ status, payloadJson }) {
 
 export function runView(model, runId, choose) {
   const [turn, line, buttons] = [h("span.who"), h("div.facts"), h("div.actions")];
-  const [answers, items, end] = [h("div"), h("div"), h("div")];
+  const [answers, items, files, end] = [h("div"), h("div"), h("div"), h("div")];
   const header = h("header", { onclick: () => choose(runId) }, turn, line, buttons);
-  const element = h("article.run", { "data-run": runId }, header, answers, items, end);
+  const element = h("article.run", { "data-run": runId }, header, answers, items, files, end);
   const views = keyed((item) => {
     const run = model.runs.get(runId);
     if (item.role) return messageView(item, run);
@@ -78,6 +79,8 @@ export function runView(model, runId, choose) {
       items,
       current.map((view) => view.element),
     );
+    const changes = model.changes(run);
+    redraw(files, [changes], () => changes && h("div.item", h("span.who", "files"), runChanges(run, changes)));
     const progress = !run.endTime && transcript.progress;
     const causes = model.causes(run);
     redraw(end, [run, progress, causes], () => [
