@@ -3,9 +3,12 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import compare, floor, interfaces, scale, workers
+from bench import compare, floor, interfaces, remembering, scale, workers
 
-CASES = {case.__name__: case for case in (*workers.CASES, *scale.CASES, floor.grpc_floor, *interfaces.CASES)}
+CASES = {
+    case.__name__: case
+    for case in (*workers.CASES, *scale.CASES, floor.grpc_floor, *interfaces.CASES, *remembering.CASES)
+}
 
 
 @click.command()

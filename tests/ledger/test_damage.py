@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract.memory import ReadMemories
 from runcontrol_server.contract.storage import ReadPast
 from runcontrol_server.ledger import conversation, history, tables
 from runcontrol_server.ledger.admin.sqlite import SqliteAdmin
@@ -32,6 +33,8 @@ ROWS = {
     "writes": f"session = {TALK} AND run = 2 AND blob_id <> ''",
     "blob_links": f"session = {TALK} AND run = 2 AND size = 3",
     "blobs": "data = CAST('two' AS BLOB)",
+    "memories": f"session = {TALK}",
+    "memory_vectors": f"session = {TALK}",
     "receipts": f"session = {TALK} AND name = 'cancel:stop'",
 }
 # An owner that no replica answers to is recovered from, and a wrong size only changes how reads are paged.
@@ -64,6 +67,7 @@ async def readings(ledger):
         notes(),
         ledger.values(address),
         ledger.versions(address, "notes"),
+        ledger.memories.read("", ReadMemories(0, "", [(b"notes\0", b"kept")], with_vectors=True)),
         ledger.run(key, "first"),
         ledger.receipt(key, "cancel:stop"),
         conversation.messages(ledger, session, api.ListMessagesRequest()),

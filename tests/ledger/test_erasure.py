@@ -61,7 +61,9 @@ def test_so_does_a_pruned_sessions(db):
         connection = replica.api
         steps = script(["set", "user:name", "Grace"], ["ask"])
         connection.run("later", steps, user_id="ada", run_id="renames")
-        assert "Erased session 'talk'" in succeeds("prune", "--older-than", "0s", "--db", db)
+        assert "Erased session 'talk'" in succeeds(
+            "prune", "--older-than", "0s", "--include-remembered", "--db", db
+        )
         connection.Rewind(session_id="later", before_run_id="renames")
         assert connection.state("later")["user:name"] == "Ada"
 

@@ -29,7 +29,7 @@ def test_only_sessions_past_the_age_go_and_what_others_share_stays(original, fil
     age(file, 29, "forked")
     succeeds("copy", db := new_ledger(), "--db", file)
     sql = sql_on(db)
-    output = succeeds("prune", "--older-than", "30d", "--db", db)
+    output = succeeds("prune", "--older-than", "30d", "--include-remembered", "--db", db)
     assert output == "Erased session 'talk'\nErased 1 session (2.0 MiB) in all; 0 old sessions kept\n"
     assert remaining(sql) == {"empty", "forked", "waiting", *BUSY}
     succeeds("verify", "--db", db)
@@ -42,9 +42,9 @@ def test_a_dry_run_lists_what_a_real_one_erases(db, sql):
     preview = succeeds("prune", "--older-than", "0s", "--dry-run", "--db", db)
     assert remaining(sql) == before
     assert succeeds("prune", "--older-than", "0s", "--db", db) == preview.replace("Would erase", "Erased")
-    assert remaining(sql) == {"waiting", *BUSY}
+    assert remaining(sql) == {"talk", "waiting", *BUSY}
     assert "Kept session 'held': it has an active or queued run" in preview
-    succeeds("prune", "--older-than", "0s", "--include-waiting", "--db", db)
+    succeeds("prune", "--older-than", "0s", "--include-waiting", "--include-remembered", "--db", db)
     assert remaining(sql) == BUSY
 
 

@@ -12,6 +12,8 @@ from runcontrol_server.agent.marks import (
     safe_to_repeat,
     safety_of,
 )
+from runcontrol_server.agent.memory.items import MemoryItem, MemoryWrite, Seeds
+from runcontrol_server.agent.memory.store import Memory
 from runcontrol_server.agent.provider_errors import ProviderError
 from runcontrol_server.agent.run import Agent, Run, current_run
 from runcontrol_server.agent.scope import RunStopped, shared
@@ -54,6 +56,9 @@ __all__ = [
     "File",
     "Input",
     "LimitExceeded",
+    "Memory",
+    "MemoryItem",
+    "MemoryWrite",
     "Message",
     "Outcome",
     "PastRun",
@@ -61,6 +66,7 @@ __all__ = [
     "Run",
     "RunStopped",
     "Safety",
+    "Seeds",
     "Step",
     "ToolCall",
     "ToolFailed",

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, M
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 from uuid import uuid4
 
@@ -18,6 +18,7 @@ from runcontrol_server.agent.files import Artifacts, put_record, read_blob
 from runcontrol_server.agent.host import Host
 from runcontrol_server.agent.interrupts import Raised, answer_of, approval_schema
 from runcontrol_server.agent.marks import Safety, safety_of
+from runcontrol_server.agent.memory.store import Memory
 from runcontrol_server.agent.scope import RunStopped, scopes
 from runcontrol_server.agent.secrets import Secrets
 from runcontrol_server.agent.speech import FreshSpeech, HeldSpeech, Speech
@@ -30,6 +31,7 @@ from runcontrol_server.agent.values import (
     Blob,
     File,
     Input,
+    LimitExceeded,
     Message,
     Outcome,
     PastRun,
@@ -50,6 +52,9 @@ from runcontrol_server.contract.reports import (
 )
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+# A function that `on_rewind` would take, with its arguments as keywords.
+Undo = partial[Any] | None
 
 _SAFETIES = {
     None: pb.TOOL_SAFETY_UNSPECIFIED,
@@ -113,7 +118,12 @@ class Run:
         self._raised = Raised()
         self._output = ""
         self._records: list[bytes] = []
-        self._on_complete: list[tuple[pb.ToolCall, Callable[[], Awaitable[object]]]] = []
+        self._on_complete: list[tuple[pb.ToolCall, Callable[[], Awaitable[object]], Undo]] = []
+
+    @cached_property
+    def memory(self) -> Memory:
+        """Long-term memory, which the tenant's sessions share."""
+        return Memory(self._host)
 
     # The conversation so far
 
@@ -362,17 +372,42 @@ class Run:
         self._host.finish()
         raise RunStopped
 
-    def on_complete(self, name: str, action: Callable[[], Awaitable[object]], args: Any = None) -> None:
+    def on_complete(
+        self, name: str, action: Callable[[], Awaitable[object]], args: Any = None, *, undo: Undo = None
+    ) -> None:
         """Defers an outside write until no stop can cancel the run. A rewind lists it as an effect.
 
         It is dropped if the run is stopped, fails or ends with interrupts.
         """
-        call = pb.ToolCall(name=name, args_json=jsontext.describe(args or {}), author=self.agent)
+        call = self._outside_write(name, args)
         within(limits.EVENT, call.ByteSize(), "A deferred action")
-        self._on_complete.append((call, action))
+        self._on_complete.append((call, action, undo))
         if self._steps.current():
             # A finished step is not taken again, so no later attempt would have the action.
             self._host.send(BoundToWorker())
+
+    def effect(self, name: str, args: Any = None, *, undo: Undo = None) -> AbstractContextManager[None]:
+        """The block makes an outside write that is no tool call. A rewind lists it, and runs `undo`."""
+        return self._effect(self._outside_write(name, args), undo)
+
+    def _outside_write(self, name: str, args: Any) -> pb.ToolCall:
+        return pb.ToolCall(name=name, args_json=jsontext.describe(args or {}), author=self.agent)
+
+    @contextmanager
+    def _effect(self, call: pb.ToolCall, undo: Undo) -> Iterator[None]:
+        effect = pb.Effect(call=call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
+        if effect.ByteSize() > limits.EVENT:
+            effect.call.args_json = ""
+        if undo:
+            effect.call.tool_call_id = f"effect_{uuid4().hex[:24]}"
+            # Past the limits of undo actions the write is still made, and is listed as one that stays.
+            with suppress(LimitExceeded):
+                add_undo(self._host, effect.call.tool_call_id, undo.func, undo.keywords)
+        try:
+            yield
+            effect.outcome = pb.TOOL_OUTCOME_SUCCEEDED
+        finally:
+            self._host.send(DeferredWrite(effect.SerializeToString()))
 
     def on_rewind(self, function: Callable[..., object], /, **args: Any) -> None:
         """Stores how to take an effect back, and returns once that is durable.
@@ -388,13 +423,9 @@ class Run:
         with suppress(RunStopped), self.shield():
             if await self._host.ask(Seal) is None:
                 return
-            for call, action in self._on_complete:
-                effect = pb.Effect(call=call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
-                try:
+            for call, action, undo in self._on_complete:
+                with self._effect(call, undo):
                     await action()
-                    effect.outcome = pb.TOOL_OUTCOME_SUCCEEDED
-                finally:
-                    self._host.send(DeferredWrite(effect.SerializeToString()))
 
 
 @dataclass(frozen=True)

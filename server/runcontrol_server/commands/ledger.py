@@ -148,9 +148,10 @@ def verify(db: str) -> None:
     metavar="AGE",
 )
 @click.option("--include-waiting", help="Erase sessions with open interrupts too.", is_flag=True)
+@click.option("--include-remembered", help="Erase sessions that hold long-term memory too.", is_flag=True)
 @click.option("--dry-run", help="List the sessions, and erase nothing.", is_flag=True)
 @db_option
-def prune(older_than: float, include_waiting: bool, dry_run: bool, db: str) -> None:
+def prune(older_than: float, include_waiting: bool, include_remembered: bool, dry_run: bool, db: str) -> None:
     """Erase old sessions of every tenant, as DeleteSession would.
 
     A session with an active or queued run is always kept, and servers can go on.
@@ -160,7 +161,7 @@ def prune(older_than: float, include_waiting: bool, dry_run: bool, db: str) -> N
     counts, verb = Counter[str](), "Would erase" if dry_run else "Erased"
 
     async def work(connection: "AdminConnection") -> None:
-        async for idle in prune(connection, older_than, include_waiting, dry_run):
+        async for idle in prune(connection, older_than, include_waiting, include_remembered, dry_run):
             if idle.kept:
                 counts["kept"] += 1
                 terminal.say(f"Kept {idle.address}: {idle.kept.value}")

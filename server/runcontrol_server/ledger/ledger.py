@@ -16,6 +16,7 @@ from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.backends.sqlite import Sqlite
 from runcontrol_server.ledger.database import READS, Conflict, Damaged, Database, Row
 from runcontrol_server.ledger.erasure import Eraser
+from runcontrol_server.ledger.memories import Memories
 from runcontrol_server.ledger.rows import Address, Batch
 from runcontrol_server.ledger.tables import ARTIFACT, LOWEST, REWOUND, STATE, RunColumns, StoredWrite
 from runcontrol_server.ledger.writer import Writer
@@ -100,6 +101,7 @@ class Ledger:
         self.database = database
         self.writer = Writer(database)
         self.eraser = Eraser(database, self.writer)
+        self.memories = Memories(database)
 
     @classmethod
     async def open(cls, location: str) -> Self:

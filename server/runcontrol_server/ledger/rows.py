@@ -134,6 +134,7 @@ def transaction_of(
     key = address.key
     rows: dict[str, list[Row]] = {"insert_batch": [batch.row() for batch in batches]}
     counts = _add_contents(rows, address, change)
+    _add_memories(rows, address, change)
     initial_writes = counts.pop(0).writes if 0 in counts else 0
     if new:
         rows["insert_session"] = [(owner, initial_writes, *session_row(address, summary))]
@@ -189,6 +190,21 @@ def _add_contents(rows: dict[str, list[Row]], address: Address, change: Change) 
     if change.blob_parts:
         rows["insert_blob"] = [sealed(blob_id, part, data=data) for blob_id, part, data in change.blob_parts]
     return counts
+
+
+def _add_memories(rows: dict[str, list[Row]], address: Address, change: Change) -> None:
+    for run, put in change.memories:
+        scope = tables.memory_scope(address.tenant, put.space)
+        for entry in put.entries:
+            vectors_key = new_key() if entry.vectors else 0
+            row = tables.memory_row(address.key, run, scope, entry, vectors_key)
+            rows.setdefault("insert_memory", []).append(row)
+            if vectors_key:
+                row = sealed(address.key, vectors_key, data=entry.vectors)
+                rows.setdefault("insert_memory_vectors", []).append(row)
+    for refresh in change.refreshes:
+        scope = tables.memory_scope(address.tenant, refresh.space)
+        rows.setdefault("refresh_memory", []).extend((scope, *expiry) for expiry in refresh.expiries)
 
 
 def _spans(moves: list[tuple[int, bool]]) -> list[tuple[int, int, bool]]:

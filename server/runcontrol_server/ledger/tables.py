@@ -15,6 +15,7 @@ from zlib import crc32
 
 import msgspec
 
+from runcontrol_server.contract.memory import Entry
 from runcontrol_server.ledger.database import Damaged, Row
 
 NEVER_STARTED, IN_CONVERSATION, REWOUND = 0, 1, 2
@@ -161,6 +162,52 @@ def is_sound_write(row: Row) -> bool:
     return write_id == id_alias and scope_alias == signed and is_sound(row[4:])
 
 
+def memory_scope(tenant: str, space: str) -> str:
+    return msgspec.json.encode((tenant, space)).decode()
+
+
+def memory_row(session: int, run: int, scope: str, entry: Entry, vectors_key: int) -> Row:
+    """All but its first three columns."""
+    name, size = alias(scope, entry.namespace, entry.key), entry.size + ROW_OVERHEAD
+    # A scan gives the namespace in hexadecimal.
+    scan_size = size - len(entry.vectors) - len(entry.extra) + len(entry.namespace)
+    return entry.expires, *sealed(
+        session, run, name, name, scope, entry.namespace, entry.key, entry.created, entry.updated,
+        entry.lifetime, size, scan_size, vectors_key, entry.sketches, entry.words, entry.value,
+        data=entry.extra,
+    )  # fmt: skip
+
+
+class StoredMemory(msgspec.Struct, gc=False):
+    id: int
+    number: int
+    expires: int
+    expires_copy: int
+    session: int
+    run: int
+    alias: int
+    alias_copy: int
+    scope: str
+    namespace: bytes
+    key: bytes
+    created: int
+    updated: int
+    lifetime: int
+    size: int
+    scan_size: int
+    vectors_key: int
+    sketches: str
+    words: str
+    value: str
+    checksum: int
+    extra: bytes
+
+
+def is_sound_memory(row: Row) -> bool:
+    write_id, number, expires, expires_copy = row[:4]
+    return (write_id, expires) == (number, expires_copy) and is_sound(row[4:])
+
+
 def blob_link_row(session: int, run: int, blob_id: str, scope: str, size: int) -> Row:
     return sealed(session, run, blob_id, scope, size, alias(scope, blob_id), data=None)[:-1]
 
@@ -214,6 +261,8 @@ CHECKS: dict[str, Callable[[Row], bool]] = {
     "messages": is_sound,
     "records": is_sound,
     "writes": is_sound_write,
+    "memories": is_sound_memory,
+    "memory_vectors": is_sound,
     "blobs": is_sound,
     "blob_links": is_sound_without_data,
     "receipts": is_sound,

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
-from runcontrol_server.contract import storage
+from runcontrol_server.contract import memory, storage
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -73,6 +73,9 @@ class Change:
     blob_links: list[BlobLink] = field(default_factory=list)
     # Each is a blob's id, the number of a part and its data.
     blob_parts: list[tuple[str, int, bytes]] = field(default_factory=list)
+    # Each is a run's number and what it writes.
+    memories: list[tuple[int, memory.PutMemories]] = field(default_factory=list)
+    refreshes: list[memory.RefreshMemories] = field(default_factory=list)
     receipts: list[tuple[str, bytes]] = field(default_factory=list)
     # Runs whose caller is attached to the named replica.
     callers: list[tuple[int, str]] = field(default_factory=list)
@@ -102,6 +105,14 @@ class Change:
             self.blob_links.append(BlobLink(run, report.blob_id, size, report.artifact_name))
         self.blob_parts.append((report.blob_id, report.part, report.data))
         self.size += len(report.data) + 1
+
+    def put_memories(self, run: int, report: memory.PutMemories) -> None:
+        self.memories.append((run, report))
+        self.size += sum(entry.size + memory.ROW_COST for entry in report.entries)
+
+    def refresh_memories(self, report: memory.RefreshMemories) -> None:
+        self.refreshes.append(report)
+        self.size += memory.ROW_COST * len(report.expiries)
 
     def __bool__(self) -> bool:
         return bool(self.size or self.summary_changed or self.receipts or self.runs or self.messages)

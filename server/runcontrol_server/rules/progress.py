@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract import limits, reports, storage
+from runcontrol_server.contract import limits, memory, reports, storage
 from runcontrol_server.rules import lifecycle, status
 from runcontrol_server.rules.change import Write, is_users
 from runcontrol_server.rules.session import ActiveRun, Session
@@ -33,6 +33,10 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
             change.put_blob(record.number, report)
         case reports.SetArtifact():
             _set_artifact(session, record, report)
+        case memory.PutMemories():
+            change.put_memories(record.number, report)
+        case memory.RefreshMemories():
+            change.refresh_memories(report)
         case reports.Spent():
             _spend(session, active, report)
         case reports.BoundToWorker():

@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 from msgspec import Struct
 
-from runcontrol_server.contract import limits, storage
+from runcontrol_server.contract import limits, memory, storage
 from runcontrol_server.contract import reports as r
 from runcontrol_server.system.processes import Process
 
@@ -201,7 +201,7 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
         list[
             r.Text | r.Emit | r.SetState | r.SetSecret | r.SetArtifact | r.Spent
             | r.DeferredWrite | r.Shielded | r.AtBoundary | r.BoundToWorker | r.Admit | r.Seal
-            | r.Stay | r.AddUndo | r.SetFiles | storage.Reports
+            | r.Stay | r.AddUndo | r.SetFiles | storage.Reports | memory.Reports
             | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]

@@ -14,8 +14,19 @@ from google.adk.sessions import Session
 
 from runcontrol_server.adapters.adk.credentials import jsonable
 from runcontrol_server.adapters.adk.records import Note
+from runcontrol_server.adapters.adk.served import memory_services
 from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.agent import Run, encodable
+
+
+def _supports(service: BaseMemoryService, name: str) -> bool:
+    return getattr(getattr(service, name), "__func__", None) is not getattr(BaseMemoryService, name)
+
+
+async def take_back(served: str, app_name: str, user_id: str, ids: list[str]) -> None:
+    """The undo action of a write. Ledgers hold this name."""
+    for memory_id in ids:
+        await memory_services[served].delete_memory(app_name=app_name, user_id=user_id, memory_id=memory_id)
 
 
 class Memory(BaseMemoryService):
@@ -58,10 +69,23 @@ class Memory(BaseMemoryService):
                 action = partial(method, self._sessions.session.model_copy(update=arguments))
             else:
                 action = partial(method, **arguments)
-            self._run.on_complete(name, action, shown)
+            self._run.on_complete(name, action, shown, undo=self._undo(arguments))
+
+    def _undo(self, arguments: dict[str, Any]) -> partial[Any] | None:
+        """Events of earlier turns are left, since an earlier write may have added them."""
+        if not _supports(self._service, "delete_memory"):
+            return None
+        turn = {event.invocation_id for event in self._sessions.session.events[-1:]}
+        ids = [event.id for event in arguments.get("events", ()) if event.invocation_id in turn]
+        ids += [memory.id for memory in arguments.get("memories", ())]
+        if not (ids and all(ids)):
+            return None
+        served = self._sessions.session.app_name
+        app_name = arguments.get("app_name", served)
+        return partial(take_back, served=served, app_name=app_name, user_id=arguments["user_id"], ids=ids)
 
     def _defer(self, name: str, **arguments: Any) -> None:
-        if getattr(getattr(self._service, name), "__func__", None) is getattr(BaseMemoryService, name):
+        if not _supports(self._service, name):
             # Raised now, while the agent can still catch it and take another way.
             raise NotImplementedError(f"This memory service does not support {name}")
         self._writes.append((name, arguments))

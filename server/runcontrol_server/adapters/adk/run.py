@@ -24,6 +24,7 @@ from runcontrol_server.adapters.adk.client_tools import OfferClientTools
 from runcontrol_server.adapters.adk.credentials import Credentials, jsonable
 from runcontrol_server.adapters.adk.history import History, text_of, user_content
 from runcontrol_server.adapters.adk.journal import enclosure
+from runcontrol_server.adapters.adk.ledger_memory import LedgerMemory
 from runcontrol_server.adapters.adk.memory import Memory
 from runcontrol_server.adapters.adk.models import Models, Responses
 from runcontrol_server.adapters.adk.open_calls import HIDDEN, Origin
@@ -75,14 +76,14 @@ class AdkRun:
         self.models = Models(run, history.events, earlier)
         self.steps = Steps(run, sessions, self._abort)
         self.calls = Calls(run, sessions, self._abort, served.checks_events)
-        self._memory = Memory(run, sessions, served.memory)
+        self._memory = Memory(run, sessions, served.memory) if served.memory else None
         # The latest event that said, gave or failed at something.
         self._last: Event | None = None
         self._output: Any = None
         runner = self._runner = copy.copy(served.runner)
         runner.session_service = sessions
         runner.artifact_service = Artifacts(run)
-        runner.memory_service = self._memory
+        runner.memory_service = self._memory or LedgerMemory(run, sessions)
         runner.credential_service = Credentials(sessions.vault)
         self._unscreened = [] if run.answers else history.unscreened()
         # The user's message as an earlier attempt stored it.
@@ -119,7 +120,8 @@ class AdkRun:
             raise
         finally:
             self.calls.end_unchecked()
-            self._memory.register_writes()
+            if self._memory:
+                self._memory.register_writes()
 
     async def _answer(self) -> None:
         session, stored = self._sessions.session, self._sessions.replay.messages()

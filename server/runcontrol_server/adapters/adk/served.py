@@ -7,6 +7,7 @@ from google.adk.agents import BaseAgent
 from google.adk.apps import App
 from google.adk.cli.service_registry import load_services_module
 from google.adk.cli.utils.service_factory import create_memory_service_from_options
+from google.adk.memory import BaseMemoryService, InMemoryMemoryService
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.adk.tools._node_tool import NodeTool
@@ -16,6 +17,9 @@ from google.adk.workflow import BaseNode, Workflow
 
 from runcontrol_server.adapters.adk import checks, marks
 from runcontrol_server.agent import AgentError
+
+# By the name of its app, for an undo action to find.
+memory_services: dict[str, BaseMemoryService] = {}
 
 
 class Served:
@@ -28,9 +32,12 @@ class Served:
         if uri := options.get("adk_memory"):
             load_services_module(str(folder))
         try:
-            self.memory = create_memory_service_from_options(base_dir=folder, memory_service_uri=uri)
+            memory = create_memory_service_from_options(base_dir=folder, memory_service_uri=uri)
         except ValueError as error:
             raise AgentError(f"--adk-memory: {error}") from None
+        # None for the ledger's, which also takes the place of one that would differ in each worker.
+        self.memory = None if type(memory) is InMemoryMemoryService else memory
+        memory_services[name] = memory
         self.screens_input = bool(checks.overrides(self.app.plugins, "on_user_message_callback"))
         self.checks_events = not all(
             map(checks.only_observes, checks.overrides(self.app.plugins, "on_event_callback"))

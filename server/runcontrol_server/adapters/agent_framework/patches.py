@@ -14,6 +14,7 @@ from runcontrol_server.adapters.agent_framework.context import AgentCall, Hostin
 from runcontrol_server.adapters.agent_framework.model_steps import ModelSteps
 from runcontrol_server.adapters.agent_framework.models import ModelCall
 from runcontrol_server.adapters.agent_framework.progress import Progress, digest, enclosing
+from runcontrol_server.adapters.agent_framework.provider_writes import list_as_effects
 from runcontrol_server.adapters.agent_framework.servers import ConnectServers
 from runcontrol_server.adapters.agent_framework.sessions import SessionChanges
 from runcontrol_server.adapters.common.patches import Patcher
@@ -81,6 +82,7 @@ def _run_agent(hosting: Hosting, run: _Function, original: Any, messages: Any = 
         *([ConnectServers()] if getattr(agent, "mcp_tools", None) else []),
     ]
     agent.context_providers = list(memory.providers if memory else original.context_providers)
+    list_as_effects(agent.context_providers)
     defaults = getattr(agent, "default_options", {})
     hosting.note_tools(agent_call.author, defaults)
     stores = getattr(getattr(agent, "client", None), "STORES_BY_DEFAULT", False)

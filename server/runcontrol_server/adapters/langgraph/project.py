@@ -13,14 +13,17 @@ from typing import Any, get_args, get_type_hints
 from dotenv import load_dotenv
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
 from langgraph_sdk.runtime import _ExecutionRuntime
 
 from runcontrol_server.adapters.langgraph.settings import default_context, run_config
 from runcontrol_server.adapters.langgraph.shape import Graph
+from runcontrol_server.adapters.langgraph.stores.index import Index
+from runcontrol_server.adapters.langgraph.stores.supply import StoreConfig
 from runcontrol_server.agent import AgentError, Run, import_source
 
 
-def read(folder: Path) -> dict[str, tuple[Any, str]]:
+def read(folder: Path) -> tuple[dict[str, tuple[Any, str]], StoreConfig]:
     """Each graph, or its factory, with its description. Variables that are already set win over `env`."""
     try:
         config = json.loads((folder / "langgraph.json").read_bytes())
@@ -52,15 +55,37 @@ def read(folder: Path) -> dict[str, tuple[Any, str]]:
             errors.append(error)
     if errors:
         raise errors[0] if len(errors) == 1 else ExceptionGroup("Several graphs are broken", errors)
-    return found
+    return found, _store_config(folder, config.get("store") or {})
+
+
+def _store_config(folder: Path, store: Any) -> StoreConfig:
+    if not (
+        isinstance(store, dict) and all(isinstance(store.get(key) or {}, dict) for key in ("index", "ttl"))
+    ):
+        raise AgentError('In langgraph.json, "store" and its "index" and "ttl" must be objects')
+    if path := store.get("path"):
+        return StoreConfig(own=_imported(folder, path, "the store"))
+    if index := store.get("index"):
+        embed = index.get("embed")
+        if not isinstance(embed, str):
+            raise AgentError(
+                'In langgraph.json, "store.index" needs "embed": provider:model or file.py:function'
+            )
+        if embed.partition(":")[0].endswith(".py"):
+            index = index | {"embed": _imported(folder, embed, "the store's embed")}
+    return StoreConfig(Index(index) if index else None, store.get("ttl"))
+
+
+def _imported(folder: Path, path: object, what: str) -> Any:
+    source, _, attribute = str(path).rpartition(":")
+    if not source:
+        raise AgentError(f"{what} must be given as file.py:attribute or module:attribute")
+    return attrgetter(attribute)(import_source(str(folder / source) if source.endswith(".py") else source))
 
 
 def _find(folder: Path, name: str, entry: Any) -> tuple[Any, str]:
     entry = entry if isinstance(entry, dict) else {"path": entry}
-    source, _, attribute = str(entry.get("path")).rpartition(":")
-    if not source:
-        raise AgentError(f"the graph {name!r} must be given as file.py:attribute or module:attribute")
-    found = attrgetter(attribute)(import_source(str(folder / source) if source.endswith(".py") else source))
+    found = _imported(folder, entry.get("path"), f"the graph {name!r}")
     if isinstance(found, Pregel | StateGraph):
         found = _compiled(found)
     elif not callable(found) or len(set(kinds := _parameters(found).values())) < len(kinds):
@@ -81,29 +106,42 @@ def _parameters(factory: Callable[..., Any]) -> dict[str, str]:
     return kinds
 
 
-def _runtime(factory: Callable[..., Any], parameter: str, run: Run) -> Any:
-    """What LangGraph's own server gives as a `ServerRuntime[Context]`, without a user or a store."""
+def _runtime(factory: Callable[..., Any], parameter: str, run: Run, store: BaseStore) -> Any:
+    """What LangGraph's own server gives as a `ServerRuntime[Context]`, without a user."""
     schemas: tuple[Any, ...] = ()
     # An annotation may name what is imported only for type checkers.
     with suppress(NameError):
         schemas = get_args(get_type_hints(factory).get(parameter))
     context = default_context(schemas[0] if schemas else None, run)
-    return _ExecutionRuntime(access_context="threads.create_run", store=None, context=context)  # type: ignore[arg-type]
+    return _ExecutionRuntime(access_context="threads.create_run", store=store, context=context)
 
 
-async def build(factory: Callable[..., Any], run: Run, stack: AsyncExitStack) -> Graph:
+async def build(factory: Callable[..., Any], run: Run, store: BaseStore, stack: AsyncExitStack) -> Graph:
     arguments = {
-        name: run_config(run) if kind == "config" else _runtime(factory, name, run)
+        name: run_config(run) if kind == "config" else _runtime(factory, name, run, store)
         for name, kind in _parameters(factory).items()
     }
-    made = factory(**arguments)
+    return _compiled(await _opened(factory(**arguments), stack))
+
+
+async def open_store(config: StoreConfig, stack: AsyncExitStack) -> StoreConfig:
+    """A store that a function gives is opened for each run."""
+    if config.own is None or isinstance(config.own, BaseStore):
+        return config
+    store = await _opened(config.own() if callable(config.own) else config.own, stack)
+    if not isinstance(store, BaseStore):
+        raise AgentError(f'The "store.path" of langgraph.json gave a {type(store).__name__}, not a store')
+    return StoreConfig(own=store)
+
+
+async def _opened(made: Any, stack: AsyncExitStack) -> Any:
     if inspect.isawaitable(made):
         made = await made
     if isinstance(made, AbstractAsyncContextManager):
         made = await stack.enter_async_context(made)
     elif isinstance(made, AbstractContextManager):
         made = stack.enter_context(made)
-    return _compiled(made)
+    return made
 
 
 def _compiled(graph: Any) -> Graph:

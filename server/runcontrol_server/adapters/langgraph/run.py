@@ -1,5 +1,6 @@
 """One run of a graph."""
 
+import asyncio
 from contextlib import aclosing
 from itertools import takewhile
 from typing import Any
@@ -25,6 +26,7 @@ from runcontrol_server.adapters.langgraph.saver import Halted, LedgerSaver
 from runcontrol_server.adapters.langgraph.settings import run_config
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.speech import Speech
+from runcontrol_server.adapters.langgraph.stores.index import graphs_loop
 from runcontrol_server.adapters.langgraph.thread import Recorder
 from runcontrol_server.agent import AgentError, PastRun, ProviderError, Run, RunStopped, encodable
 
@@ -55,6 +57,7 @@ class GraphRun:
             lasting(get_client)
         current_calls.set(calls)
         current_nodes.set(self._nodes)
+        graphs_loop.set(asyncio.get_running_loop())
         expects_no_checks.set(run.streams_tokens and not self._shape.checks_replies)
         listener = (TokenListener if run.streams_tokens else Listener)(run, speech, calls, self._nodes)
         try:

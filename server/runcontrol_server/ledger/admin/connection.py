@@ -16,7 +16,10 @@ _DATA = {
     "sessions": ["summary"],
     "runs": ["record", "effects"],
     "writes": ["value"],
-    **{table: ["data"] for table in ("batches", "messages", "records", "blobs", "receipts")},
+    "memories": ["sketches", "words", "value", "extra"],
+    **{
+        table: ["data"] for table in ("batches", "messages", "records", "blobs", "receipts", "memory_vectors")
+    },
 }
 
 

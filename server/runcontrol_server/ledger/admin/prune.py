@@ -11,6 +11,7 @@ from runcontrol_server.ledger.admin.connection import AdminConnection
 from runcontrol_server.ledger.database import MAINTENANCE, Conflict, Row
 from runcontrol_server.ledger.erasure import Eraser
 from runcontrol_server.ledger.ledger import DamagedSession, session_of
+from runcontrol_server.ledger.memories import HOLDS_MEMORIES
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.ledger.tables import LOWEST
 from runcontrol_server.ledger.writer import Writer
@@ -23,6 +24,7 @@ _POLL_SECONDS = 0.05
 class WhyKept(Enum):
     BUSY = "it has an active or queued run"
     WAITING = "it waits for input"
+    REMEMBERED = "long-term memory has something from it"
     CHANGED = "it changed meanwhile"
     DAMAGED = "it is damaged, so its age is unknown. `runcontrol delete` erases it"
 
@@ -37,7 +39,7 @@ class IdleSession:
 
 
 async def prune(
-    connection: AdminConnection, seconds: float, waiting_too: bool, dry_run: bool
+    connection: AdminConnection, seconds: float, waiting_too: bool, remembered_too: bool, dry_run: bool
 ) -> AsyncIterator[IdleSession]:
     """Gives each session that has not changed for `seconds`, once it has been deleted or kept.
 
@@ -48,7 +50,7 @@ async def prune(
     before = max(began - rows.key_at(int(seconds * 1e9)), 0)
     writer, after = Writer(connection), LOWEST
     while page := await connection.fetch(MAINTENANCE["sessions_before"], after, before):
-        group = [await _judge(connection, row, waiting_too) for row in page]
+        group = [await _judge(connection, row, waiting_too, remembered_too) for row in page]
         after = group[-1].address.key
         if not dry_run:
             await asyncio.gather(*(_delete(writer, idle) for idle in group if not idle.kept))
@@ -60,7 +62,9 @@ async def prune(
         await _finish(connection, writer, began)
 
 
-async def _judge(connection: AdminConnection, row: Row, waiting_too: bool) -> IdleSession:
+async def _judge(
+    connection: AdminConnection, row: Row, waiting_too: bool, remembered_too: bool
+) -> IdleSession:
     try:
         found = session_of(row)
     except DamagedSession as error:
@@ -70,6 +74,10 @@ async def _judge(connection: AdminConnection, row: Row, waiting_too: bool) -> Id
         kept = WhyKept.BUSY
     elif session.open_interrupts and not waiting_too:
         kept = WhyKept.WAITING
+    elif not remembered_too and await connection.fetch(
+        HOLDS_MEMORIES, found.address.key, time.time_ns() // 1000
+    ):
+        kept = WhyKept.REMEMBERED
     ((size,),) = await connection.fetch(MAINTENANCE["session_size"], found.address.key)
     return IdleSession(found.address, session.last_sequence, size, kept)
 

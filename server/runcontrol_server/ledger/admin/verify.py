@@ -17,12 +17,13 @@ _FINDINGS: list[tuple[str, tuple[int, ...], str]] = [
     ("broken_blobs", (PART,), "the blob {} is not whole"),
     ("lost_artifacts", (), "an artifact has lost its content, the blob {}"),
     ("misplaced_writes", (), "the state written by run {!r} did not move with it"),
+    ("lost_vectors", (), "a memory has lost its vectors"),
     ("miscounted_runs", (), "a message, a private record, a write or a blob of run {!r} is missing"),
     ("miscounted_sessions", (), "a part of its initial state is missing"),
     ("leftovers", (), "its {} were left behind"),
 ]
 # Where a row has its session's key, if not first.
-_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "erasures": 2}
+_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "memories": 4, "erasures": 2}
 
 
 async def _name_of(connection: AdminConnection, key: int) -> str:

@@ -34,6 +34,10 @@ _DIALECT = {
     " FOR KEY SHARE": "",
     " FOR SHARE": "",
     "nextval(pg_get_serial_sequence('writes', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM writes)",
+    "nextval(pg_get_serial_sequence('memories', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM memories)",
+    "string_agg(": "group_concat(",
+    "strpos(": "instr(",
+    "encode(namespace, 'hex')": "hex(namespace)",
 }
 
 

@@ -26,6 +26,12 @@ SELECT length(data) FROM messages WHERE session = $1 ORDER BY run, position LIMI
 -- name: records
 SELECT length(data) FROM records WHERE session = $1 ORDER BY run, position LIMIT $2;
 
+-- name: memories
+SELECT size FROM memories WHERE session = $1 ORDER BY number LIMIT $2;
+
+-- name: memory_vectors
+SELECT length(data) FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2;
+
 -- name: writes
 -- A page of the session's, past the write $3 of run $2.
 SELECT run, id, live, scope, key, coalesce(length(value), 0) FROM writes

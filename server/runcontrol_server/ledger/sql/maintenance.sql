@@ -5,7 +5,8 @@ SELECT 1 FROM sessions UNION ALL SELECT 1 FROM writes UNION ALL SELECT 1 FROM er
 SELECT 1 FROM replicas WHERE expires > extract(epoch FROM clock_timestamp()) LIMIT 1;
 
 -- name: continue_writes
-SELECT setval(pg_get_serial_sequence('writes', 'id'), max(id)) FROM writes;
+SELECT setval(pg_get_serial_sequence('writes', 'id'), (SELECT max(id) FROM writes)),
+    setval(pg_get_serial_sequence('memories', 'id'), (SELECT max(id) FROM memories));
 
 -- name: format
 SELECT version FROM runcontrol_format;
@@ -28,6 +29,7 @@ SELECT CAST(
     (SELECT coalesce(sum(length(data)), 0) FROM batches WHERE session = $1)
     + (SELECT coalesce(sum(size + length(record)), 0) FROM runs WHERE session = $1)
     + (SELECT coalesce(sum(size), 0) FROM blob_links WHERE session = $1)
+    + (SELECT coalesce(sum(size), 0) FROM memories WHERE session = $1)
 AS BIGINT);
 
 -- name: erasure_to_wait_for
@@ -72,6 +74,11 @@ SELECT session, blob_id FROM writes w WHERE blob_id <> ''
 SELECT DISTINCT w.session, r.run_id FROM writes w JOIN runs r ON r.session = w.session AND r.number = w.run
 WHERE (w.live = 1) <> (r.place = 1) AND EXISTS (SELECT 1 FROM sessions s WHERE s.key = w.session);
 
+-- name: lost_vectors
+SELECT DISTINCT session, '' FROM memories m WHERE vectors_key <> 0
+    AND EXISTS (SELECT 1 FROM sessions s WHERE s.key = m.session)
+    AND NOT EXISTS (SELECT 1 FROM memory_vectors v WHERE v.session = m.session AND v.vectors_key = m.vectors_key);
+
 -- name: miscounted_runs
 SELECT session, run_id FROM runs r WHERE EXISTS (SELECT 1 FROM sessions s WHERE s.key = r.session) AND (
     message_count <> (SELECT count(*) FROM messages x WHERE x.session = r.session AND x.run = r.number)
@@ -93,6 +100,8 @@ SELECT session, name FROM (
     UNION ALL SELECT DISTINCT session, 'messages' FROM messages
     UNION ALL SELECT DISTINCT session, 'private records' FROM records
     UNION ALL SELECT DISTINCT session, 'receipts' FROM receipts
+    UNION ALL SELECT DISTINCT session, 'memories' FROM memories
+    UNION ALL SELECT DISTINCT session, 'vectors' FROM memory_vectors
     UNION ALL SELECT DISTINCT session, 'writes' FROM writes WHERE scope NOT LIKE '[%'
     UNION ALL SELECT DISTINCT session, 'blobs' FROM blob_links WHERE scope NOT LIKE '[%'
     UNION ALL SELECT DISTINCT 0, 'blobs' FROM blobs b

@@ -27,6 +27,21 @@ INSERT INTO writes (id, id_alias, live, scope_alias, session, run, scope, key, k
 SELECT id, id, 1, $1, $2, $3, $4, $5, $6, $7, $8, $9
 FROM (SELECT nextval(pg_get_serial_sequence('writes', 'id')) AS id) next;
 
+-- name: insert_memory
+INSERT INTO memories (
+    id, number, expires, expires_copy, session, run, alias, alias_copy, scope, namespace, key, created, updated,
+    lifetime, size, scan_size, vectors_key, sketches, words, value, checksum, extra
+)
+SELECT id, id, $1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19
+FROM (SELECT nextval(pg_get_serial_sequence('memories', 'id')) AS id) next;
+
+-- name: insert_memory_vectors
+INSERT INTO memory_vectors (session, vectors_key, checksum, data) VALUES ($1, $2, $3, $4);
+
+-- name: refresh_memory
+UPDATE memories SET expires = $3, expires_copy = $3
+WHERE id = $2 AND scope || '' = $1 AND lifetime > 0 AND expires < $3 AND expires = expires_copy;
+
 -- name: move_writes
 UPDATE writes SET live = $4, scope_alias = abs(scope_alias) * (2 * $4 - 1)
 WHERE session = $1 AND run BETWEEN $2 AND $3;
@@ -127,6 +142,13 @@ DELETE FROM messages WHERE (session, run, position) IN (
 DELETE FROM records WHERE (session, run, position) IN (
     SELECT session, run, position FROM records WHERE session = $1 ORDER BY run, position LIMIT $2
 );
+
+-- name: erase_memories
+DELETE FROM memories WHERE id IN (SELECT id FROM memories WHERE session = $1 ORDER BY number LIMIT $2);
+
+-- name: erase_memory_vectors
+DELETE FROM memory_vectors WHERE session = $1
+    AND vectors_key IN (SELECT vectors_key FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2);
 
 -- name: erase_blob_part
 DELETE FROM blobs WHERE blob_id = $1 AND part = $2;

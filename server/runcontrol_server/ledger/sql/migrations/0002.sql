@@ -156,6 +156,48 @@ CREATE TABLE blob_links (
     PRIMARY KEY (session, run, blob_id)
 );
 
+-- Every write of long-term memory. An item is its latest live write: one whose run is not rewound and whose
+-- session is not deleted. contract/memory.py describes the columns that a worker gives.
+CREATE TABLE memories (
+    id {serial},
+    -- The id again. PostgreSQL cannot be tempted to order by it through the primary key.
+    number BIGINT NOT NULL,
+    -- A refresh changes it, so it is checked against a copy and not by the checksum.
+    expires BIGINT NOT NULL,
+    expires_copy BIGINT NOT NULL,
+    session BIGINT NOT NULL,
+    run BIGINT NOT NULL,
+    -- Of the scope, the namespace and the key.
+    alias BIGINT NOT NULL,
+    alias_copy BIGINT NOT NULL,
+    -- The tenant and the space.
+    scope {name} NOT NULL,
+    namespace {bytes} NOT NULL,
+    key {bytes} NOT NULL,
+    created BIGINT NOT NULL,
+    updated BIGINT NOT NULL,
+    lifetime BIGINT NOT NULL,
+    -- About the bytes of the whole write, and of what a scan can take from it.
+    size BIGINT NOT NULL,
+    scan_size BIGINT NOT NULL,
+    -- 0 if it has no row in `memory_vectors`.
+    vectors_key BIGINT NOT NULL,
+    sketches {name} NOT NULL,
+    words {name} NOT NULL,
+    value {name} NOT NULL,
+    checksum BIGINT NOT NULL,
+    extra {bytes} NOT NULL
+);
+
+-- Apart from `memories`, so that a scan does not read through them.
+CREATE TABLE memory_vectors (
+    session BIGINT NOT NULL,
+    vectors_key BIGINT NOT NULL,
+    checksum BIGINT NOT NULL,
+    data {bytes} NOT NULL,
+    PRIMARY KEY (session, vectors_key)
+);
+
 -- The first answer to each request id, and the id of every interrupt that was ever open.
 CREATE TABLE receipts (
     session BIGINT NOT NULL,
@@ -292,3 +334,9 @@ CREATE INDEX writes_by_run ON writes (session, run, id);
 CREATE INDEX blob_links_by_blob ON blob_links (blob_id, scope);
 CREATE INDEX blob_links_by_alias ON blob_links (alias);
 CREATE INDEX receipts_by_alias ON receipts (alias);
+-- The sum is for the reason given above.
+CREATE INDEX runs_rewound ON runs ((session + 1), number) WHERE place = 2;
+CREATE INDEX memories_in_order ON memories (scope, namespace, created, number, scan_size);
+CREATE INDEX memories_by_alias ON memories (alias, number);
+CREATE INDEX memories_by_alias_copy ON memories (alias_copy, number);
+CREATE INDEX memories_by_session ON memories (session, number);
