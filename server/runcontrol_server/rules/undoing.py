@@ -12,7 +12,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 Due = tuple[stored.RunRecord, stored.UndoAction]
 
 # A call with several actions shows the first of these that any of them has.
-_PRECEDENCE = [pb.UNDO_FAILED, pb.UNDO_UNDER_WAY, pb.UNDO_POSSIBLE, pb.UNDO_DONE]
+_PRECEDENCE = [pb.UNDO_FAILED, pb.UNDO_UNDER_WAY, pb.UNDO_POSSIBLE, pb.UNDO_DONE, pb.UNDO_UNSPECIFIED]
 
 
 def add(session: Session, active: ActiveRun, action: stored.UndoAction) -> bytes:
@@ -20,7 +20,8 @@ def add(session: Session, active: ActiveRun, action: stored.UndoAction) -> bytes
     record = active.record
     if call := active.transcript.open_calls.get(action.call.tool_call_id):
         action.call.name = call.call.name
-    action.state = pb.UNDO_POSSIBLE
+    # One without a function only keeps its effect listed when the run goes on in another process.
+    action.state = pb.UNDO_POSSIBLE if action.function else pb.UNDO_UNSPECIFIED
     # A call or an agent that runs again after a crash gives the same action again.
     if action in record.undo_actions:
         return b""
@@ -43,7 +44,7 @@ def due(session: Session, pending: stored.Pending, records: Iterable[stored.RunR
         (record, action)
         for record in records
         for action in record.undo_actions
-        if action.state != pb.UNDO_DONE and action.failed_sequence <= since
+        if action.function and action.state != pb.UNDO_DONE and action.failed_sequence <= since
     ][::-1]
 
 
