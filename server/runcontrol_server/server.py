@@ -66,7 +66,7 @@ def _pool(settings: Settings) -> Pool:
         targets=list(settings.targets),
         isolated=settings.isolation == "process",
         prices=dict(settings.price),
-        options={"adk_memory": settings.adk_memory},
+        options={"workspaces": str(settings.workspaces or ""), "adk_memory": settings.adk_memory},
         otlp_endpoint=settings.otlp_endpoint,
     )
     run_memory = settings.max_run_memory and settings.max_run_memory * MIB
@@ -124,10 +124,8 @@ async def serve(settings: Settings) -> None:
         pool = _pool(settings)
         pool.shares.has_tenants = authenticator.has_tenants
         stack.push_async_callback(pool.close)
-        workspaces = (
-            settings.workspaces and folder_rules and Workspaces(settings.workspaces, folder_rules, ledger)
-        )
-        replica = Replica(ledger, pool, _policy(settings), workspaces or None)
+        workspaces = Workspaces(settings, folder_rules, ledger) if folder_rules else None
+        replica = Replica(ledger, pool, _policy(settings), workspaces)
         _observe(settings, replica, stack)
         router = Router(replica)
         presences = Presences(router)

@@ -35,6 +35,8 @@ async def agent(run):
             os.kill(os.getpid(), signal.SIGKILL)
         elif word == "outside-a-call":
             sh(rest)
+        elif word == "on-rewind":
+            run.on_rewind(sh, command=rest)
         elif word == "import":
             __import__(rest)
         elif word == "lasting":

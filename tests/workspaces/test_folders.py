@@ -73,6 +73,16 @@ def test_an_edit_of_the_same_size_and_time_is_not_missed(desk):
         assert desk.changes(desk.run(f"echo {number} > a; touch -d 2020-01-01 a")) == "~a"
 
 
+def test_a_finished_calls_files_are_in_the_ledger_with_its_result(desk):
+    desk.run("echo 1 > a; echo 1 > b; mkdir folder")
+    stream = desk.hang(
+        "echo 2 > a; rm b; echo x > x.tmp", "echo 2 > folder/c", "mv folder moved", "echo 3 > moved/c", "hang"
+    )
+    assert desk.changes(stream.run_id) == "~a -b -folder +moved +moved/c"
+    assert desk.read(path="moved/c") == b"3\n"
+    desk.api.Cancel(session_id=desk.session)
+
+
 def test_storage_follows_what_changed(desk, server):
     first = desk.run(
         "for n in $(seq 1500); do echo $n$RANDOM > file$n; done; head -c 3200000 /dev/urandom > big"
@@ -229,6 +239,23 @@ def test_a_lasting_shell_never_serves_another_session_and_imports_go_on_working(
     assert other.texts() == {"README": "template", "b": ""}
 
 
+def test_an_undo_action_runs_in_the_folder_before_that_goes_back(desk, path):
+    desk.rewind(before_run_id=desk.run("echo 7 > booking", f"on-rewind cp booking {path}"))
+    assert (Path(path).read_text(), set(desk.texts())) == ("7\n", {"README"})
+
+
+def test_paths_that_their_owner_may_not_read_are_stored_and_restored(desk):
+    run_id = desk.run("mkdir shut; echo secret > shut/a; chmod 000 shut/a shut")
+    desk.rewind(before_run_id=run_id)
+    assert set(desk.picture()) == {b"README"}
+    desk.rewind(to_run_id=run_id)
+    assert desk.read(path="shut/a") == b"secret\n"
+    assert desk.person("for path in shut shut/a; do stat -c %a $path; chmod 700 $path; done").split() == [
+        "0",
+        "0",
+    ]
+
+
 def test_stop_and_undo_of_the_coder_leaves_no_trace(server, disk):
     def is_running(desk):
         pid = int((desk.folder / "server.pid").read_text())
@@ -273,6 +300,19 @@ def test_after_a_crash_a_runs_writes_are_told_from_a_persons(desk, server):
     assert desk.texts() == {"README": "template", "c": "person"}
     watch = desk.api.watch(goes_on.session, going.run_id)
     assert (watch.finish().status, watch.text) == (pb.RUN_STATUS_COMPLETED, "once\n")
+
+
+def test_a_run_that_a_shutdown_cuts_off_goes_on_with_its_files_and_a_persons(desk, server):
+    lines = "echo run > a", "hang-once", "cat a b > c; echo run > b"
+    stream = desk.hang(*lines, on_disconnect=rpc.ON_DISCONNECT_CONTINUE)
+    server.stop()
+    desk.person("echo person > b")
+    server.start()
+    desk = Desk(server, desk.disk, desk.session)
+    assert desk.api.watch(desk.session, stream.run_id).finish().status == pb.RUN_STATUS_COMPLETED
+    assert desk.texts()["c"] == "run\nperson"
+    desk.rewind(before_run_id=stream.run_id)
+    assert desk.texts() == {"README": "template", "b": "person"}
 
 
 def test_a_crash_in_the_middle_of_a_restore_loses_nothing(desk, server):

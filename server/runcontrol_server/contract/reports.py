@@ -160,7 +160,7 @@ class FolderRules(Struct, array_like=True, gc=False):
     most_files: int
     most_bytes: int
     # A digest of where the ledger is.
-    ledger: str
+    ledger: str = ""
 
 
 class FolderOrder(Struct, array_like=True, gc=False):

@@ -9,7 +9,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
+
+from msgspec.structs import replace
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
@@ -61,16 +63,20 @@ def rules_of(settings: Settings) -> FolderRules | None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise StartupError(f"--workspaces: cannot write in {folder}: {error.strerror}") from None
-    most_bytes = settings.max_workspace_size * limits.MIB
     return FolderRules(
-        str(template or ""), ignore, settings.max_workspace_files, most_bytes, _name_of(settings.db)
+        str(template or ""), ignore, settings.max_workspace_files, settings.max_workspace_size * limits.MIB
     )
 
 
 def _name_of(ledger: str) -> str:
-    """It has no password in it, and stays the same when that changes."""
-    url = urlsplit(ledger) if is_postgres(ledger) else None
-    place = url.netloc.rpartition("@")[2] + url.path if url else Path(ledger).expanduser().resolve()
+    """It has no password in it. Two containers can have a SQLite file at one path, so its inode counts too."""
+    if is_postgres(ledger):
+        url = urlsplit(ledger)
+        options = [option for option in parse_qsl(url.query) if "password" not in option[0]]
+        place = f"{url.netloc.rpartition('@')[2]}{url.path} {options}"
+    else:
+        path = Path(ledger).expanduser().resolve()
+        place = f"{path} {path.stat().st_ino}"
     return hashlib.sha256(os.fsencode(place)).hexdigest()
 
 
@@ -79,9 +85,10 @@ def _readable(name: str) -> str:
 
 
 class Workspaces:
-    def __init__(self, folder: Path, rules: FolderRules, ledger: Ledger) -> None:
-        self.rules = rules
-        self._folder = folder
+    def __init__(self, settings: Settings, rules: FolderRules, ledger: Ledger) -> None:
+        assert settings.workspaces
+        self.rules = replace(rules, ledger=_name_of(settings.db))
+        self._folder = settings.workspaces
         self._ledger = ledger
 
     def home(self, address: Address) -> str:

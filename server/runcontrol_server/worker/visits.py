@@ -17,14 +17,15 @@ from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Admit, Emit, FolderJob, FolderOrder, Report, SetFiles
 from runcontrol_server.contract.storage import AwaitStored, PutBlob, ReadBlob, Record
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.system.processes import Process
+from runcontrol_server.system.processes import Process, read
 from runcontrol_server.worker.activity import Surroundings
 from runcontrol_server.worker.resources import Resources
 from runcontrol_server.worker.threads import OwnThread
 from runcontrol_server.workspace import disk
 from runcontrol_server.workspace.entries import public_change
-from runcontrol_server.workspace.folder import Folder, OverLimit
+from runcontrol_server.workspace.folder import Folder
 from runcontrol_server.workspace.home import FILES, Home
+from runcontrol_server.workspace.limits import OverLimit
 from runcontrol_server.workspace.snapshots import Reader
 from runcontrol_server.workspace.watching import Watch
 
@@ -79,7 +80,7 @@ class Visit:
         # Set while the run's changes are being followed.
         self._folder: Folder | None = None
         self._watch: Watch | None = None
-        self._is_behind = False
+        self._is_untouched = self._is_up_to_date = True
         self._read_only_calls: set[str] = set()
         self._new_blob_ids: set[str] = set()
         self._lock = threading.RLock()
@@ -95,7 +96,8 @@ class Visit:
             match self._order.job:
                 case FolderJob.RUN:
                     await self._begin_run(folder)
-                case FolderJob.UNDO if home.has_files():
+                case FolderJob.UNDO:
+                    folder.fill_if_absent()
                     self._enter()
                 case FolderJob.TAKE | FolderJob.TAKE_LATE if home.visit()[0] == self._files.visit:
                     if self._order.job is FolderJob.TAKE:
@@ -186,20 +188,32 @@ class Visit:
     def _take_step(self) -> None:
         with self._lock, self._failing_the_run():
             if self._folder and self._watch:
-                self._is_behind |= self._watch.take_news()
-                if self._is_behind and self._folder.take():
+                # If an exception cuts this off, the news that it has taken is lost.
+                was_up_to_date, self._is_up_to_date = self._is_up_to_date, False
+                news = self._watch.take_news()
+                touched = news if was_up_to_date else None
+                self._is_untouched &= touched == set()
+                if touched != set() and self._folder.take(touched):
                     self._files.after = self._folder.snapshot.root
                     self._store(stored.FilesReport(run=self._files), wait=False)
-                self._is_behind = False
+                self._is_up_to_date = True
 
     def complete(self, processes: list[Process]) -> None:
         """Only for a run that has completed. After any other end, the server has the files taken anew."""
         with self._lock, self._failing_the_run():
             if folder := self._folder:
-                folder.take()
+                if processes or self._may_have_changed_any():
+                    folder.take()
                 self._files.after, self._files.visit = folder.snapshot.root, ""
                 self._store(stored.FilesReport(run=self._files))
                 folder.remember(processes)
+
+    def _may_have_changed_any(self) -> bool:
+        """The kernel tells of a write to a file in memory only once that is let go."""
+        is_mapped = os.fsencode(self._home.files_path()) in read("/proc/self/maps")
+        return is_mapped or not (
+            self._is_untouched and self._is_up_to_date and self._watch and self._watch.take_news() == set()
+        )
 
     def end(self, left_inside: bool) -> bool:
         """Tells whether the worker is tied to the session from now on."""

@@ -4,15 +4,17 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import cached_property
 from uuid import uuid4
 
 from runcontrol_server.contract.storage import PART, PutBlob
 from runcontrol_server.workspace import disk
-from runcontrol_server.workspace.entries import Entries, Entry, Place
+from runcontrol_server.workspace.entries import Edits, Entries, Entry, Place, alike
+from runcontrol_server.workspace.scanning import Scan
 
 _DIGEST = 32
+_NOT_READ = b"?"
 # What a path gives when a process that is still at work has put something else in its place.
 _REPLACED = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO, errno.EISDIR
 
@@ -62,6 +64,21 @@ class Pieces:
         if digest not in self._places:
             self._places[digest] = self._pack.put(piece)
         return self._places[digest]
+
+
+def read_suspects(
+    root: int, scan: Scan, pieces: Pieces | None = None, unread: Set[bytes] = frozenset()
+) -> Edits:
+    """How the folder differs from the entries that the scan knew. The `unread` files count as changed."""
+    edits: Edits = dict.fromkeys(scan.missing())
+    for path, status in sorted(scan.suspects.items()):
+        if path in unread and stat.S_ISREG(status.st_mode):
+            entry: Entry | None = Entry(status.st_mode, content=_NOT_READ)
+        elif not (entry := read_entry(root, path, status.st_mode, pieces)):
+            del scan.signatures[path], scan.suspects[path]
+        if not alike(entry, scan.known.get(path)):
+            edits[path] = entry
+    return edits
 
 
 def read_entry(root: int, path: bytes, mode: int, pieces: Pieces | None = None) -> Entry | None:

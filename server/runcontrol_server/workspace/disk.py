@@ -73,6 +73,11 @@ def status(name: Name, parent: int | None) -> os.stat_result | None:
         return None
 
 
+def status_at(root: int, path: bytes) -> os.stat_result | None:
+    with beside(root, path) as (parent, name):
+        return status(name, parent)
+
+
 def is_special(mode: int) -> bool:
     """A socket, a FIFO or a device. It has no content, and no snapshot has it."""
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode))

@@ -5,48 +5,35 @@ ledger lacks is overwritten unless a run wrote it.
 """
 
 import os
-import random
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 from msgspec.structs import replace
 from pathspec import GitIgnoreSpec
 
-from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import FolderRules
 from runcontrol_server.contract.storage import PutBlob
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.processes import Process
-from runcontrol_server.workspace import disk
-from runcontrol_server.workspace.contents import Pack, Pieces, read_entry
+from runcontrol_server.workspace import authors, disk
+from runcontrol_server.workspace.contents import Pack, Pieces, read_entry, read_suspects
 from runcontrol_server.workspace.entries import (
-    LEFTOVER,
     Change,
     Edits,
     Entries,
-    Entry,
     alike,
     differences,
     edited,
-    is_folder,
     is_persons,
-    parents,
     present,
-    shown,
 )
-from runcontrol_server.workspace.home import FILES, Home, Intents, Memo
+from runcontrol_server.workspace.home import FILES, Home, Memo
+from runcontrol_server.workspace.limits import check_limits
 from runcontrol_server.workspace.merging import Merge
 from runcontrol_server.workspace.restoring import Restoration
 from runcontrol_server.workspace.scanning import Scan, Signatures
 from runcontrol_server.workspace.snapshots import Reader, Snapshot
-
-_NOT_READ = b"?"
-
-
-class OverLimit(Exception):
-    """Its message is for the run's caller."""
 
 
 @cache
@@ -66,7 +53,7 @@ class Folder:
         # What the moves change, and the paths at which they leave a person's change as it is.
         self.moved: list[Change] = []
         self.kept: list[Change] = []
-        self.on_folder: Callable[[int], None] = lambda folder: None
+        self.on_folder: Callable[[int, bytes], None] = lambda folder, prefix: None
         self._home = home
         self._rules = rules
         self._reader = reader
@@ -96,8 +83,8 @@ class Folder:
         with self._home.new_files(self._rules.template) as root:
             scan = self._new_scan({}, {})
             scan.walk(root)
-            self._check_limits(scan)
-            entries = edited({}, self._read_suspects(root, scan, None))
+            check_limits(scan, self._rules)
+            entries = edited({}, read_suspects(root, scan))
             self._home.store_memo(Memo(Snapshot(pages=[entries]), scan.trustworthy()))
 
     # Deciding
@@ -128,27 +115,22 @@ class Folder:
         self._wanted = merge.entries
 
     def _look(self, merge: Merge, visit: str, is_rewind: bool) -> None:
-        known, intents = self._memo.snapshot.entries, self._home.intents()
+        known = self._memo.snapshot.entries
         last_visit, alive_until = self._home.visit()
         # With no snapshot yet, or right after a run, it is the disk that is ahead.
         disk_leads = not self.snapshot.root or bool(visit and visit == last_visit)
-        edits: Edits = {}
         with self.root() as root:
             scan = self._scan = self._new_scan(known, self._memo.signatures)
             scan.walk(root)
-            began = os.fstat(root)
-            suspects = [*scan.suspects, *scan.missing()]
-            of_run = {
-                path for path in suspects if alive_until and self._changed_at(path, began) <= alive_until
-            }
+            of_run = authors.changed_until(scan, os.fstat(root), alive_until) if alive_until else set()
             # What an abandoned run wrote is about to go, so it is not read, and may be over any limit.
             doomed = set() if disk_leads else of_run
-            self._check_limits(scan, doomed)
-            edits = self._read_suspects(root, scan, None, doomed)
-        for path, entry in edits.items():
-            if path not in of_run and not _was_intended(intents, path, known.get(path), entry):
-                stamp = LEFTOVER if self._is_leftovers(path, is_rewind) else random.getrandbits(62) + 1
-                self.outside[path] = replace(entry or Entry(0), stamp=stamp)
+            check_limits(scan, self._rules, doomed)
+            edits = read_suspects(root, scan, unread=doomed)
+        # A rewind has just ended processes, which may have written until then.
+        held = self._memo.held if is_rewind else authors.still_held(self._memo.held)
+        others = {path: entry for path, entry in edits.items() if path not in of_run}
+        self.outside = authors.stamped(others, scan, self._home.intents(), held)
         self._found = edited(known, edits)
         if disk_leads:
             for path, _, entry in _visible(differences(merge.entries, self._found)):
@@ -158,57 +140,6 @@ class Folder:
                 merge.set(path, entry)
             else:
                 merge.add_outside_change(path, known.get(path), entry)
-
-    def _changed_at(self, path: bytes, root: os.stat_result) -> int:
-        """A folder's time tells when a file left it, and when it was moved in with older files."""
-        scan = self._scan
-        around = [scan.suspects[parent] for parent in parents(path) if parent in scan.suspects]
-        if path not in scan.suspects:
-            return (around[0] if around else root).st_ctime_ns
-        new = (scan.suspects[parent] for parent in parents(path) if not is_folder(scan.known.get(parent)))
-        return max(status.st_ctime_ns for status in (scan.suspects[path], *new))
-
-    def _is_leftovers(self, path: bytes, is_rewind: bool) -> bool:
-        """Whether a process that holds the file has added to it. A rewind has just ended such processes."""
-        status, earlier = self._scan.suspects.get(path), self._scan.known.get(path)
-        if not (status and earlier and path in self._memo.held):
-            return False
-        inode, process = self._memo.held[path]
-        return status.st_ino == inode and status.st_size >= earlier.size and (is_rewind or process.exists())
-
-    def _read_suspects(
-        self, root: int, scan: Scan, pieces: Pieces | None, unread: set[bytes] | None = None
-    ) -> Edits:
-        edits: Edits = dict.fromkeys(scan.missing())
-        for path, status in sorted(scan.suspects.items()):
-            if unread and path in unread and stat.S_ISREG(status.st_mode):
-                edits[path] = Entry(status.st_mode, content=_NOT_READ)
-            elif not alike(entry := read_entry(root, path, status.st_mode, pieces), scan.known.get(path)):
-                edits[path] = entry
-            if edits.get(path, True) is None:
-                del scan.signatures[path], scan.suspects[path]
-        return edits
-
-    def _check_limits(self, scan: Scan, besides: set[bytes] | None = None) -> None:
-        rules = self._rules
-        counted = scan.suspects.keys() - (besides or set())
-        if all(
-            is_folder(scan.known.get(path)) and stat.S_ISDIR(scan.suspects[path].st_mode) for path in counted
-        ):
-            return
-        uncounted = [status for path, status in scan.suspects.items() if path not in counted]
-        size = scan.total_size() - sum(status.st_size for status in uncounted if stat.S_ISREG(status.st_mode))
-        longest = max(counted, key=len)
-        if len(scan.signatures) - len(uncounted) > rules.most_files:
-            problem = f"has over {rules.most_files} files and folders"
-        elif size > rules.most_bytes:
-            largest = max(counted, key=lambda path: scan.suspects[path].st_size)
-            problem = f"holds over {rules.most_bytes // limits.MIB} MiB, with {shown(largest)[:200]!r}"
-        elif scan.too_deep in counted or len(longest) > limits.PATH:
-            problem = f"has a path of over {disk.DEEPEST - 1} folders or {limits.PATH} bytes"
-        else:
-            return
-        raise OverLimit(f"The session's workspace {problem}. Its last snapshot stands")
 
     # Acting
 
@@ -230,17 +161,19 @@ class Folder:
         self.snapshot = self._edit(self.snapshot, edits)
 
     async def _restore(self, root: int, changes: list[Change]) -> None:
-        intents = self._home.intents()
-        for path, _, entry in changes:
-            intents.setdefault(path, [None]).append(entry)
-            self._signatures.pop(path, None)
-        self._home.store_intents(intents)
         origins = {entry.stamp: path for path, entry in self.outside.items()}
         renames = {
             path: origins[entry.stamp]
             for path, _, entry in changes
             if entry and entry.mode and is_persons(entry) and origins.get(entry.stamp, path) != path
         }
+        intents = self._home.intents()
+        for path, _, entry in changes:
+            self._signatures.pop(path, None)
+            # The ledger lacks a person's file that is only moved aside, so after a crash it is theirs still.
+            if path not in renames:
+                intents.setdefault(path, [None]).append(entry)
+        self._home.store_intents(intents)
         restoration = Restoration(self._home.descriptor, root, self._scan, self._reader.read)
         await restoration.make(changes, renames)
         self.kept += (change for change in self.moved if change.path in restoration.skipped)
@@ -259,14 +192,18 @@ class Folder:
         pack.close()
         return snapshot
 
-    def take(self) -> bool:
-        """Sends the ledger what the run has changed since the last call, and tells whether there was any."""
+    def take(self, touched: set[bytes] | None = None) -> bool:
+        """Sends the ledger what the run has changed since the last call, and tells whether there was any.
+
+        `touched` has all the files that may have changed, if those are known.
+        """
         pack, entries = Pack(self._send), self.snapshot.entries
         with self.root() as root:
             scan = self._new_scan(entries, self._signatures)
-            scan.walk(root)
-            self._check_limits(scan)
-            edits = self._read_suspects(root, scan, Pieces(pack, entries))
+            if touched is None or not scan.look_at(root, touched):
+                scan.walk(root)
+            check_limits(scan, self._rules)
+            edits = read_suspects(root, scan, Pieces(pack, entries))
         pack.close()
         self.snapshot, self._signatures = self._edit(self.snapshot, edits), scan.trustworthy()
         return bool(edits)
@@ -275,8 +212,7 @@ class Folder:
         """Call it once the ledger has the snapshot. A run that has completed gives what it leaves running."""
         held = self._memo.held
         if processes is not None:
-            held = {path: holder for path, holder in held.items() if holder[1].exists()}
-            held.update(self._held_by(processes))
+            held = authors.still_held(held) | authors.held_by(processes, self._home.files_path())
         memo = Memo(self.snapshot, self._signatures, held)
         earlier = self._memo
         if (memo.snapshot.root, memo.signatures, held) != (
@@ -288,15 +224,6 @@ class Folder:
         self._memo = memo
         self._home.clear()
 
-    def _held_by(self, processes: Sequence[Process]) -> Iterator[tuple[bytes, tuple[int, Process]]]:
-        prefix = os.readlink(f"/proc/self/fd/{self._home.descriptor}") + f"/{FILES}/"
-        for process in processes:
-            for number, target in process.descriptors().items():
-                link = f"/proc/{process.pid}/fd/{number}"
-                with suppress(OSError):
-                    if target.startswith(prefix) and os.lstat(link).st_mode & stat.S_IWUSR:
-                        yield os.fsencode(target.removeprefix(prefix)), (os.stat(link).st_ino, process)
-
 
 def _visible(changes: Iterable[Change]) -> list[Change]:
     """Those that show on disk."""
@@ -305,10 +232,3 @@ def _visible(changes: Iterable[Change]) -> list[Change]:
         for path, before, after in changes
         if not alike(before, after)
     ]
-
-
-def _was_intended(intents: Intents, path: bytes, earlier: Entry | None, entry: Entry | None) -> bool:
-    """Whether a restore that was cut off has made this change. It opens up folders while it works in them."""
-    if intents and is_folder(entry):
-        return any(map(is_folder, (earlier, *intents.get(path, ()))))
-    return any(alike(entry, intended) for intended in intents.get(path, ()))

@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -29,18 +29,19 @@ _MEMO, _WRITING, _VISIT, _DRAFT, _CLOCK, _COPY = "memo", "writing", "visit", "dr
 
 T = TypeVar("T")
 Intents = dict[bytes, list[Entry | None]]
+# The files that leftover processes have open for writing: the inode and the process, by path.
+Held = dict[bytes, tuple[int, Process]]
 
 
 class Memo(Struct, array_like=True):
     snapshot: Snapshot = msgspec.field(default_factory=Snapshot)
     signatures: Signatures = {}
-    # The files that leftover processes have open for writing: the inode and the process, by path.
-    held: dict[bytes, tuple[int, Process]] = {}
+    held: Held = {}
 
 
 class Home:
     # A session mostly returns to its worker. This is the last memo that was used, by its file's signature.
-    _latest: dict[int, Memo] = {}  # noqa: RUF012
+    _latest: ClassVar[dict[int, Memo]] = {}
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -57,6 +58,10 @@ class Home:
         with disk.creating(f"{_CLOCK}{os.getpid()}", self.descriptor) as file:
             os.unlink(f"{_CLOCK}{os.getpid()}", dir_fd=self.descriptor)
             return os.fstat(file.fileno()).st_mtime_ns
+
+    def files_path(self) -> str:
+        """As the kernel shows it in /proc."""
+        return f"{os.readlink(f'/proc/self/fd/{self.descriptor}')}/{FILES}"
 
     def has_files(self) -> bool:
         status = disk.status(FILES, self.descriptor)

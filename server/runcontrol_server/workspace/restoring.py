@@ -2,7 +2,7 @@
 
 import errno
 import os
-import random
+import secrets
 import stat
 from collections.abc import Awaitable, Callable
 
@@ -80,7 +80,7 @@ class Restoration:
             status = disk.status(name, folder)
             if status and stat.S_ISDIR(status.st_mode) != is_folder(entry):
                 # What is in the way was never stored, as a folder of dependencies is not.
-                aside = name_beside(name, random.getrandbits(32))
+                aside = name_beside(name, secrets.randbits(32))
                 os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
                 self.skipped.discard(path)
                 status = None

@@ -29,7 +29,7 @@ class Scan:
     is_ignored: Callable[[str], bool]
     # The file system's time before the scan. It moves in ticks, so a later change can have this time too.
     began: int
-    on_folder: Callable[[int], None] = lambda folder: None
+    on_folder: Callable[[int, bytes], None] = lambda folder, prefix: None
     # Of every path that was found.
     signatures: Signatures = field(default_factory=dict)
     # The files and links that are not known to be as they were, and all the folders.
@@ -37,7 +37,7 @@ class Scan:
     too_deep: bytes = b""
 
     def walk(self, folder: int, prefix: bytes = b"", depth: int = 1) -> None:
-        self.on_folder(folder)
+        self.on_folder(folder, prefix)
         trusted, signatures, inner = self.trusted.get, self.signatures, []
         with os.scandir(folder) as items:
             for item in items:
@@ -60,6 +60,24 @@ class Scan:
             with suppress(FileNotFoundError, NotADirectoryError), disk.folder(name, folder) as opened:
                 self.walk(opened, path + b"/", depth + 1)
 
+    def look_at(self, root: int, paths: set[bytes]) -> bool:
+        """In place of `walk`, when only these files have been touched. False if it takes a walk after all."""
+        try:
+            found = {path: disk.status_at(root, path) for path in paths}
+        except OSError:
+            return False
+        # A write through one hard link changes the others too.
+        if any(status and (status.st_nlink > 1 or stat.S_ISDIR(status.st_mode)) for status in found.values()):
+            return False
+        trusted = self.trusted.get
+        self.signatures = {
+            path: trusted(path, 0) for path, entry in self.known.items() if entry.mode and path not in paths
+        }
+        for path, status in found.items():
+            if status and self._counts(path, status.st_mode):
+                self.signatures[path], self.suspects[path] = signature(status), status
+        return True
+
     def _counts(self, path: bytes, mode: int) -> bool:
         if disk.is_special(mode):
             return False
@@ -78,9 +96,3 @@ class Scan:
             if status.st_ctime_ns >= self.began or stat.S_ISDIR(status.st_mode):
                 del signatures[path]
         return signatures
-
-    def total_size(self) -> int:
-        suspects, known = self.suspects, self.known
-        return sum(known[path].size for path in self.signatures if path not in suspects) + sum(
-            status.st_size for status in suspects.values() if stat.S_ISREG(status.st_mode)
-        )

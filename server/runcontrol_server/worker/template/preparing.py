@@ -38,6 +38,8 @@ def prepare(recipe: wire.Recipe, loader: Loader, loop: asyncio.AbstractEventLoop
     if loader.modules or recipe.adapters:
         # A framework's agent reports its usage.
         importlib.import_module("runcontrol_server.worker.prices")
+    if recipe.config.options["workspaces"]:
+        importlib.import_module("runcontrol_server.worker.visits")
     imported = lessons.files_of_modules(besides=known_modules)
     remembered = recipe.sources or sources.remember(
         (file for file in imported.values() if not is_library(file)), set(sys.path) - known_folders
