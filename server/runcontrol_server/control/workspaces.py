@@ -69,7 +69,7 @@ def rules_of(settings: Settings) -> FolderRules | None:
 
 
 def _name_of(ledger: str) -> str:
-    """It has no password in it. Two containers can have a SQLite file at one path, so its inode counts too."""
+    """It has no password in it. Two containers can have SQLite files at one path, so the inode counts."""
     if is_postgres(ledger):
         url = urlsplit(ledger)
         options = [option for option in parse_qsl(url.query) if "password" not in option[0]]
