@@ -1,6 +1,8 @@
 """Large requests and slow clients take bounded memory, and keep nobody else out."""
 
+import base64
 import gzip
+import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from tests.agents.scripted import script
 from tests.core import floods
 from tests.core.floods import MIB, PREFIX, SIGNED_IN, Callers, agui, execute, frame, peak, start
-from tests.harness import eventually
+from tests.harness import eventually, new_id
 
 SIZE = 31 * MIB
 
@@ -71,6 +73,29 @@ def test_a_run_gives_back_the_room_of_its_request_while_it_goes_on(cramped):
             return [run for run in runs if not run.HasField("end_time")]
 
         eventually(lambda: len(active()) == 4)
+
+
+def test_an_agui_run_gives_back_the_room_of_its_files_and_still_restates_them(cramped):
+    data = base64.b64encode(bytes(6 * MIB)).decode()
+    photo = {"type": "image", "source": {"type": "data", "value": data, "mimeType": "image/png"}}
+    text = {"type": "text", "text": script(["emit", "hanging"], ["hang"])}
+    message, threads = {"id": "m", "role": "user", "content": [text, photo]}, [new_id() for _ in range(5)]
+    with ExitStack() as stack:
+        for thread_id in threads:
+            connection = cramped.post("/agui/agent", agui(thread_id, message), "json")
+            stack.callback(connection.close)
+            response = connection.getresponse()
+            assert response.status == 200
+            assert any(b"hanging" in line for line in response)
+        # A request that has a message left unrun gets the conversation restated when its stream closes.
+        second = {"id": "n", "role": "user", "content": "hi"}
+        connection = cramped.post("/agui/agent", agui(thread_id := new_id(), message, second), "json")
+        stack.callback(connection.close)
+        response = connection.getresponse()
+        assert any(b"hanging" in line for line in response)
+        cramped.call("Cancel", api.CancelRequest(session_id=thread_id).SerializeToString()).result()
+        snapshots = [json.loads(line[5:]) for line in response if b"MESSAGES_SNAPSHOT" in line]
+    assert snapshots[-1]["messages"][0]["content"] == [text, photo]
 
 
 def test_a_call_that_takes_no_upload_refuses_one_even_if_it_is_compressed(callers):

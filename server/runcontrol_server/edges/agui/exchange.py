@@ -295,6 +295,9 @@ class Exchange:
                     opening.append(self._state.snapshot(thread.state))
                 await self._send([*start, *opening, *translator.translate(batch)])
                 del start[:], opening[:]
+                if batch and batch[0].HasField("run_accepted"):
+                    accepted_id = batch[0].run_accepted.message_id
+                    await self._transcript.let_go_of_files(accepted_id, self._comparison.unsent)
                 last = batch[-1].sequence if batch else last
         # The closing snapshot must not show the turn. A run that had ended before is only being replayed.
         if is_being_rewound(translator.ended) and last > known:

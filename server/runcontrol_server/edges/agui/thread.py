@@ -79,9 +79,15 @@ class Thread:
                 raise
             return None
 
-    async def newest_message(self) -> pb.Message | None:
-        asked = api.ListMessagesRequest(session_id=self.id, page_size=1, newest_first=True)
+    async def first_message(self, newest_first: bool = False) -> pb.Message | None:
+        asked = api.ListMessagesRequest(session_id=self.id, page_size=1, newest_first=newest_first)
         return next(iter((await self._service.list_messages(asked, self._caller)).messages), None)
+
+    def give_back(self, size: int) -> None:
+        """The client's transcript has become smaller by so many bytes."""
+        share = self._caller.call.transcript
+        self._base -= size
+        share.overdraw(share.size - size)
 
     async def _page(self, token: str) -> api.ListMessagesResponse:
         # SQLite's short reads never yield, so a long conversation would block the loop.

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Final
 
 from ag_ui import core as ag
@@ -63,6 +64,16 @@ def _has_call_in_doubt(messages: Sequence[pb.Message]) -> bool:
     )
 
 
+def _has_large_files(message: ag.Message) -> bool:
+    """Only if the ledger takes every one of its files, so that it can give the whole message back."""
+    is_storable = message.role == "user" and all(map(request.is_readable, request.media_of(message)))
+    return is_storable and _size_of_files(message) > limits.SMALL
+
+
+def _size_of_files(message: ag.Message) -> int:
+    return sum(len(part.source.value) for part in request.media_of(message))
+
+
 class ClientTranscript:
     def __init__(self, thread: Thread, input: ag.RunAgentInput) -> None:
         self.held = input.messages
@@ -72,6 +83,7 @@ class ClientTranscript:
         # What the client holds that was never the ledger's: its instructions, and any earlier history.
         self._own: list[ag.Message] | None = None
         self._dialogue = [message for message in input.messages if message.role not in _CLIENTS_OWN]
+        self._without_files: set[str] = set()
         # The user's messages since the agent last spoke.
         self._trailing: list[ag.UserMessage] = []
         for message in reversed(self._dialogue):
@@ -94,6 +106,20 @@ class ClientTranscript:
             )
         }
 
+    async def let_go_of_files(self, accepted_id: str, unsent: Sequence[ag.UserMessage]) -> None:
+        """Frees the files that the ledger has, so that a long run keeps no room from other calls."""
+        if not any(map(_has_large_files, self._dialogue)):
+            return
+        oldest = await self._thread.first_message()
+        # What comes before the ledger's first message is history from elsewhere, which only the client has.
+        starts = accepted_id, oldest and oldest.message_id
+        later = {message.id for message in unsent} - {accepted_id}
+        for message in dropwhile(lambda message: message.id not in starts, self._dialogue):
+            if message.role == "user" and message.id not in later and _has_large_files(message):
+                self._thread.give_back(_size_of_files(message))
+                message.content = text_of(message)
+                self._without_files.add(message.id)
+
     async def compare(self) -> Comparison:
         head = await self._thread.run(self._thread.session.head_run_id)
         answers = request.tool_answers(self._dialogue, self._thread.pending_calls).values()
@@ -114,7 +140,7 @@ class ClientTranscript:
 
     async def _continues(self, head: pb.Run, answer_ids: set[str]) -> Comparison | None:
         """The usual case, in a fixed number of reads: the client holds the conversation, and adds to it."""
-        newest = await self._thread.newest_message()
+        newest = await self._thread.first_message(newest_first=True)
         if newest is None or newest.restarted or forwarded.wants_regeneration(self._input):
             return None
         last = render(newest, MessageIds())[-1]
@@ -279,7 +305,7 @@ class ClientTranscript:
         messages, room = [], limits.AGUI_INLINE_FILES
         for entry in reversed(entries):
             message = entry.message
-            if message.role == "user" and self._holds(message):
+            if message.role == "user" and self._holds(message) and message.id not in self._without_files:
                 message = self._by_id[message.id]
             elif entry.source.files:
                 data = {}
