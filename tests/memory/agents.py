@@ -43,6 +43,8 @@ async def plain(run):
 def remember():
     memory = current_run().memory
     memory.blocking(memory.put((current_run().session_id,), uuid4().hex, {"kept": True}))
+    with current_run().effect("outside"):
+        pass
 
 
 @replayable

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(folder):
-    with Server(HERE / "project", env={"STORE_FOLDER": str(folder)}) as server:
+    with Server(HERE / "project", HERE / "own_store", env={"STORE_FOLDER": str(folder)}) as server:
         yield Api(server.address)
 
 
@@ -161,7 +161,7 @@ def test_writes_to_another_store_are_taken_back_unless_overwritten(api, session,
 
 
 def test_a_write_to_a_store_that_no_other_worker_can_find_is_still_listed(api, session):
-    do(api, "unreachable", step("delete", ["n"], "absent"), session=session, run_id="writer")
+    do(api, "opening", step("delete", ["n"], "absent"), session=session, run_id="writer")
     (effect,) = api.Rewind(session_id=session, before_run_id="writer").rewound.effects
     assert (effect.call.name, effect.call.args_json) == ("FileStore.delete", '{"items":[["n","absent"]]}')
     assert effect.undo == pb.UNDO_UNSPECIFIED

@@ -88,6 +88,9 @@ def test_a_finished_calls_write_outlives_a_crash_and_is_made_once(api, session, 
     run = api.run(session, path, agent="crashing").run
     assert (run.status, run.continuations) == (pb.RUN_STATUS_COMPLETED, 1)
     assert len(do(api, "", ["search", [session]])[0]) == 1
+    effects = api.Rewind(session_id=session, before_run_id=run.run_id).rewound.effects
+    assert [effect.call.name for effect in effects] == ["remember", "outside"]
+    assert {effect.undo for effect in effects} == {pb.UNDO_UNSPECIFIED}
 
 
 def test_searches_go_on_across_pages(api, ns):

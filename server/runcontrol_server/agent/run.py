@@ -42,6 +42,7 @@ from runcontrol_server.agent.values import (
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.reports import (
     CLIENT_TOOL,
+    AddUndo,
     BoundToWorker,
     DeferredWrite,
     Emit,
@@ -118,6 +119,7 @@ class Run:
         self._raised = Raised()
         self._output = ""
         self._records: list[bytes] = []
+        self._lasting_effects: set[str] = set()
         self._on_complete: list[tuple[pb.ToolCall, Callable[[], Awaitable[object]], Undo]] = []
 
     @cached_property
@@ -388,13 +390,13 @@ class Run:
 
     def effect(self, name: str, args: Any = None, *, undo: Undo = None) -> AbstractContextManager[None]:
         """The block makes an outside write that is no tool call. A rewind lists it, and runs `undo`."""
-        return self._effect(self._outside_write(name, args), undo)
+        return self._effect(self._outside_write(name, args), undo, outlasts_worker=True)
 
     def _outside_write(self, name: str, args: Any) -> pb.ToolCall:
         return pb.ToolCall(name=name, args_json=jsontext.describe(args or {}), author=self.agent)
 
     @contextmanager
-    def _effect(self, call: pb.ToolCall, undo: Undo) -> Iterator[None]:
+    def _effect(self, call: pb.ToolCall, undo: Undo, outlasts_worker: bool = False) -> Iterator[None]:
         effect = pb.Effect(call=call, outcome=pb.TOOL_OUTCOME_UNKNOWN)
         if effect.ByteSize() > limits.EVENT:
             effect.call.args_json = ""
@@ -403,6 +405,13 @@ class Run:
             # Past the limits of undo actions the write is still made, and is listed as one that stays.
             with suppress(LimitExceeded):
                 add_undo(self._host, effect.call.tool_call_id, undo.func, undo.keywords)
+        elif outlasts_worker and call.name not in self._lasting_effects:
+            # The server holds a list of effects in memory until the run ends, but stores an undo action at
+            # once. So the first write of each kind gets one that has no function.
+            self._lasting_effects.add(call.name)
+            effect.call.tool_call_id = f"effect_{uuid4().hex[:24]}"
+            named = pb.ToolCall(tool_call_id=effect.call.tool_call_id, name=call.name)
+            self._host.ask_blocking(lambda id: AddUndo(id, stored.UndoAction(call=named).SerializeToString()))
         try:
             yield
             effect.outcome = pb.TOOL_OUTCOME_SUCCEEDED

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import time
+from contextlib import asynccontextmanager
 from datetime import date
 from pathlib import Path
 from typing import Annotated, TypedDict
@@ -129,5 +130,6 @@ class FileStore(BaseStore):
 foreign = graph_of(through_argument, store=FileStore())
 
 
-def unreachable():
-    return graph_of(through_argument, store=FileStore())
+@asynccontextmanager
+async def open_store():
+    yield FileStore()
