@@ -164,6 +164,14 @@ def test_a_run_that_needs_a_damaged_row_fails_by_name(served, table, column, whi
         connection.DeleteSession(session_id=name)
 
 
+@pytest.mark.parametrize("count", ["write_count", "blob_count"])
+def test_a_fork_does_not_drop_rows_that_a_damaged_count_hides(served, session, count):
+    served.api.run(session, script(["save", "notes", "kept"]))
+    served.sql(f"UPDATE runs SET {count} = 0 WHERE session = {key_of(session)}")
+    assert refused(served.api.ForkSession, session_id=session).reason == "SESSION_DAMAGED"
+    served.api.DeleteSession(session_id=session)
+
+
 def test_a_damaged_blob_is_refused_to_a_caller_and_named_by_verify(served, session):
     (blob,) = served.api.run(session, script(["save", "notes", "some text"])).of("artifact_saved")
     flip(served, "blobs", "data", f"blob_id = '{blob.blob_id}'")

@@ -91,8 +91,9 @@ class _Fork:
         # The rows of small runs are read together, and those of a large one as they are copied.
         together: dict[RunTable, dict[int, list[Row]]] = {}
         if group[0].size <= history.PAGE:
-            for table, count_of in _COUNTED.items():
-                numbers = [run.columns.number for run in group if count_of(run.columns)]
+            # A run that counts no rows is asked for too, since damage to its count would otherwise drop them.
+            numbers = [run.columns.number for run in group]
+            for table in _COUNTED:
                 together[table] = await history.rows_of_group(ledger, key, table, numbers)
         for effects, *row in await history.own_rows(ledger, key, group):
             run, counts = RunColumns(*row[:-1]), Counts()
