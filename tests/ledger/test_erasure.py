@@ -53,6 +53,9 @@ def test_a_deleted_sessions_value_stays_for_as_long_as_a_rewind_can_make_it_curr
     delete(served, b)
     connection.CreateSession(session_id=c, user_id=user)
     assert (connection.state(c)["user:city"], shared_writes(served, user)) == ("Paris", 1)
+    connection.CreateSession(session_id=new_id(), user_id=user, state_json='{"user:city": "Lima"}')
+    eventually(lambda: shared_writes(served, user) == 1)
+    assert connection.state(c)["user:city"] == "Lima"
 
 
 def test_so_does_a_pruned_sessions(db):

@@ -18,6 +18,7 @@ from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.fork import fork
 from runcontrol_server.ledger.ledger import StoredSession
 from runcontrol_server.ledger.rows import Address
+from runcontrol_server.ledger.tables import STATE
 from runcontrol_server.rules import fields
 from runcontrol_server.rules.change import Write
 from runcontrol_server.rules.session import Session
@@ -119,6 +120,9 @@ class Catalog:
         session.change.writes += [Write(0, False, key, text.encode()) for key, text in values.items()]
         transaction = rows.transaction_of(address, session.summary, None, True, session.change, [])
         await self._create(address, self._ledger.writer.write(transaction))
+        for key in values:
+            if (scope := address.scope_of(key, False)) != address.scopes[0]:
+                self._ledger.eraser.on_lasting_write(scope, STATE + key.encode())
         return api.CreateSessionResponse(session=await self._with_values(address, session.public))
 
     async def fork_session(self, request: api.ForkSessionRequest, caller: Caller) -> api.ForkSessionResponse:

@@ -37,6 +37,12 @@ class Eraser:
         self._wanted = self._closed = False
         # A crash may have come between an erasure and its scrub.
         self._needs_scrub = True
+        self._settled_keys: set[tuple[str, bytes]] = set()
+
+    def on_lasting_write(self, scope: str, key: bytes) -> None:
+        """No rewind can take this write back, so what deleted sessions wrote to its key before can go."""
+        self._settled_keys.add((scope, key))
+        self.wake()
 
     def wake(self) -> None:
         """Does whatever there is to do in the background. After a failure, the next call tries again."""
@@ -78,11 +84,25 @@ class Eraser:
             if len(rows) < _SESSIONS_AT_ONCE:
                 # Under a steady flow of deletions, the scrub must get its turn.
                 break
+        await self._erase_under_settled_keys()
         if self._needs_scrub:
             self._needs_scrub = bool(self.scrub and not await self.scrub())
         if failure:
             raise failure
         return not self._needs_scrub
+
+    async def _erase_under_settled_keys(self) -> None:
+        keys, self._settled_keys = self._settled_keys, set()
+        pieces = Pieces(self._writer)
+        try:
+            for scope, name in keys:
+                self._needs_scrub |= await _Erasure(self._database, pieces, 0).erase_hidden_writes(
+                    scope, name
+                )
+            await pieces.flush()
+        except LedgerFailed:
+            self._settled_keys |= keys
+            raise
 
     async def _erase(self, claims: list[tuple[int, str, str]]) -> None:
         """Each claim is a session's key, the replica that its erasure names, and this one."""
@@ -154,19 +174,20 @@ class _Erasure:
                     await self._pieces.add("erase_write", (write_id,), size)
                 elif (scope, name) not in done:
                     done.add((scope, name))
-                    await self._erase_hidden_writes(scope, name)
+                    await self.erase_hidden_writes(scope, name)
             after = writes[-1][:2]
 
-    async def _erase_hidden_writes(self, scope: str, name: bytes) -> None:
-        """They can be of sessions deleted long ago, if this one's write now hides them for good."""
+    async def erase_hidden_writes(self, scope: str, name: bytes) -> bool:
+        """They can be of sessions deleted long ago. Tells whether there were any."""
+        after = LOWEST
         for row in await self._read("lasting_write", scope, name):
             if not tables.is_sound_write(row):
                 log.warning("Earlier values of a shared key are kept, since its latest is damaged")
-                return
-            after = LOWEST
+                break
             while hidden := await self._read("hidden_writes", scope, name, after, StoredWrite(*row).id):
                 for write_id, session, run, blob_id, size in hidden:
                     if blob_id:
                         await self._unlink(session, run, blob_id)
                     await self._pieces.add("erase_write", (write_id,), size)
                 after = hidden[-1][0]
+        return after != LOWEST
