@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
@@ -13,6 +13,14 @@ from tests.harness import Api, Postgres, new_id
 
 ITEMS = 100_000
 _ROUNDS = 3
+
+
+def _cpu_seconds(pids):
+    """An idle worker or connection can end while they are counted."""
+    while True:
+        with suppress(psutil.NoSuchProcess):
+            return cpu_seconds(*pids)
+        assert all(map(psutil.pid_exists, pids))
 
 
 def _job(api, *job, session=None):
@@ -43,9 +51,9 @@ async def _measure(title, db, *database_pids):
 
         rows = [["Fill", "", "", await _slowest_cancel(api, fill)]]
         for name in "", *SEARCHES:
-            before = cpu_seconds(*pids)
+            before = _cpu_seconds(pids)
             median = _job(api, name, _ROUNDS)
-            cpu = 1000 * (cpu_seconds(*pids) - before) / _ROUNDS
+            cpu = 1000 * (_cpu_seconds(pids) - before) / _ROUNDS
             cancel = await _slowest_cancel(api, lambda name=name: _job(api, name, _ROUNDS))
             rows.append([name or "Get", median, cpu, cancel])
         if not db:

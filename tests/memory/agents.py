@@ -54,3 +54,11 @@ async def crashing(run):
     if not marker.exists():
         marker.touch()
         os._exit(1)
+
+
+@replayable
+async def waiting(run):
+    await run.call(remember)
+    if not run.attempts:
+        run.emit("waiting")
+        await run.signal.wait_async()

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -88,9 +89,22 @@ def test_a_finished_calls_write_outlives_a_crash_and_is_made_once(api, session, 
     run = api.run(session, path, agent="crashing").run
     assert (run.status, run.continuations) == (pb.RUN_STATUS_COMPLETED, 1)
     assert len(do(api, "", ["search", [session]])[0]) == 1
-    effects = api.Rewind(session_id=session, before_run_id=run.run_id).rewound.effects
-    assert [effect.call.name for effect in effects] == ["remember", "outside"]
-    assert {effect.undo for effect in effects} == {pb.UNDO_UNSPECIFIED}
+
+
+def test_a_write_and_the_listing_of_an_outside_one_outlive_the_server(session):
+    with Server(f"{HERE}/agents.py:plain", f"{HERE}/agents.py:waiting") as server:
+        stream = Api(server.address).start(
+            session, "go", agent="waiting", on_disconnect="ON_DISCONNECT_CONTINUE"
+        )
+        stream.until("custom")
+        server.stop(signal.SIGKILL)
+        server.start()
+        api = Api(server.address, "plain")
+        assert api.watch(session, stream.run_id).finish().status == pb.RUN_STATUS_COMPLETED
+        assert len(do(api, "", ["search", [session]])[0]) == 1
+        effects = api.Rewind(session_id=session, before_run_id=stream.run_id).rewound.effects
+        listed = {effect.call.name: effect.undo for effect in effects}
+        assert listed == dict.fromkeys(["remember", "outside"], pb.UNDO_UNSPECIFIED)
 
 
 def test_searches_go_on_across_pages(api, ns):
