@@ -158,6 +158,7 @@ def test_an_item_expires_unless_a_read_refreshes_it(api, ns):
     [
         (["put", ["n"], "k" * 3000, {}], "A memory's namespace with its key takes"),
         (["put", ["n"], "k", [1]], "TypeError"),
+        (["search", ["n"], {"with": {"limit": 500.0}}], "TypeError"),
         (["search", ["n"], {"with": {"where": {"n": {"$in": [1]}}}}], "ValueError"),
     ],
 )

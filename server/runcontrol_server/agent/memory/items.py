@@ -10,6 +10,7 @@ from runcontrol_server.agent.memory import vectors
 from runcontrol_server.agent.values import within
 from runcontrol_server.contract import jsontext, memory
 from runcontrol_server.contract.memory import Entry
+from runcontrol_server.contract.unicode import printable
 
 Namespace = tuple[str, ...]
 Name = tuple[Namespace, str]
@@ -70,7 +71,7 @@ def now() -> int:
 
 def spelled(word: str) -> str:
     """Words are stored with spaces between them."""
-    return "_".join(word.replace("\0", " ").split())
+    return "_".join(printable(word).replace("\0", " ").split())
 
 
 def entry_of(write: MemoryWrite, now: int) -> Entry:
@@ -79,7 +80,7 @@ def entry_of(write: MemoryWrite, now: int) -> Entry:
         return entry
     if not isinstance(write.value, Mapping):
         raise TypeError(f"a memory's value must be a mapping, not {type(write.value).__name__}")
-    entry.value, entry.extra, entry.expires = jsontext.dumps(write.value), write.extra, memory.NEVER
+    entry.value, entry.extra, entry.expires = jsontext.dumps(write.value), bytes(write.extra), memory.NEVER
     if write.ttl is not None:
         if not write.ttl > 0:
             raise ValueError(f"a memory's time to live must be positive, not {write.ttl}")

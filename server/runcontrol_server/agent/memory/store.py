@@ -1,5 +1,6 @@
 """`run.memory`."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from runcontrol_server.contract.memory import Entry, PutMemories, RefreshMemorie
 
 
 def _check_range(limit: int, offset: int) -> None:
-    if limit < 0 or offset < 0:
+    if min(operator.index(limit), operator.index(offset)) < 0:
         raise ValueError("limit and offset cannot be negative")
 
 
@@ -45,7 +46,7 @@ class Memory:
 
     def space(self, name: str) -> "Memory":
         """A memory that is apart from this one and from those of other names."""
-        within(limits.ID, len(jsontext.dumps(name).encode()), "The name of a space")
+        within(limits.ID, len(name.encode()), "The name of a space")
         return Memory(self._host, name)
 
     def starting_from(self, seeds: Seeds) -> "Memory":
