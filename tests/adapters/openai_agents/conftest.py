@@ -7,7 +7,7 @@ NAMES = {
     "agents": """desk direct direct_and_guarded connected equipped forced travel airline configured chosen
         screened bounded unbounded on_responses on_chat on_anthropic on_gemini""",
     "stepping": """shopper_on_responses shopper_on_chat shopper_on_anthropic shopper_on_gemini cashier
-        cashier_at_length rationed reception researching marked hesitant routing""",
+        cashier_at_length rationed reception researching marked hesitant routing stopping""",
 }
 
 

@@ -122,6 +122,9 @@ _reception = clerk.clone(
     handoffs=[handoff(expert, on_handoff=open_ticket, input_filter=only_the_message)],
 )
 reception = host(_reception, run_config=RunConfig(run_handoff_input_guardrails=True))
+stopping = clerk.clone(
+    name="stopping", tool_use_behavior={"stop_at_tool_names": ["echo"]}, output_guardrails=[review]
+)
 researching = clerk.clone(name="researching", tools=[*FREE, safe_to_repeat(as_tool(clerk))])
 
 

@@ -28,7 +28,7 @@ from tests.providers import Call, Hold, Think
 
 def test_only_an_agent_that_checks_its_replies_gives_whole_messages_by_default(desk):
     modes = {agent.name: agent.default_streaming for agent in desk.api.ListAgents().agents}
-    checking = {"desk", "direct_and_guarded", "reception", "cashier", "cashier_at_length"}
+    checking = {"desk", "direct_and_guarded", "reception", "cashier", "cashier_at_length", "stopping"}
     assert {name for name, mode in modes.items() if mode == MESSAGES} == checking
 
 

@@ -58,6 +58,12 @@ def test_a_recalled_result_can_be_the_output(talk_to, player, path):
     assert (run.output_json, lines(path)) == ('{"total":3}', ["bought"])
 
 
+def test_a_result_that_cannot_be_the_answer_does_not_wait_for_the_guardrails(talk_to, player, path):
+    with player.script([[Call("note", {"path": path, "line": "a"}), wait(path)], "Done."]) as model:
+        disturbed(talk_to("stopping"), "kill", path, results=1, deadline=60)
+    assert (values(model.requests[-1]), lines(path)) == (["noted a", "appeared"], ["a"])
+
+
 def test_the_note_of_a_call_in_doubt_is_never_the_output(talk_to, player, path):
     with player.script([Call("wait_for_file", {"path": f"{path}.go"}), '{"total": 0}']) as model:
         run = disturbed(talk_to("cashier"), "kill", path, on_crash=api.ON_CRASH_CONTINUE).run

@@ -20,7 +20,7 @@ from agents.run import CallModelData, CallModelInputFilter, ModelInputData
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.adapters.openai_agents.calls import Calls, client_tool
 from runcontrol_server.adapters.openai_agents.copies import Copies, Originals, named
-from runcontrol_server.adapters.openai_agents.declared import checks_replies
+from runcontrol_server.adapters.openai_agents.declared import checks_replies, may_answer_with
 from runcontrol_server.adapters.openai_agents.hooks import conversation_of, other_run_hooks
 from runcontrol_server.adapters.openai_agents.items import Item, call_id
 from runcontrol_server.adapters.openai_agents.progress import Progress
@@ -233,13 +233,13 @@ class Conversation:
                 # Its result comes only with the next prompt, so nothing else of the batch may wait for it.
                 self._join_rest_of_batch()
 
-    def after_tool(self, agent: Agent[Any], call_id: str, result: Any) -> None:
+    def after_tool(self, agent: Agent[Any], tool: FunctionTool, call_id: str, result: Any) -> None:
         with self._run.together():
             self.group.save_context()
             # If a stop reaches a tool's task before its parent, the SDK makes a result of the cancellation.
             self._run.check()
             is_guarded = agent.output_guardrails or self.config.output_guardrails
-            if not is_guarded or agent.tool_use_behavior == "run_llm_again":
+            if not (is_guarded and may_answer_with(agent, tool)):
                 self.group.calls.end(call_id, result)
                 return
         self._unchecked[call_id] = result

@@ -26,6 +26,14 @@ def checks_replies(agent: Agent[Any], config: RunConfig, run_hooks: RunHooks[Any
     return any(method and getattr(method, "__module__", "") != "agents.lifecycle" for method in methods)
 
 
+def may_answer_with(agent: Agent[Any], tool: FunctionTool) -> bool:
+    """Whether the tool's result can become the agent's answer."""
+    behaviour = agent.tool_use_behavior
+    if isinstance(behaviour, dict):
+        return not {tool.name, tool.qualified_name}.isdisjoint(behaviour.get("stop_at_tool_names", []))
+    return behaviour != "run_llm_again"
+
+
 def context_type(root: Agent[Any]) -> type | None:
     """The most specific class that is declared. None if a mapping will do."""
     found = [

@@ -42,7 +42,7 @@ class Hooks(AgentHooks[Any]):
 
     async def on_tool_end(self, context: Any, agent: Agent[Any], tool: Tool, result: Any) -> None:
         if isinstance(tool, FunctionTool):
-            self.conversation.after_tool(agent, context.tool_call_id, result)
+            self.conversation.after_tool(agent, tool, context.tool_call_id, result)
         await self.own.on_tool_end(context, agent, tool, result)
 
 

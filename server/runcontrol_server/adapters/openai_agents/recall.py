@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.agent import Document, ToolResult, encodable
 
-WITHHELD = "The tool ran, but its result was withheld, because it did not pass the output guardrails."
+WITHHELD = "The tool ran, but its result was withheld, because the output guardrails had not passed it."
 
 
 class Notes:
