@@ -12,8 +12,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from runcontrol_server.system.processes import Process
+from runcontrol_server.workspace.contents import read_entry
 from runcontrol_server.workspace.entries import LEFTOVER, Edits, Entries, Entry, alike, is_folder, parents
-from runcontrol_server.workspace.home import Held, Intents
+from runcontrol_server.workspace.home import Held, Hold, Intents
 from runcontrol_server.workspace.scanning import Scan
 
 
@@ -31,11 +32,12 @@ def _changed_at(scan: Scan, root: os.stat_result, path: bytes) -> int:
     return max(scan.suspects[each].st_ctime_ns for each in (path, *new))
 
 
-def stamped(edits: Edits, scan: Scan, intents: Intents, held: Held) -> Entries:
+def stamped(root: int, edits: Edits, scan: Scan, intents: Intents, held: Held) -> Entries:
     """Those of the edits that no restore has made, each with its stamp."""
     return {
         path: replace(
-            entry or Entry(0), stamp=LEFTOVER if _has_grown(scan, held, path) else secrets.randbits(62) + 1
+            entry or Entry(0),
+            stamp=LEFTOVER if _has_grown(root, scan, held, path) else secrets.randbits(62) + 1,
         )
         for path, entry in edits.items()
         if not _was_intended(intents, path, scan.known.get(path), entry)
@@ -49,15 +51,16 @@ def _was_intended(intents: Intents, path: bytes, earlier: Entry | None, entry: E
     return any(alike(entry, intended) for intended in intents.get(path, ()))
 
 
-def _has_grown(scan: Scan, held: Held, path: bytes) -> bool:
-    """Whether it is the very file that a process holds, and no shorter than it was."""
-    status, earlier = scan.suspects.get(path), scan.known.get(path)
+def _has_grown(root: int, scan: Scan, held: Held, path: bytes) -> bool:
+    """Whether it is the very file that a process logs to, and begins with all that it had."""
+    status, earlier, hold = scan.suspects.get(path), scan.known.get(path), held.get(path)
     return bool(
         status
         and earlier
-        and path in held
-        and status.st_ino == held[path][0]
-        and status.st_size >= earlier.size
+        and hold
+        and hold.is_write_only
+        and status.st_ino == hold.inode
+        and alike(read_entry(root, path, status.st_mode, most=earlier.size), earlier)
     )
 
 
@@ -67,10 +70,11 @@ def held_by(processes: Sequence[Process], workspace: str) -> Held:
         for number, target in process.descriptors().items():
             link = f"/proc/{process.pid}/fd/{number}"
             with suppress(OSError):
-                if target.startswith(f"{workspace}/") and os.lstat(link).st_mode & stat.S_IWUSR:
-                    held[os.fsencode(target.removeprefix(f"{workspace}/"))] = os.stat(link).st_ino, process
+                if target.startswith(f"{workspace}/") and (access := os.lstat(link).st_mode) & stat.S_IWUSR:
+                    path = os.fsencode(target.removeprefix(f"{workspace}/"))
+                    held[path] = Hold(os.stat(link).st_ino, process, not access & stat.S_IRUSR)
     return held
 
 
 def still_held(held: Held) -> Held:
-    return {path: (inode, process) for path, (inode, process) in held.items() if process.exists()}
+    return {path: hold for path, hold in held.items() if hold.process.exists()}

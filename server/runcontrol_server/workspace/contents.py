@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import stat
+import sys
 from collections.abc import Callable, Set
 from functools import cached_property
 from uuid import uuid4
@@ -81,8 +82,10 @@ def read_suspects(
     return edits
 
 
-def read_entry(root: int, path: bytes, mode: int, pieces: Pieces | None = None) -> Entry | None:
-    """`mode` is what a scan has found at the path. None if that is gone."""
+def read_entry(
+    root: int, path: bytes, mode: int, pieces: Pieces | None = None, most: int = sys.maxsize
+) -> Entry | None:
+    """`mode` is what a scan has found at the path. None if that is gone. Only `most` bytes are read."""
     if stat.S_ISDIR(mode):
         return Entry(mode)
     try:
@@ -91,9 +94,9 @@ def read_entry(root: int, path: bytes, mode: int, pieces: Pieces | None = None) 
                 return Entry(mode, content=os.readlink(name, dir_fd=folder))
             digests, places, size = [], [], 0
             with disk.reading(name, folder) as file:
-                status = os.fstat(file.fileno())
                 # A file that keeps growing is read only as far as it went.
-                while size < status.st_size and (piece := file.read(min(PART, status.st_size - size))):
+                end = min(os.fstat(file.fileno()).st_size, most)
+                while size < end and (piece := file.read(min(PART, end - size))):
                     size += len(piece)
                     digests.append(hashlib.sha256(piece).digest())
                     if pieces:

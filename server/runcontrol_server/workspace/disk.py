@@ -60,6 +60,10 @@ def reading(name: Name, parent: int) -> Iterator[BinaryIO]:
         yield file
 
 
+def overwriting(name: Name, parent: int) -> BinaryIO:
+    return open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent), "wb")
+
+
 def creating(name: Name, parent: int) -> BinaryIO:
     """A new file, in the place of any that had the name."""
     remove(name, parent)

@@ -127,10 +127,10 @@ class Folder:
             doomed = set() if disk_leads else of_run
             check_limits(scan, self._rules, doomed)
             edits = read_suspects(root, scan, unread=doomed)
-        # A rewind has just ended processes, which may have written until then.
-        held = self._memo.held if is_rewind else authors.still_held(self._memo.held)
-        others = {path: entry for path, entry in edits.items() if path not in of_run}
-        self.outside = authors.stamped(others, scan, self._home.intents(), held)
+            # A rewind has just ended processes, which may have written until then.
+            held = self._memo.held if is_rewind else authors.still_held(self._memo.held)
+            others = {path: entry for path, entry in edits.items() if path not in of_run}
+            self.outside = authors.stamped(root, others, scan, self._home.intents(), held)
         self._found = edited(known, edits)
         if disk_leads:
             for path, _, entry in _visible(differences(merge.entries, self._found)):
@@ -174,7 +174,8 @@ class Folder:
             if path not in renames:
                 intents.setdefault(path, [None]).append(entry)
         self._home.store_intents(intents)
-        restoration = Restoration(self._home.descriptor, root, self._scan, self._reader.read)
+        held = authors.still_held(self._memo.held)
+        restoration = Restoration(self._home.descriptor, root, self._scan, held, self._reader.read)
         await restoration.make(changes, renames)
         self.kept += (change for change in self.moved if change.path in restoration.skipped)
         self.moved = [change for change in self.moved if change.path not in restoration.skipped]

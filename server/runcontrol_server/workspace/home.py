@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -29,8 +29,18 @@ _MEMO, _WRITING, _VISIT, _DRAFT, _CLOCK, _COPY = "memo", "writing", "visit", "dr
 
 T = TypeVar("T")
 Intents = dict[bytes, list[Entry | None]]
-# The files that leftover processes have open for writing: the inode and the process, by path.
-Held = dict[bytes, tuple[int, Process]]
+
+
+class Hold(NamedTuple):
+    """A leftover process has a file open for writing."""
+
+    inode: int
+    process: Process
+    # A log is only written to. A database is read too, and what is put into it may be a person's.
+    is_write_only: bool
+
+
+Held = dict[bytes, Hold]
 
 
 class Memo(Struct, array_like=True):
