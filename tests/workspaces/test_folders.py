@@ -180,7 +180,8 @@ def test_dependencies_and_caches_are_left_alone(desk):
         "mkdir -p app/node_modules; echo x > app/node_modules/x; echo x > a.tmp; echo x > app/a"
     )
     assert desk.changes(run_id) == "+app +app/a"
-    assert desk.rewind(before_run_id=run_id) == "!app -app/a"
+    listed = desk.rewind(before_run_id=run_id, dry_run=True)
+    assert listed == desk.rewind(before_run_id=run_id) == "!app -app/a"
     assert set(desk.texts()) == {"README", "a.tmp", "app/node_modules/x"}
 
 

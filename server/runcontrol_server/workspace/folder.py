@@ -31,7 +31,7 @@ from runcontrol_server.workspace.entries import (
 from runcontrol_server.workspace.home import FILES, Home, Memo
 from runcontrol_server.workspace.limits import check_limits
 from runcontrol_server.workspace.merging import Merge
-from runcontrol_server.workspace.restoring import Restoration
+from runcontrol_server.workspace.restoring import Restoration, lasting_folders
 from runcontrol_server.workspace.scanning import Scan, Signatures
 from runcontrol_server.workspace.snapshots import Reader, Snapshot
 
@@ -112,7 +112,12 @@ class Folder:
             self.kept = _visible(
                 Change(path, merge.entries.get(path), new) for path, new in merge.kept.items()
             )
+            self._keep(lasting_folders(self._scan) - merge.entries.keys())
         self._wanted = merge.entries
+
+    def _keep(self, paths: set[bytes]) -> None:
+        self.kept += (change for change in self.moved if change.path in paths)
+        self.moved = [change for change in self.moved if change.path not in paths]
 
     def _look(self, merge: Merge, visit: str, is_rewind: bool) -> None:
         known = self._memo.snapshot.entries
@@ -177,8 +182,7 @@ class Folder:
         held = authors.still_held(self._memo.held)
         restoration = Restoration(self._home.descriptor, root, self._scan, held, self._reader.read)
         await restoration.make(changes, renames)
-        self.kept += (change for change in self.moved if change.path in restoration.skipped)
-        self.moved = [change for change in self.moved if change.path not in restoration.skipped]
+        self._keep(restoration.skipped)
 
     def with_outside_changes(self, snapshot: Snapshot) -> Snapshot:
         """Another snapshot, with those of the settled one's entries that have just come from outside."""

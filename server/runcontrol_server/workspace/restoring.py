@@ -11,7 +11,7 @@ import stat
 from collections.abc import Awaitable, Callable
 
 from runcontrol_server.workspace import disk
-from runcontrol_server.workspace.entries import Change, Entry, Place, is_folder, present
+from runcontrol_server.workspace.entries import Change, Entry, Place, is_folder, parents, present
 from runcontrol_server.workspace.home import Held
 from runcontrol_server.workspace.merging import name_beside
 from runcontrol_server.workspace.scanning import Scan, signature
@@ -110,15 +110,19 @@ class Restoration:
                 if not status:
                     os.mkdir(name, stat.S_IRWXU, dir_fd=folder)
                 disk.set_folder_mode(name, folder, entry.mode)
+            elif status and stat.S_ISREG(entry.mode) and self._is_held(path, status):
+                # A busy log has always grown since the scan.
+                if self._held[path].is_write_only or self._may_replace(path, status):
+                    self._overwrite(name, folder, entry)
             elif not status or self._may_replace(path, status):
-                if status and stat.S_ISREG(entry.mode) and self._is_held(path, status):
-                    with disk.reading(_SCRATCH, self._home) as new, disk.overwriting(name, folder) as file:
-                        shutil.copyfileobj(new, file)
-                        file.truncate()
-                        os.fchmod(file.fileno(), stat.S_IMODE(entry.mode))
-                    disk.remove(_SCRATCH, self._home)
-                else:
-                    os.rename(_SCRATCH, name, src_dir_fd=self._home, dst_dir_fd=folder)
+                os.rename(_SCRATCH, name, src_dir_fd=self._home, dst_dir_fd=folder)
+
+    def _overwrite(self, name: bytes, folder: int, entry: Entry) -> None:
+        with disk.reading(_SCRATCH, self._home) as new, disk.overwriting(name, folder) as file:
+            shutil.copyfileobj(new, file)
+            file.truncate()
+            os.fchmod(file.fileno(), stat.S_IMODE(entry.mode))
+        disk.remove(_SCRATCH, self._home)
 
     def _is_held(self, path: bytes, status: os.stat_result) -> bool:
         """A file that has another name, maybe outside the folder, is never written to."""
@@ -135,6 +139,12 @@ class Restoration:
         if not (is_as_scanned or disk.is_special(status.st_mode)):
             self.skipped.add(path)
         return path not in self.skipped
+
+
+def lasting_folders(scan: Scan) -> set[bytes]:
+    """Those that no restoration can remove, since they hold something that is left alone."""
+    lasting = (path for path in scan.ignored if path.rpartition(b"/")[2] not in _DERIVED)
+    return {parent for path in lasting for parent in parents(path)}
 
 
 def _order(entry: Entry) -> tuple[str, int]:

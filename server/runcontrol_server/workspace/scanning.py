@@ -34,6 +34,7 @@ class Scan:
     signatures: Signatures = field(default_factory=dict)
     # The files and links that are not known to be as they were, and all the folders.
     suspects: dict[bytes, os.stat_result] = field(default_factory=dict)
+    ignored: list[bytes] = field(default_factory=list)
     too_deep: bytes = b""
 
     def walk(self, folder: int, prefix: bytes = b"", depth: int = 1) -> None:
@@ -52,6 +53,8 @@ class Scan:
                     signatures[path], self.suspects[path] = signed, status
                     if stat.S_ISDIR(status.st_mode):
                         inner.append((item.name, path))
+                elif not disk.is_special(status.st_mode):
+                    self.ignored.append(path)
         for name, path in inner:
             if depth == disk.DEEPEST:
                 self.too_deep = path
