@@ -20,13 +20,13 @@ def test_a_process_that_outlasts_a_rewind_goes_on_with_the_rewound_files(desk):
 
 
 def test_a_busy_log_loses_the_lines_of_a_rewound_run(desk):
-    desk.run(
-        "touch log; while sleep 0.001; do echo tick; done >> log 2>&1 &",
+    first = desk.run(
+        "touch log; while sleep 0.005; do echo tick; done >> log 2>&1 &",
         "until [ -s log ]; do sleep 0.01; done",
     )
     assert desk.rewind(before_run_id=desk.run("echo rewound >> log")) == "~log"
     assert b"rewound" not in (desk.folder / "log").read_bytes()
-    desk.api.DeleteSession(session_id=desk.session)
+    assert desk.rewind(before_run_id=first) == "-log"
 
 
 def test_a_persons_change_to_a_file_that_a_process_has_open_is_kept(desk):

@@ -64,17 +64,25 @@ def _has_grown(root: int, scan: Scan, held: Held, path: bytes) -> bool:
     )
 
 
-def held_by(processes: Sequence[Process], workspace: str) -> Held:
+def held_by(processes: Sequence[Process], earlier: Held, workspace: str) -> Held:
+    """By these processes, and by those of earlier runs."""
     held: Held = {}
-    for process in processes:
+    for process in set(processes).union(*(hold.processes for hold in still_held(earlier).values())):
         for number, target in process.descriptors().items():
             link = f"/proc/{process.pid}/fd/{number}"
             with suppress(OSError):
                 if target.startswith(f"{workspace}/") and (access := os.lstat(link).st_mode) & stat.S_IWUSR:
                     path = os.fsencode(target.removeprefix(f"{workspace}/"))
-                    held[path] = Hold(os.stat(link).st_ino, process, not access & stat.S_IRUSR)
+                    inode, others, is_write_only = held.get(path) or Hold(
+                        os.stat(link).st_ino, frozenset(), True
+                    )
+                    held[path] = Hold(inode, others | {process}, is_write_only and not access & stat.S_IRUSR)
     return held
 
 
 def still_held(held: Held) -> Held:
-    return {path: hold for path, hold in held.items() if hold.process.exists()}
+    alive = {
+        path: hold._replace(processes=frozenset(filter(Process.exists, hold.processes)))
+        for path, hold in held.items()
+    }
+    return {path: hold for path, hold in alive.items() if hold.processes}

@@ -217,7 +217,7 @@ class Folder:
         """Call it once the ledger has the snapshot. A run that has completed gives what it leaves running."""
         held = self._memo.held
         if processes is not None:
-            held = authors.still_held(held) | authors.held_by(processes, self._home.files_path())
+            held = authors.held_by(processes, held, self._home.files_path())
         memo = Memo(self.snapshot, self._signatures, held)
         earlier = self._memo
         if (memo.snapshot.root, memo.signatures, held) != (

@@ -32,10 +32,11 @@ Intents = dict[bytes, list[Entry | None]]
 
 
 class Hold(NamedTuple):
-    """A leftover process has a file open for writing."""
+    """Leftover processes have a file open for writing."""
 
     inode: int
-    process: Process
+    # Children inherit the file, and some of them end at once.
+    processes: frozenset[Process]
     # A log is only written to. A database is read too, and what is put into it may be a person's.
     is_write_only: bool
 
