@@ -10,7 +10,7 @@ import pytest
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as rpc
 from tests.conformance.talk import custom, lines
-from tests.harness import AGENTS, Api, answer, new_id, refused
+from tests.harness import AGENTS, Api, answer, eventually, new_id, refused
 
 STEPPING = [f"{AGENTS}/stepping.py:{name}" for name in ("agent", "blocking", "unmarked")]
 COMPLETED, CANCELLED, FAILED = pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED
@@ -252,6 +252,18 @@ def test_steering_needs_no_opt_in_and_goes_ahead_of_the_queue(job, server):
     assert job.said().startswith("wait: two")
     job.start("uno", replace_run_id=first.run_id).finish()
     assert job.asked() == ["wait deploy", "uno"]
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_steering_message_whose_caller_leaves_still_arrives(job, leaver):
+    reach(job.start("wait"), "wait")
+    steers = [job.steer("one"), job.steer("two")]
+    steers[leaver].call.cancel()
+    eventually(lambda: job.api.GetRun(session_id=job.session, run_id=steers[leaver].run_id).run.stop.cause)
+    job.release("wait")
+    last = job.api.watch(job.session, steers[1].run_id).finish()
+    assert job.asked() == ["wait", "one", "two"]
+    assert (last.status, job.log) == ((CANCELLED, "wait") if leaver else (COMPLETED, "wait two"))
 
 
 def test_an_edit_of_a_steering_message_that_waits_keeps_those_before_it(job):

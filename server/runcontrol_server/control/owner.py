@@ -89,10 +89,9 @@ class Owner:
             await self._end_run_and_answer(None)
         if self.driver:
             self.driver.pass_on_stop()
-        while session.summary.successors > 1 and (record := session.next_in_queue):
-            # Another steering message has followed it, and one run answers them both.
+        while (record := session.next_in_queue) and (cause := stopping.cause_to_pass_over(session, record)):
             active = self._start(record, await self._accepted(record))
-            lifecycle.end_unstarted(session, active, pb.STOP_CAUSE_SUPERSEDED)
+            lifecycle.end_unstarted(session, active, cause)
         record = session.next_in_queue
         if record and self.replica.draining:
             self._disown()

@@ -182,6 +182,11 @@ def abandon(session: Session, request: stored.Abandon) -> None:
     record = session.find(request.run_id)
     if record and not status.is_final(record.run):
         undo = record.on_disconnect == api.ON_DISCONNECT_REWIND and bool(record.depth)
+        if _is_steering(session, record) and record.on_disconnect != api.ON_DISCONNECT_REWIND:
+            # Its message joins the conversation all the same, as that of a run which had started would.
+            record.run.stop.cause = request.cause
+            session.touch(record)
+            return
         # A step that was told to finish still may, as when a caller closes its stream in order to steer.
         after_step = record.run.stop.after_step and not undo
         lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo, after_step=after_step))
@@ -190,6 +195,15 @@ def abandon(session: Session, request: stored.Abandon) -> None:
                 session,
                 stored.Pending(before_run_id=record.run.turn_run_id, keep_effects=record.keep_effects),
             )
+
+
+def _is_steering(session: Session, record: stored.RunRecord) -> bool:
+    return bool(session.active and session.active.record.run.stop.after_step and record in session.successors)
+
+
+def cause_to_pass_over(session: Session, record: stored.RunRecord) -> "pb.StopCause.ValueType":
+    """Set if the next run only adds its message: another steering message follows, or its caller has left."""
+    return pb.STOP_CAUSE_SUPERSEDED if session.summary.successors > 1 else record.run.stop.cause
 
 
 def stop_for_deletion(session: Session, command: stored.Command) -> stored.Pending | None:
