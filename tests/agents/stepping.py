@@ -7,6 +7,7 @@ process id, and returns once the folder has a file of its name.
 import asyncio
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from runcontrol_server.agent import ToolFailed, current_run, read_only, replayable
@@ -62,6 +63,20 @@ def blocking(run):
                 begin(folder, name)
                 while name.startswith("wait") and not Path(folder, name).exists():
                     time.sleep(0.01)
+
+
+@read_only
+def read(path):
+    return Path(path).read_text()
+
+
+@replayable
+async def reader(run):
+    folder, name = run.input.text.split()
+    with suppress(ToolFailed, OSError):
+        yield await run.call(read, path=f"{folder}/optional")
+    await run.call(act, folder=folder, name="a")
+    yield await run.call(read, path=f"{folder}/{name}")
 
 
 async def unmarked(run):

@@ -12,7 +12,7 @@ from runcontrol.v1 import run_control_pb2 as rpc
 from tests.conformance.talk import custom, lines
 from tests.harness import AGENTS, Api, answer, eventually, new_id, refused
 
-STEPPING = [f"{AGENTS}/stepping.py:{name}" for name in ("agent", "blocking", "unmarked")]
+STEPPING = [f"{AGENTS}/stepping.py:{name}" for name in ("agent", "blocking", "reader", "unmarked")]
 COMPLETED, CANCELLED, FAILED = pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED
 
 
@@ -205,6 +205,15 @@ def test_proceed_after_a_timeout_keeps_the_settings_and_history_unless_it_has_it
     assert outputs[0]["history"] == [f"{job.folder} a", "a: ", "", "1. "]
 
 
+def test_proceed_retries_only_the_marked_call_that_the_run_failed_with(job):
+    assert job.start("needed", agent="reader").finish().status == FAILED
+    assert job.proceed(agent="reader").run.status == FAILED
+    for name in "optional", "needed":
+        (job.folder / name).write_text(name)
+    assert job.proceed(agent="reader").run.status == COMPLETED
+    assert (job.said(), job.log) == ("needed", "a")
+
+
 def test_an_edit_and_a_cancel_with_rewind_take_the_whole_turn(job):
     stream = job.start("a wait wait2")
     reach(stream, "wait")
@@ -231,7 +240,7 @@ def test_proceed_is_refused_by_name(job):
     job.api.Cancel(session_id=job.session)
     assert reason(agent="") == "NOTHING_TO_PROCEED"
     able = {agent.name: agent.can_continue for agent in job.api.ListAgents().agents}
-    assert able == {"agent": True, "blocking": True, "unmarked": False}
+    assert able == {"agent": True, "blocking": True, "reader": True, "unmarked": False}
 
 
 # Steering

@@ -51,23 +51,46 @@ def _likeness(name: str, args: Any) -> str:
     return json.dumps([name, args], sort_keys=True)
 
 
+def _last_failures(attempt: PastRun) -> set[str]:
+    """The ids of the failed calls after which the agent did nothing, other than to try them again."""
+    made: dict[str, str] = {}
+    failed: set[str] = set()
+    for message in attempt.lend_messages():
+        if message.role == "assistant" and message.text and not message.incomplete:
+            failed.clear()
+        for call in message.tool_calls:
+            made[call.id] = _likeness(call.name, call.args)
+            failed = {id for id in failed if made.get(id) == made[call.id]}
+        if (result := message.tool_result) and result.outcome == "failed":
+            failed.add(result.call_id)
+    return failed
+
+
 class EarlierCalls:
     def __init__(self) -> None:
         self.results: dict[str, ToolResult] = {}
+        # The calls that run again if their tools are marked: those cut off, and those that a run failed with.
+        self.unsettled: set[str] = set()
         # The ids of the calls that no call of this attempt has been taken for, oldest first.
         self._unclaimed: defaultdict[str, deque[str]] = defaultdict(deque)
 
     async def load(self, host: Host, attempts: Sequence[PastRun], barred: Collection[str]) -> None:
         seen = set()
-        for message in (message for attempt in attempts for message in attempt.lend_messages()):
-            for call in message.tool_calls:
-                self.results.pop(call.id, None)
-                if call.id not in seen:
-                    seen.add(call.id)
-                    self._unclaimed[_likeness(call.name, call.args)].append(call.id)
-            # A call that was stopped before it began is still to run, unless the user declined it.
-            if (result := message.tool_result) and (result.outcome != "not_run" or result.call_id in barred):
-                self.results[result.call_id] = await whole_result(host, result)
+        for attempt in attempts:
+            for message in attempt.lend_messages():
+                for call in message.tool_calls:
+                    self.results.pop(call.id, None)
+                    self.unsettled.discard(call.id)
+                    if call.id not in seen:
+                        seen.add(call.id)
+                        self._unclaimed[_likeness(call.name, call.args)].append(call.id)
+                result = message.tool_result
+                # A call that was stopped before it began is still to run, unless the user declined it.
+                if result and (result.outcome != "not_run" or result.call_id in barred):
+                    self.results[result.call_id] = await whole_result(host, result)
+            if attempt.status == "failed":
+                self.unsettled |= _last_failures(attempt)
+        self.unsettled.update(id for id, result in self.results.items() if result.outcome == "unknown")
 
     def claim_alike(self, name: str, args_json: str, among: Collection[str] | None = None) -> str | None:
         """The id of the oldest call with this name and these arguments. Each is given only once."""

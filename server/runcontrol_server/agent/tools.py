@@ -68,7 +68,7 @@ class ToolUse:
         elif among and self._earlier_id == self.id and self.id not in earlier.results:
             self._earlier_id = earlier.claim_alike(call.name, call.args_json, among) or self.id
         found = earlier.results.get(self._earlier_id)
-        if found is None or (found.outcome == "unknown" and call.safety):
+        if found is None or (call.safety and found.call_id in earlier.unsettled):
             return None
         self.result = found.value
         return found
