@@ -3,11 +3,18 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import compare, floor, interfaces, remembering, scale, workers
+from bench import compare, floor, interfaces, remembering, scale, workers, workspaces
 
 CASES = {
     case.__name__: case
-    for case in (*workers.CASES, *scale.CASES, floor.grpc_floor, *interfaces.CASES, *remembering.CASES)
+    for case in (
+        *workers.CASES,
+        *scale.CASES,
+        floor.grpc_floor,
+        *interfaces.CASES,
+        *remembering.CASES,
+        workspaces.workspaces,
+    )
 }
 
 

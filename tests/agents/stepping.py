@@ -79,6 +79,20 @@ async def reader(run):
     yield await run.call(read, path=f"{folder}/{name}")
 
 
+async def outer(folder):
+    return await current_run().call(act, folder=folder, name="a")
+
+
+@replayable
+async def nesting(run):
+    folder, name = run.input.text.split()
+    async with run.step():
+        await run.call(act, folder=folder, name="b")
+    await run.call(outer, folder=folder)
+    await run.call(look, folder=folder, name=name)
+    await run.call(act, folder=folder, name="a")
+
+
 async def unmarked(run):
     async for text in agent(run):
         yield text

@@ -12,7 +12,7 @@ from runcontrol.v1 import run_control_pb2 as rpc
 from tests.conformance.talk import custom, lines
 from tests.harness import AGENTS, Api, answer, eventually, new_id, refused
 
-STEPPING = [f"{AGENTS}/stepping.py:{name}" for name in ("agent", "blocking", "reader", "unmarked")]
+STEPPING = [f"{AGENTS}/stepping.py:{name}" for name in ("agent", "blocking", "reader", "nesting", "unmarked")]
 COMPLETED, CANCELLED, FAILED = pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED
 
 
@@ -151,6 +151,14 @@ def test_a_secret_answer_outlives_a_worker_but_cannot_be_proceeded_with(job):
     assert refused(job.api.start, job.session, proceed=True).reason == "CANNOT_PROCEED"
 
 
+def test_a_call_inside_a_finished_call_is_not_taken_for_a_later_one_like_it(job):
+    stream = job.start("look", agent="nesting")
+    kill_in(stream, "look")
+    reach(stream, "look")
+    job.release("look")
+    assert (stream.finish().status, job.log) == (COMPLETED, "b a look look a")
+
+
 def test_entering_a_finished_call_again_fails_rather_than_repeats_it(job):
     stream = job.start("careless wait", agent="blocking", on_crash=rpc.ON_CRASH_CONTINUE)
     kill_in(stream, "wait")
@@ -240,7 +248,7 @@ def test_proceed_is_refused_by_name(job):
     job.api.Cancel(session_id=job.session)
     assert reason(agent="") == "NOTHING_TO_PROCEED"
     able = {agent.name: agent.can_continue for agent in job.api.ListAgents().agents}
-    assert able == {"agent": True, "blocking": True, "reader": True, "unmarked": False}
+    assert able == {"agent": True, "blocking": True, "reader": True, "nesting": True, "unmarked": False}
 
 
 # Steering

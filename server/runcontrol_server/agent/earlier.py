@@ -75,7 +75,7 @@ class EarlierCalls:
         self._unclaimed: defaultdict[str, deque[str]] = defaultdict(deque)
 
     async def load(self, host: Host, attempts: Sequence[PastRun], barred: Collection[str]) -> None:
-        seen = set()
+        seen = {id for attempt in attempts for id in attempt.left_call_ids}
         for attempt in attempts:
             for message in attempt.lend_messages():
                 for call in message.tool_calls:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Self
 
 from runcontrol_server.agent.scope import RunScope
+from runcontrol_server.contract.reports import AtBoundary, LeftBehind, Report
 
 _latest: ContextVar["Step | None"] = ContextVar("runcontrol_step", default=None)
 
@@ -16,12 +17,17 @@ _latest: ContextVar["Step | None"] = ContextVar("runcontrol_step", default=None)
 class Steps:
     """Its methods may be called from any thread."""
 
-    def __init__(self, scope: RunScope, on_boundary: Callable[[], None]) -> None:
+    def __init__(self, scope: RunScope, send: Callable[[Report], None], send_now: Callable[[], None]) -> None:
         self.scope = scope
+        self.send_now = send_now
         self.pausing = False
-        self.under_way: set[Hashable] = set()
-        self._on_boundary = on_boundary
+        # Whether a later attempt enters the finished steps again, other than tool calls.
+        self.are_replayed = False
+        self.under_way: dict[Hashable, Step] = {}
+        self._send = send
         self._gates: list[Future[None]] = []
+        # The calls without ids of their own that were made inside steps which have ended.
+        self._behind: list[str] = []
         self._lock = threading.RLock()
 
     def pause(self, active: bool) -> None:
@@ -50,13 +56,21 @@ class Steps:
 
     def end(self, name: Hashable) -> None:
         with self._lock:
-            if name in self.under_way:
-                self.under_way.remove(name)
+            if step := self.under_way.pop(name, None):
+                is_entered_again = self.are_replayed and not isinstance(name, str)
+                self._behind += [] if is_entered_again else step.inner_calls
                 self._tell_if_at_boundary()
+
+    def move_on(self) -> None:
+        """Another step is next, so those that have ended are behind the run for good."""
+        if self._behind and not self.scope.stopping:
+            with self._lock:
+                ids, self._behind = self._behind, []
+            self._send(LeftBehind(ids))
 
     def _tell_if_at_boundary(self) -> None:
         if self._gates and not self.under_way:
-            self._on_boundary()
+            self._send(AtBoundary())
 
     def current(self) -> "Step | None":
         """The innermost step under way that the calling code is part of."""
@@ -83,31 +97,45 @@ class Step:
         self.steps = steps
         self.name = name or self
         self.outer = within
+        self.inner_calls: list[str] = []
         self._within = within
 
     async def start(self) -> Self:
         """While the run is pausing it waits, and raises RunStopped when the run stops."""
         await self.wait()
         self.enter()
+        # If this step crashes the worker, the one before must not be lost with it.
+        self.steps.send_now()
         return self
 
     def start_blocking(self) -> Self:
         self.wait_blocking()
         self.enter()
+        # If this step crashes the worker, the one before must not be lost with it.
+        self.steps.send_now()
         return self
 
     def end(self) -> None:
         """Call it once what the step did is recorded, since the run may be stopped at once."""
         self.steps.end(self.name)
 
+    def note_call(self, call_id: str) -> None:
+        """Tells the steps around this one of a call that is known only by its name and arguments."""
+        step = self._within or self.steps.current()
+        while step:
+            step.inner_calls.append(call_id)
+            step = step.outer
+
     def is_nested(self, blocking: bool = False) -> bool:
         self.outer = self._within or self.steps.current()
+        if not self.outer:
+            self.steps.move_on()
         # To wait on the loop's own thread would keep the steps under way from finishing.
         holds_the_loop = blocking and threading.current_thread() is threading.main_thread()
         return bool(self.outer or (holds_the_loop and self.steps.under_way))
 
     def enter(self) -> None:
-        self.steps.under_way.add(self.name)
+        self.steps.under_way[self.name] = self
         _latest.set(self)
 
     async def wait(self) -> None:

@@ -65,6 +65,7 @@ class ToolUse:
         if self._earlier_id is None:
             self._earlier_id = earlier.claim_alike(call.name, call.args_json) or self.id
             self.step.name = call.tool_call_id = self._earlier_id
+            self.step.note_call(self.id)
         elif among and self._earlier_id == self.id and self.id not in earlier.results:
             self._earlier_id = earlier.claim_alike(call.name, call.args_json, among) or self.id
         found = earlier.results.get(self._earlier_id)

@@ -81,6 +81,12 @@ class BoundToWorker(Report):
     """A step has deferred an action, which would be lost if the run went on in another process."""
 
 
+class LeftBehind(Report):
+    """These calls were inside steps that no attempt will take again, so no later call stands for one."""
+
+    call_ids: list[str]
+
+
 class Stay(Report):
     """The run needs one of its secrets, which no other server has."""
 

@@ -42,6 +42,9 @@ def apply(session: Session, active: ActiveRun, report: reports.Report) -> None:
         case reports.BoundToWorker():
             record.bound_to_worker = True
             session.store_progress(record)
+        case reports.LeftBehind():
+            record.left_call_ids.extend(report.call_ids)
+            session.store_progress(record)
         case reports.Stay():
             active.stays = True
         case reports.DeferredWrite():

@@ -5,6 +5,7 @@ import contextvars
 import logging
 import threading
 import time
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.steps import Steps
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.contract.reports import AtBoundary, Done, FolderJob, Report, Shielded, Start
+from runcontrol_server.contract.reports import Done, FolderJob, Report, Shielded, Start
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
@@ -47,7 +48,7 @@ class HostedRun:
         self._loop = resources.surroundings.loop
         outbox = Outbox(resources.link, start.ticket)
         self._put, self.together = outbox.put, outbox.together
-        self.steps = Steps(self.scope, lambda: self.send(AtBoundary(), now=True))
+        self.steps = Steps(self.scope, partial(self.send, now=True), resources.link.send_now)
         self._start = start
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
@@ -136,6 +137,7 @@ class HostedRun:
         agent = self._resources.agents.get(record.run.agent)
         if agent is None:
             raise AgentError(f"This server has no agent {record.run.agent!r}")
+        self.steps.are_replayed = agent.framework == "plain"
         run = self.scope.run = await self._prepare(record)
         try:
             await agent.run(run)

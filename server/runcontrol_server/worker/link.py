@@ -58,17 +58,24 @@ class Link:
         """Queues a report, or `text` for an open message."""
         self._queue.append((ticket, item, text))
         self._backlog += size + _OVERHEAD
+        self._schedule(now)
+
+    def put_together(self, entries: list[Entry], size: int, now: bool) -> None:
+        """Sends them in one frame, since no other thread runs in the middle of `extend`."""
+        self._queue.extend(entries)
+        self._backlog += size
+        self._schedule(now)
+
+    def send_now(self) -> None:
+        if self._queue:
+            self._hurry()
+
+    def _schedule(self, now: bool) -> None:
         if now or self._backlog > _BACKLOG:
             self._hurry()
         elif not self._awake:
             self._awake = True
             self._wake.put(False)
-
-    def put_together(self, entries: list[Entry], size: int) -> None:
-        """Sends them in one frame, since no other thread runs in the middle of `extend`."""
-        self._queue.extend(entries)
-        self._backlog += size
-        self._hurry()
 
     def _disown(self) -> None:
         # A full backlog sends every report to `_hurry`, so `put` needs no check of its own.

@@ -21,6 +21,7 @@ class Outbox:
         self._groups = 0
         self._held: list[Entry] = []
         self._size = 0
+        self._is_urgent = False
 
     def put(self, item: Report | OpenMessage, text: str, size: int, now: bool) -> None:
         if not self._groups:
@@ -29,6 +30,7 @@ class Outbox:
         with self._lock:
             self._held.append((self._ticket, item, text))
             self._size += size
+            self._is_urgent |= now
             # Somebody waits for the server to act on any other urgent report.
             is_awaited = now and not isinstance(item, Emit | OpenMessage)
             if is_awaited or self._size > _LARGEST_GROUP or not self._groups:
@@ -50,5 +52,6 @@ class Outbox:
 
     def _send(self) -> None:
         held, size, self._held, self._size = self._held, self._size, [], 0
+        now, self._is_urgent = self._is_urgent, False
         if held:
-            self._link.put_together(held, size)
+            self._link.put_together(held, size, now)

@@ -201,7 +201,7 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
         list[
             r.Text | r.Emit | r.SetState | r.SetSecret | r.SetArtifact | r.Spent
             | r.DeferredWrite | r.Shielded | r.AtBoundary | r.BoundToWorker | r.Admit | r.Seal
-            | r.Stay | r.AddUndo | r.SetFiles | storage.Reports | memory.Reports
+            | r.Stay | r.LeftBehind | r.AddUndo | r.SetFiles | storage.Reports | memory.Reports
             | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]

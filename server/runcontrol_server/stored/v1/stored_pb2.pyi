@@ -237,6 +237,7 @@ class RunRecord(google.protobuf.message.Message):
     UNDO_ACTIONS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     KEEP_EFFECTS_FIELD_NUMBER: builtins.int
+    LEFT_CALL_IDS_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -307,6 +308,10 @@ class RunRecord(google.protobuf.message.Message):
 
     @property
     def files(self) -> global___RunFiles: ...
+    @property
+    def left_call_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Calls without ids of their own, inside steps that no attempt will take again."""
+
     def __init__(
         self,
         *,
@@ -341,9 +346,10 @@ class RunRecord(google.protobuf.message.Message):
         undo_actions: collections.abc.Iterable[global___UndoAction] | None = ...,
         files: global___RunFiles | None = ...,
         keep_effects: builtins.bool = ...,
+        left_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "last_sequence", b"last_sequence", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 
