@@ -232,6 +232,12 @@ def test_an_edit_and_a_cancel_with_rewind_take_the_whole_turn(job):
     assert (list(rewound.rewound_run_ids), job.asked()) == ([stream.run_id, later.run_id], [])
 
 
+def test_a_pause_that_comes_after_a_question_leaves_it_open(job):
+    (question,) = job.start("secret").finish().interrupts
+    paused = job.api.Cancel(session_id=job.session, after_step=True)
+    assert (paused.stopped, list(paused.session.open_interrupts)) == (False, [question])
+
+
 def test_proceed_is_refused_by_name(job):
     def reason(**fields):
         return refused(job.api.start, job.session, proceed=True, **fields).reason

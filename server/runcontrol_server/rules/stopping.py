@@ -57,6 +57,12 @@ def cancel_active(session: Session, command: stored.Command, pending: stored.Pen
     _stop_active_and_wait(session, pending, why, fields.seconds("grace", request.grace))
 
 
+def is_paused_already(request: api.CancelRequest, record: stored.RunRecord | None) -> bool:
+    """A pause can cross the run's question. To decline that would end the turn for good."""
+    is_waiting = record is not None and record.run.status == status.INPUT_REQUIRED
+    return is_waiting and request.after_step and not request.rewind
+
+
 def cancel_inactive(
     session: Session, pending: stored.Pending, record: stored.RunRecord | None, move: Move
 ) -> api.CancelResponse | None:

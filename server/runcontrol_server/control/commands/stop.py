@@ -20,6 +20,8 @@ async def cancel(owner: Owner, command: stored.Command) -> Answer:
     if session.active and record is session.active.record:
         stopping.cancel_active(session, command, pending)
         return owner.answers.expect(pending)
+    if stopping.is_paused_already(request, record):
+        return stopping.answer(session, pending, record, Move(session.head))
     answer = stopping.cancel_inactive(session, pending, record, await owner.runs.plan_move(pending))
     return answer or owner.answers.expect(pending)
 
