@@ -76,7 +76,12 @@ def admit(session: Session, active: ActiveRun, call: pb.ToolCall, nested: bool) 
             session.emit_active(active, pb.Event(tool_result=abandoned(call.tool_call_id, False, False)))
         return reports.NOT_NOW
     if most and run.usage.tool_calls >= most and not is_repeat:
-        _over_budget(session, active, f"The run reached its limit of {most} tool calls")
+        # The calls that are within the limit get to finish, unless this one is part of a step under way.
+        _over_budget(
+            session, active, f"The run reached its limit of {most} tool calls", after_step=not nested
+        )
+        if status.may_work(run):
+            return reports.NOT_NOW
     _count_output(session, active, call.ByteSize())
     if not status.may_work(run):
         return None
@@ -174,5 +179,6 @@ def _spend(session: Session, active: ActiveRun, spent: reports.Spent) -> None:
         _over_budget(session, active, f"The run reached its limit of {most.max_tokens} tokens")
 
 
-def _over_budget(session: Session, active: ActiveRun, reason: str) -> None:
-    lifecycle.stop(session, active.record, pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=reason))
+def _over_budget(session: Session, active: ActiveRun, reason: str, after_step: bool = False) -> None:
+    why = pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=reason, after_step=after_step)
+    lifecycle.stop(session, active.record, why)

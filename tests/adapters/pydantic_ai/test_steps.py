@@ -86,6 +86,15 @@ def test_a_crash_after_the_answer_completes_the_run_with_its_output(talk_to, pla
     assert json.loads(run.output_json) == {"answer": "retry 0", "score": 9}
 
 
+def test_a_limit_of_tool_calls_lets_the_calls_within_it_finish(talk_to, player, path):
+    talk, limits = talk_to("researching"), {"max_tool_calls": 1}
+    with player.script([[Call("note", {"path": path, "line": line}) for line in "ab"], "Done."]):
+        talk.run("go", pb.RUN_STATUS_CANCELLED, limits=limits)
+        assert lines(path) == ["a"]
+        assert talk.run(proceed=True, limits=limits).text == "Done."
+    assert lines(path) == ["a", "b"]
+
+
 def test_an_output_function_that_has_finished_is_not_called_again(talk_to, player, path):
     with player.script([[Call("final_result", {"path": path, "line": "a"}), wait(path)]]):
         run = disturbed(talk_to("signing"), "kill", path, results=1).run
