@@ -101,6 +101,16 @@ def test_a_step_that_outlasts_the_drain_is_treated_as_a_crash(jobs, how):
         assert [job.log for job in (safe, doubtful, alone)] == ["a look look b", "a wait", "a look"]
 
 
+def test_a_steering_message_that_was_accepted_is_answered_before_the_server_leaves(jobs):
+    with Server(*STEPPING, "--drain", "600") as server:
+        (job,) = jobs(server, 1)
+        reach(job.start("wait b"), "wait")
+        steer = job.steer("c")
+        begin_to_drain(server)
+        job.release("wait")
+        assert (steer.finish().status, job.log, server.process.wait()) == (COMPLETED, "wait c", 0)
+
+
 def test_a_cancel_reaches_a_run_that_waits_for_the_restart(jobs):
     with Server(*STEPPING, "--drain", "600") as server:
         moving, staying = jobs(server, 2)

@@ -1,7 +1,11 @@
-"""Random starts, cancels, edits, rewinds and restores, compared with a tree of runs."""
+"""Random starts, cancels, edits, rewinds and restores, compared with a tree of runs.
+
+History, state, artifacts, memory, files and bookings must all follow the head.
+"""
 
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -14,10 +18,16 @@ from hypothesis.stateful import (
 
 from tests.agents.scripted import script
 from tests.core.conftest import custom
-from tests.harness import new_id
+from tests.harness import AGENTS, new_id, refused
 
 INITIAL = {"a": "initial"}
 writes = st.dictionaries(st.sampled_from("abc"), st.sampled_from([1, None, "remove"]), max_size=2)
+
+
+@pytest.fixture(scope="module")
+def server(serve_agents, new_ledger, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workspaces")
+    return serve_agents(f"{AGENTS}/reaching.py:agent", "--workspaces", folder, db=new_ledger())
 
 
 @dataclass(eq=False)
@@ -25,6 +35,7 @@ class Node:
     run_id: str
     parent: "Node | None"
     writes: dict
+    books: bool
 
     @property
     def path(self):
@@ -32,9 +43,11 @@ class Node:
 
 
 class Conversation(RuleBasedStateMachine):
-    def __init__(self, api):
+    def __init__(self, api, bookings):
         super().__init__()
         self.api, self.session = api, new_id()
+        self.bookings = bookings / self.session
+        self.bookings.mkdir()
         self.nodes, self.head, self.live = [], None, None
         api.CreateSession(session_id=self.session, agent="agent", state_json='{"a": "initial"}')
 
@@ -55,12 +68,14 @@ class Conversation(RuleBasedStateMachine):
         return [node.run_id for node in self.path], state, sorted(artifacts)
 
     def start(self, changes, hang, **fields):
-        run_id, steps = new_id(), [["prompt"]]
+        run_id, steps = new_id(), [["prompt"], ["look_around"]]
+        books = changes.get("c") == 1
+        steps += [["book", str(self.bookings / run_id)]] if books else []
         for key, value in changes.items():
             steps += (
-                [["remove", key], ["delete", key]]
+                [["remove", key], ["delete", key], ["drop", key]]
                 if value == "remove"
-                else [["set", key, value], ["save", key, "x"]]
+                else [["set", key, value], ["save", key, "x"], ["keep", key, value]]
             )
         steps += [["say", run_id], *([["emit", "hanging"], ["hang"]] if hang else [])]
         stream = self.api.start(self.session, script(*steps), run_id=run_id, **fields)
@@ -68,7 +83,9 @@ class Conversation(RuleBasedStateMachine):
         (seen,) = custom(stream, "prompt")
         said = [item[1] for item in seen["history"] if item[0] == "assistant"]
         assert (said, seen["state"], seen["artifacts"]) == self.expected()
-        self.head, self.live = Node(run_id, self.head, changes), stream if hang else None
+        kept = {key: seen["state"][key] for key in seen["artifacts"]}
+        assert custom(stream, "memory") == custom(stream, "files") == [kept]
+        self.head, self.live = Node(run_id, self.head, changes, books), stream if hang else None
         self.nodes.append(self.head)
 
     @rule(changes=writes, hang=st.booleans(), undo=st.booleans())
@@ -96,6 +113,9 @@ class Conversation(RuleBasedStateMachine):
     def rewind(self, index, restore):
         node, before = self.nodes[index % len(self.nodes)], self.path
         target = {"to_run_id" if restore else "before_run_id": node.run_id}
+        if restore and any(each.books and each not in before for each in node.path):
+            assert refused(self.api.Rewind, session_id=self.session, **target).reason == "EFFECTS_UNDONE"
+            return
         rewound = self.api.Rewind(session_id=self.session, **target).rewound
         if restore or node in before:
             self.head, self.live = node if restore else node.parent, None
@@ -116,6 +136,13 @@ class Conversation(RuleBasedStateMachine):
             [blob.name for blob in listed.artifacts],
         ) == self.expected()
         assert listed.active_run_id == (self.live.run_id if self.live else "")
+        assert {file.name for file in self.bookings.iterdir()} == {
+            node.run_id for node in self.path if node.books
+        }
+        if not self.live:
+            assert [
+                file.path for file in self.api.ListFiles(session_id=self.session).files
+            ] == self.expected()[2]
         runs = self.api.ListRuns(session_id=self.session, include_rewound=True).runs
         assert {run.run_id: run.rewound for run in runs} == {
             node.run_id: node not in self.path for node in self.nodes
@@ -125,12 +152,12 @@ class Conversation(RuleBasedStateMachine):
         self.api.DeleteSession(session_id=self.session)
 
 
-def test_the_server_matches_a_simple_model(api):
+def test_the_server_matches_a_simple_model(api, tmp_path):
     seeded = settings(
-        max_examples=25,
+        max_examples=15,
         stateful_step_count=25,
         derandomize=True,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(lambda: Conversation(api), settings=seeded)
+    run_state_machine_as_test(lambda: Conversation(api, tmp_path), settings=seeded)

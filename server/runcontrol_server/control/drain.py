@@ -5,6 +5,7 @@ import time
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
+from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.worker import wire
@@ -31,13 +32,16 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
         if is_done or time.monotonic() >= deadline or hurry.is_set():
             break
         await asyncio.sleep(0.02)
-    for driver in list(replica.running):
-        if driver in moving:
-            driver.cut_off()
-        else:
-            driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
     deadline = time.monotonic() + wire.SHIELD + wire.CLEAN_UP + 1
+    stopped: set[RunDriver] = set()
     while replica.running and time.monotonic() < deadline:
+        # A run that superseded one of these begins as that ends.
+        for driver in replica.running - stopped:
+            stopped.add(driver)
+            if driver in moving:
+                driver.cut_off()
+            else:
+                driver.stop(pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN))
         await asyncio.sleep(0.01)
     await replica.ledger.writer.idle()
     presences.closed = True

@@ -93,12 +93,13 @@ class Owner:
             active = self._start(record, await self._accepted(record))
             lifecycle.end_unstarted(session, active, cause)
         record = session.next_in_queue
-        if record and self.replica.draining:
+        is_left = bool(record) and self.replica.draining and not session.has_impatient_successor
+        if is_left:
             self._disown()
         elif record and self.claim_worker():
             accepted = await self._accepted(record)
             self.begin(record, accepted, Briefing.of(accepted))
-        if not record or self.replica.draining:
+        if not record or is_left:
             self._withdraw_claim()
         self.journal.submit()
 

@@ -131,6 +131,6 @@ def check_proceed(session: Session, agent: api.Agent) -> stored.RunRecord:
     if not agent.can_continue:
         raise Refused(
             "CANNOT_PROCEED",
-            f"The agent {agent.name!r} cannot go on with a turn. A plain one needs @replayable",
+            f"The agent {agent.name!r} cannot go on with a turn. A plain or custom one needs @replayable",
         )
     return head

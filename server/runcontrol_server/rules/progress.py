@@ -11,6 +11,8 @@ from runcontrol_server.rules.transcript import abandoned
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _DELTA_OVERHEAD = 48
+# For the calls under way when a later one passes the limit of tool calls.
+_SECONDS_TO_FINISH = 10
 _MOST_TOKENS = 2**32 - 1
 
 
@@ -181,4 +183,4 @@ def _spend(session: Session, active: ActiveRun, spent: reports.Spent) -> None:
 
 def _over_budget(session: Session, active: ActiveRun, reason: str, after_step: bool = False) -> None:
     why = pb.Stop(cause=pb.STOP_CAUSE_BUDGET, reason=reason, after_step=after_step)
-    lifecycle.stop(session, active.record, why)
+    lifecycle.stop(session, active.record, why, _SECONDS_TO_FINISH if after_step else 0)

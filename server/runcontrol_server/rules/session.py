@@ -7,6 +7,7 @@ from typing import Self
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Done
 from runcontrol_server.rules.change import Change, Segment
@@ -85,6 +86,14 @@ class Session:
     @property
     def successors(self) -> list[stored.RunRecord]:
         return self.queue[: self.summary.successors]
+
+    @property
+    def has_impatient_successor(self) -> bool:
+        """Such a run has ended the one before it, and would be lost if it were left for another server."""
+        return any(
+            record.on_disconnect != api.ON_DISCONNECT_CONTINUE and not record.disconnect_grace
+            for record in self.successors
+        )
 
     @property
     def run_under_way(self) -> str:
