@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from runcontrol_server.contract.errors import no_run
 from runcontrol_server.control.journal import Journal
+from runcontrol_server.ledger import moves
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.rules import files, undoing
@@ -50,7 +51,7 @@ class RunTree:
             )
         if record is head:
             return Move(head)
-        move = await self._ledger.plan_move(self._journal.address, record, head.depth if head else 0)
+        move = await moves.plan_move(self._ledger, self._journal.address, record, head.depth if head else 0)
         move.undoable = await self._with_undo(moved.number for moved in move.undone)
         restored = (await self._with_undo(moved.number for moved in move.restored)).values()
         move.unrestorable = next((each.run.run_id for each in restored if undoing.has_undone(each)), "")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
@@ -14,19 +14,17 @@ from runcontrol_server.contract.errors import Refused, StartupError, no_session
 from runcontrol_server.contract.storage import PART
 from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.backends.sqlite import Sqlite
-from runcontrol_server.ledger.database import READS, Conflict, Damaged, Database, Row
+from runcontrol_server.ledger.database import READS, Damaged, Database, Row
 from runcontrol_server.ledger.erasure import Eraser
 from runcontrol_server.ledger.memories import Memories
 from runcontrol_server.ledger.rows import Address, Batch
 from runcontrol_server.ledger.tables import ARTIFACT, LOWEST, REWOUND, STATE, RunColumns, StoredWrite
 from runcontrol_server.ledger.writer import Writer
-from runcontrol_server.rules.rewind import Move, MovedRun
 from runcontrol_server.rules.transcript import Keep, Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 _LAST = 2**63 - 1
 RUNS_AT_ONCE = 256
-_TRUNCATED = stored.Effects(truncated=True).SerializeToString()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +50,6 @@ class Ancestor:
     columns: RunColumns
     # About the bytes of its own row and of those that it counts.
     size: int
-
-
-class _MovedFacts(NamedTuple):
-    has_artifacts: bool
-    has_effects: bool
 
 
 def session_of(row: Row) -> StoredSession:
@@ -334,54 +327,3 @@ class Ledger:
     async def blob(self, address: Address, blob_id: str) -> AsyncIterator[bytes]:
         for part in range(await self.blob_size(address, blob_id) // PART + 1):
             yield await self.blob_part(address.key, blob_id, part)
-
-    # Rewinds
-
-    async def plan_move(self, address: Address, head: stored.RunRecord | None, depth: int) -> Move:
-        """What it takes to make `head` the head of a conversation that is now `depth` runs long."""
-        key, kept, restored, undone = address.key, head.depth if head else 0, [], []
-        if head and head.run.rewound:
-            async for ancestor in self.ancestors(key, head.number, head.depth):
-                if ancestor.columns.place != REWOUND:
-                    break
-                restored.append(ancestor.columns)
-            kept -= len(restored)
-        if depth > kept:
-            if not (found := await self.read("run_at_depth", key, depth)):
-                raise Conflict("another replica has rewound the session")
-            undone = [
-                ancestor.columns async for ancestor in self.ancestors(key, found[0][0], depth, kept + 1)
-            ]
-        facts = await self._facts_of_moved(key, [*undone, *restored])
-        move = Move(head, restored=[MovedRun(run.number, run.run_id, b"") for run in reversed(restored)])
-        # A rewind lists only so many effects, so the rest are not read.
-        room = limits.PAGE
-        for run in reversed(undone):
-            effects = b""
-            if facts[run.number].has_effects:
-                effects = await self._effects(run) if room > 0 else _TRUNCATED
-                room -= len(effects)
-            move.undone.append(MovedRun(run.number, run.run_id, effects))
-        if any(fact.has_artifacts for fact in facts.values()):
-            live = {run.number: False for run in undone} | {run.number: True for run in restored}
-            move.artifacts = await self.artifacts(address, live.get)
-        return move
-
-    async def _facts_of_moved(self, key: int, runs: list[RunColumns]) -> dict[int, _MovedFacts]:
-        facts = {}
-        for start in range(0, len(runs), RUNS_AT_ONCE):
-            numbers = [run.number for run in runs[start : start + RUNS_AT_ONCE]]
-            for number, is_whole, *row in await self.read_listed("moved_runs", numbers, key, STATE):
-                # A write that the move could not find would stay as it was.
-                if is_whole:
-                    facts[number] = _MovedFacts(*row)
-            await asyncio.sleep(0)
-        if len(facts) < len(runs):
-            raise await self.absence(key, tables.WRITES.noun)
-        return facts
-
-    async def _effects(self, run: RunColumns) -> bytes:
-        for checksum, effects in await self.read("effects_of_run", run.session, run.number):
-            if tables.are_sound_effects(run.session, run.number, checksum, effects):
-                return bytes(effects)
-        raise await self.absence(run.session, f"the effects of run {run.run_id!r}")
