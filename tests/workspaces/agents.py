@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import cache
 
 from runcontrol_server.agent import replayable
 
@@ -24,6 +25,11 @@ def in_lasting_shell(command):
     return _shell.stdout.readline()
 
 
+@cache
+def notes():
+    return open("notes", "a")
+
+
 @replayable
 async def agent(run):
     for line in run.input.text.splitlines():
@@ -39,6 +45,10 @@ async def agent(run):
             run.on_rewind(sh, command=rest)
         elif word == "import":
             __import__(rest)
+        elif word == "note":
+            print(rest, file=notes(), flush=True)
+        elif word == "environ":
+            yield os.environ.get(rest, "")
         elif word == "lasting":
             await run.call(in_lasting_shell, command=rest)
         elif word != "hang-once":

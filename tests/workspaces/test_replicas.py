@@ -1,6 +1,8 @@
 """Two replicas, each with a disk of its own."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +38,20 @@ def test_a_disk_that_is_behind_catches_up_and_keeps_a_persons_changes(pair):
     assert there.texts() == {"a": "1", kept: "person", "b": "person"}
     there.api.DeleteSession(session_id=there.session)
     eventually(lambda: not any(here.disk.iterdir()))
+
+
+def test_an_undo_action_finds_its_runs_files_on_a_disk_that_is_behind_or_empty(pair, path):
+    for is_empty in False, True:
+        here, there = desks(pair)
+        first = here.run("echo 1 > booking")
+        second = there.run("echo 2 > booking", f"on-rewind cat booking >> {path}")
+        here.person("echo person > note")
+        if is_empty:
+            shutil.rmtree(here.home)
+        assert here.rewind(before_run_id=second) == "~booking"
+        here.run("true", replace_run_id=first)
+        assert here.texts() == ({} if is_empty else {"note": "person"})
+    assert Path(path).read_text() == "2\n2\n"
 
 
 def test_a_graph_goes_on_elsewhere_with_what_its_finished_nodes_wrote(pair):

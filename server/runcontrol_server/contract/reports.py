@@ -100,6 +100,8 @@ class Done(Struct, array_like=True, gc=False):
     method: int = 0
     # Something that lasts in the worker has the session's folder as its own, so no other session may use it.
     ties_worker: bool = False
+    # It has left a file of that folder open, so the worker is to end if the run is rewound.
+    left_a_file_open: bool = False
 
 
 def lost(code: str, message: str, method: int = 0) -> Done:
@@ -147,7 +149,7 @@ class Chore(Struct, array_like=True, gc=False):
 class FolderJob(Enum):
     # Puts the folder right, runs the agent in it and takes its files.
     RUN = auto()
-    # Only makes it the current folder.
+    # Makes it the current folder, having brought it up to date if another disk has had the session.
     UNDO = auto()
     # Takes the files of an attempt that has just stopped.
     TAKE = auto()

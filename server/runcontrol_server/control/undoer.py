@@ -1,12 +1,13 @@
 """Runs a rewind's undo actions in a worker, one after another."""
 
 import logging
+from functools import partial
 
 from runcontrol_server.contract.reports import Chore, FolderJob, Start
 from runcontrol_server.control.chores import Chores
 from runcontrol_server.control.files import SessionFiles
 from runcontrol_server.control.journal import Journal
-from runcontrol_server.rules import undoing
+from runcontrol_server.rules import files, undoing
 from runcontrol_server.rules.session import Session
 
 log = logging.getLogger("runcontrol.control")
@@ -31,7 +32,9 @@ class Undoer:
             start = Start.of_chore(address.key, address.tenant, address.session_id, record.run.run_id)
             start.chore = Chore(action.function, action.args_json)
             start.folder = self._files.order(FolderJob.UNDO) if self._files else None
-            failure = await self._chores.perform(start, record.number, self._seconds)
+            failure = await self._chores.perform(
+                start, record.number, self._seconds, on_files=partial(files.note_caught_up, self._session)
+            )
             undoing.finish(self._session, record, action, failure.message if failure else "")
             if failure:
                 names = {"session_id": record.run.session_id, "run_id": record.run.run_id}

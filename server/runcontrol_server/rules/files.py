@@ -91,6 +91,12 @@ def _owe(session: Session, moves: list[stored.FileMove]) -> None:
         session.summary.workspace.rewinding = True
 
 
+def note_caught_up(session: Session, report: stored.FilesReport) -> None:
+    """A disk that was behind may have brought a person's changes, which the new snapshot has too."""
+    session.summary.workspace.snapshot = report.rewound.snapshot
+    session.touch()
+
+
 def note_rewound(session: Session, rewound: stored.Workspace) -> None:
     session.summary.workspace.CopyFrom(rewound)
     session.summary.workspace.rewinding = True

@@ -67,6 +67,8 @@ class PlacedRun:
     def _on_unwound(self, unwound: wire.Unwound) -> None:
         if unwound.done.ties_worker:
             self._worker.tied_to = self._session_key
+        if unwound.done.left_a_file_open:
+            self._worker.leftovers.unreserved.add((self._session_key, self._run_number))
         if self.was_asked_to_stop and (unwound.left_processes or unwound.left_inside):
             # It completed just as its stop was sent, so it does not get to leave anything.
             unwound.worker_must_end = True

@@ -44,6 +44,13 @@ class Placement:
         self._may_spread = may_spread
         self._homes: dict[int, Worker] = {}
 
+    def end_home_if_stranded(self, claim: Claim) -> None:
+        """A tied worker's helpers stay in the folder that they began in, even once that has been removed."""
+        home = self._homes.get(claim.session_key)
+        is_free = home and home.state in (WorkerState.IDLE, WorkerState.RESERVED)
+        if home and is_free and home.tied_to and home.process and home.process.has_lost_its_folder():
+            home.end()
+
     def reserved_for(self, claim: Claim) -> Worker | None:
         home = self._homes.get(claim.session_key)
         if home and home.state is WorkerState.RESERVED and home.leftovers.session_key == claim.session_key:

@@ -120,6 +120,7 @@ class Pool:
 
     def claim(self, tenant: str, session_key: int) -> Claim:
         claim = Claim(tenant, session_key)
+        self._placement.end_home_if_stranded(claim)
         self.claims.add(claim)
         if self._placement.reserved_for(claim) and not self.shares.is_at_cap(tenant):
             self.claims.grant(claim)

@@ -48,6 +48,13 @@ class Retirement:
             worker.retires = 0
             if worker.state is WorkerState.IDLE:
                 return worker.end()
+            if (
+                worker.state is WorkerState.RESERVED
+                and leftovers.session_key == session_key
+                and not leftovers.inside
+            ):
+                leftovers.drop(runs or leftovers.runs)
+                return worker.end()
         if not leftovers or leftovers.session_key != session_key:
             return None
         ending_runs = leftovers.runs.intersection(runs or leftovers.runs)

@@ -90,6 +90,11 @@ class Process(NamedTuple):
                 return os.open(f"/proc/{self.pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK)
         return None
 
+    def has_lost_its_folder(self) -> bool:
+        with suppress(OSError):
+            return os.readlink(f"/proc/{self.pid}/cwd").endswith(" (deleted)")
+        return False
+
     def command_line(self) -> bytes:
         return read(f"/proc/{self.pid}/cmdline")
 

@@ -30,7 +30,7 @@ class Surroundings:
         # What a helper has started for a tool call. It is the run's, even if it has the helper's input.
         self.work_of_helpers: set[Process] = set()
         self.started_in_calls: set[Process] = set()
-        self._worker = worker
+        self.worker = worker
         self._keeper = keeper
 
     @contextmanager
@@ -48,7 +48,7 @@ class Surroundings:
         if self._is_alone():
             return []
         tree = self._keeper.descendants(sparing)
-        return [process for process in tree if process != self._worker and not process.has_exited()]
+        return [process for process in tree if process != self.worker and not process.has_exited()]
 
     def _is_alone(self) -> bool:
         """Each run asks several times, and this is much quicker than a walk of the tree."""
@@ -62,11 +62,11 @@ class Surroundings:
         processes = self.processes(sparing=self.work_of_helpers)
         if not processes:
             return set()
-        held = Counter(self._pipes(self._worker))
+        held = Counter(self._pipes(self.worker))
         pipes = set(held)
         # A queue, such as a pool's, is a pipe of which the worker holds both ends.
         queues = {pipe for pipe, ends in held.items() if ends > 1}
-        has_terminal = any(target.endswith("/ptmx") for target in self._worker.descriptors().values())
+        has_terminal = any(target.endswith("/ptmx") for target in self.worker.descriptors().values())
         helpers: set[Process] = set()
         for process in processes:
             input = process.descriptor(0)

@@ -77,7 +77,7 @@ class HostedRun:
     async def end(self) -> wire.Unwound:
         unwound = await self._unwind_or_complete()
         if self._visit:
-            unwound.done.ties_worker = self._visit.end(unwound.left_inside)
+            self._visit.end(unwound.done, unwound.left_inside)
         return unwound
 
     async def _unwind_or_complete(self) -> wire.Unwound:

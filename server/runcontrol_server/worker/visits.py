@@ -14,7 +14,7 @@ from runcontrol_server.agent.failures import failure_of
 from runcontrol_server.agent.host import Asking, Host
 from runcontrol_server.agent.values import AgentError, LimitExceeded
 from runcontrol_server.contract import limits
-from runcontrol_server.contract.reports import Admit, Emit, FolderJob, FolderOrder, Report, SetFiles
+from runcontrol_server.contract.reports import Admit, Done, Emit, FolderJob, FolderOrder, Report, SetFiles
 from runcontrol_server.contract.storage import AwaitStored, PutBlob, ReadBlob, Record
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.processes import Process, read
@@ -41,15 +41,27 @@ class _Whereabouts:
         self._surroundings = surroundings
         self._own_folder = os.open(".", os.O_PATH)
         self._own_helpers = surroundings.helpers()
+        self._own_ceilings = os.environ.get("GIT_CEILING_DIRECTORIES", "")
         self._is_tied = False
+        self._open_files: set[str] = set()
+        self.worker = surroundings.worker
         sys.path[:] = map(os.path.abspath, sys.path)
 
-    def leave(self, left_inside: bool) -> bool:
-        """A helper, a thread or a task that a run has left in the worker goes on using the run's folder."""
-        self._is_tied |= left_inside or not self._surroundings.helpers() <= self._own_helpers
+    def enter(self, root: int, path: str) -> None:
+        os.fchdir(root)
+        # A program that no shell starts, such as make, believes this variable.
+        os.environ["PWD"] = path
+        # Without a repository in the folder, git would work on one around it, such as the operator's.
+        os.environ["GIT_CEILING_DIRECTORIES"] = f"{os.path.dirname(path)}:{self._own_ceilings}"
+
+    def leave(self, path: str, done: Done, left_inside: bool) -> None:
+        """A helper, a thread, a task or an open file that a run has left goes on using the run's folder."""
+        files = {target for target in self.worker.descriptors().values() if target.startswith(f"{path}/")}
+        done.left_a_file_open, self._open_files = not files <= self._open_files, files
+        self._is_tied |= left_inside or bool(files) or not self._surroundings.helpers() <= self._own_helpers
+        done.ties_worker = self._is_tied
         if not self._is_tied:
             os.fchdir(self._own_folder)
-        return self._is_tied
 
 
 _whereabouts_of = cache(_Whereabouts)
@@ -76,6 +88,7 @@ class Visit:
         self._ticket = ticket
         self._files = stored.RunFiles.FromString(order.files)
         self._workspace = stored.Workspace.FromString(order.workspace)
+        self._path = os.path.join(os.path.realpath(order.home), FILES)
         self._reader = Reader(self._read_part)
         # Set while the run's changes are being followed.
         self._folder: Folder | None = None
@@ -98,6 +111,8 @@ class Visit:
                     await self._begin_run(folder)
                 case FolderJob.UNDO:
                     folder.fill_if_absent()
+                    if home.memo().snapshot.root != self._workspace.snapshot:
+                        await self._catch_up(folder)
                     self._enter()
                 case FolderJob.TAKE | FolderJob.TAKE_LATE if home.visit()[0] == self._files.visit:
                     if self._order.job is FolderJob.TAKE:
@@ -115,7 +130,14 @@ class Visit:
 
     def _enter(self) -> None:
         with disk.folder(FILES, self._home.descriptor) as root:
-            os.fchdir(root)
+            self._whereabouts.enter(root, self._path)
+
+    async def _catch_up(self, folder: Folder) -> None:
+        """The moves are left for the rewind, which comes after the undo actions."""
+        await folder.plan(stored.Workspace(snapshot=self._workspace.snapshot))
+        await folder.settle()
+        self._store(stored.FilesReport(rewound=stored.Workspace(snapshot=folder.snapshot.root)))
+        folder.remember()
 
     async def _begin_run(self, folder: Folder) -> None:
         self._watch = Watch()
@@ -206,7 +228,7 @@ class Visit:
                     folder.take()
                 self._files.after, self._files.visit = folder.snapshot.root, ""
                 self._store(stored.FilesReport(run=self._files))
-                folder.remember(processes)
+                folder.remember([*processes, self._whereabouts.worker])
 
     def _may_have_changed_any(self) -> bool:
         """The kernel tells of a write to a file in memory only once that is let go."""
@@ -215,13 +237,13 @@ class Visit:
             self._is_untouched and self._is_up_to_date and self._watch and self._watch.take_news() == set()
         )
 
-    def end(self, left_inside: bool) -> bool:
-        """Tells whether the worker is tied to the session from now on."""
+    def end(self, done: Done, left_inside: bool) -> None:
+        """Notes in `done` whether the worker is tied to the session from now on."""
         with self._lock:
             self._folder = None
             self._over.set()
             self._resources.close()
-        return self._whereabouts.leave(left_inside)
+        self._whereabouts.leave(self._path, done, left_inside)
 
     @contextmanager
     def _failing_the_run(self) -> Iterator[None]:
