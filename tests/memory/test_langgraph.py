@@ -145,6 +145,13 @@ def test_an_in_memory_store_starts_from_its_import_and_is_the_ledgers(api, sessi
     assert do(api, "brought", *reads) == at_import
 
 
+def test_a_subgraphs_in_memory_store_is_the_ledgers_too(api, session):
+    do(api, "nested", step("put", [session], "a", {"n": 1}), session=session, run_id="writer")
+    assert do(api, "supplied", step("get", [session], "a")) == [{"n": 1}]
+    api.Rewind(session_id=session, before_run_id="writer")
+    assert do(api, "nested", step("get", [session], "a")) == [None]
+
+
 def test_writes_to_another_store_are_taken_back_unless_overwritten(api, session, folder):
     do(api, "foreign", *(step("put", ["n"], key, {"was": key}) for key in ("changed", "deleted", "taken")))
     puts = [step("put", ["n"], key, {"n": n}) for n, key in enumerate(["changed", "changed", "new", "taken"])]

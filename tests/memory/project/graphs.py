@@ -105,6 +105,8 @@ def seeded_store():
 
 in_memory = seeded_store()
 brought = graph_of(through(lambda: in_memory), store=in_memory)
+of_subgraph = InMemoryStore()
+nested = graph_of(graph_of(through(lambda: of_subgraph), store=of_subgraph))
 
 
 class FileStore(BaseStore):

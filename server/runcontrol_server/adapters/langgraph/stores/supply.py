@@ -37,12 +37,16 @@ def with_store(graph: Graph, config: StoreConfig) -> Graph:
     """An in-memory store stays the object that it is, since nodes may use it as a global."""
     watch_all_stores()
     graph = graph.copy({"store": default_store(config)}) if graph.store is None else graph
-    store = graph.store
+    for each in graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)):
+        _replace_if_in_memory(getattr(each, "store", None), config)
+    return graph
+
+
+def _replace_if_in_memory(store: BaseStore | None, config: StoreConfig) -> None:
     if isinstance(store, InMemoryStore) and _is_only_in_memory(store) and store not in _replacements:
         own: Any = store.index_config
         index = Index(own | {"embed": store.embeddings}) if own else config.index
         _replacements[store] = LedgerStore(index, config.ttl, _seeds_of(store))
-    return graph
 
 
 class _FromReplacement:
