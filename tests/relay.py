@@ -45,9 +45,20 @@ class Relay:
                     continue
                 self.connections += 1
                 self._sockets += near, far
-                for ends in (near, far, False), (far, near, True):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+                threading.Thread(target=self._carry, args=(near, far), daemon=True).start()
+
+    def _carry(self, near, far):
+        with contextlib.suppress(OSError):
+            for end in near, far:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        back = threading.Thread(target=self._copy, args=(far, near, True), daemon=True)
+        back.start()
+        self._copy(near, far, False)
+        back.join()
+        # A long trial makes more connections than a process may keep open.
+        if near not in self._silenced:
+            near.close()
+            far.close()
 
     def _copy(self, source, sink, from_server):
         with contextlib.suppress(OSError):
