@@ -91,11 +91,12 @@ class Trial:
             for client in acting:
                 client.result()
             ids = [session.id for session in self._board.all]
-            history.finals = {
-                id: final for id, final in zip(ids, pool.map(self._settle, ids), strict=True) if final
-            }
+            try:
+                finals = list(pool.map(self._settle, ids))
+            finally:
+                history.logs = self._logs()
+            history.finals = {id: final for id, final in zip(ids, finals, strict=True) if final}
             history.servers = [life for replica in self._replicas for life in replica.lives]
-            history.logs = self._logs()
         history.marks = read_marks(self._marks)
         return history
 
@@ -121,6 +122,10 @@ class Trial:
 
         try:
             eventually(idle, DEADLINE)
+        except AssertionError:
+            raise AssertionError(
+                f"a session does not come to rest: {connection.session(session_id)}"
+            ) from None
         except grpc.RpcError as error:
             if error_info(error).reason == "SESSION_NOT_FOUND":
                 return None

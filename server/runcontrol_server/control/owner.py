@@ -154,7 +154,7 @@ class Owner:
         self.driver = RunDriver(
             replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session, self.files
         )
-        self._briefing = briefing
+        self._briefing, self.journal.disowned = briefing, False
         self.quiet.clear()
         replica.running.add(self.driver)
         self._lock.add_user()
