@@ -11,6 +11,8 @@ from grpc_health.v1 import health_pb2
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.ledger.ledger import Ledger
+from runcontrol_server.ledger.tables import receipt_row
+from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.testing import Server
 from tests.acts import UNRULY, first_act, gone, misbehave
 from tests.agents.scripted import script
@@ -147,3 +149,23 @@ def test_folding_a_long_run_lets_other_calls_in():
         server.stop()
         turns, messages = asyncio.run(fold(server.db))
     assert (turns >= 4, messages) == (True, 3)
+
+
+def test_a_stored_request_that_another_replica_has_answered_does_not_wedge_its_session():
+    async def store_answer(db):
+        ledger = await Ledger.open(db)
+        key = (await ledger.session("", "s")).address.key
+        await ledger.writer.write(Transaction({"insert_receipt": [receipt_row(key, "cancel:twice", b"")]}))
+        await ledger.close()
+
+    with Server(SCRIPTED) as server:
+        api = Api(server.address)
+        stream = hanging(api, "s")
+        request = api.request("Cancel", session_id="s", request_id="twice", grace={"seconds": 600})
+        cancelling = api.stub.Cancel.future(request)
+        stream.until("run_stopping")
+        server.stop(signal.SIGKILL)
+        assert cancelling.exception()
+        asyncio.run(store_answer(server.db))
+        server.start()
+        assert Api(server.address).run("s", "again").text == "echo: again"

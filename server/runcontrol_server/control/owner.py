@@ -285,8 +285,8 @@ class Owner:
         await recovery.load(self.ledger, self.address.key, session)
         if session.active:
             session.active.handing_over = self.replica.draining
-        session.touch()
         await self.advance()
+        session.touch()
         await self.journal.settled()
 
     @contextmanager

@@ -11,6 +11,10 @@ async def load(ledger: Ledger, key: int, session: Session) -> None:
     """Gives the session its active run, and stops the queued runs whose callers went with the server."""
     if session.head and session.public.active_run_id:
         session.active = await _active_run(ledger, key, session, session.head)
+    for pending in list(session.summary.pending):
+        # Another replica may have answered the same request. A second receipt could never be stored.
+        if pending.receipt and await ledger.receipt(key, pending.receipt) is not None:
+            session.summary.pending.remove(pending)
     for record in session.queue:
         if not await has_caller(ledger, key, record):
             lifecycle.stop(session, record, pb.Stop(cause=pb.STOP_CAUSE_DISCONNECTED))
