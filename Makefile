@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
 EXTRAS := adk,agent-framework,langgraph,pydantic-ai,openai-agents,postgres,http
+SYSTEM_TESTS := tests/replicas tests/robustness tests/deploy tests/polyglot tests/console tests/docs
 STUBS_OUT ?= .
 OUT = gen
 OPTIONS =
 
-.PHONY: docs serve setup test lint stubs stubs-for pins soak bench
+.PHONY: docs serve setup test test-systems lint stubs stubs-for pins soak bench
 
 serve: setup  ## Serve the example agents on SQLite
 	$(BIN)/runcontrol serve examples/adk examples/plain.py:echo --http 127.0.0.1:8080 --log-content
@@ -14,7 +15,10 @@ serve: setup  ## Serve the example agents on SQLite
 setup: .venv/ready
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS:%=--ignore %)
+
+test-systems: setup  ## The tests of replicas, faults, proxies, other languages, the console and the manual
+	$(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS)
 
 soak: setup  ## The long robustness trials: [SOAK="mixed --seed 7 --scale 0.1"]
 	$(BIN)/python -m tests.robustness.soak $(SOAK)
