@@ -85,7 +85,7 @@ class Service(FileBrowser):
         presence = self._presences.attach(command.tenant, reply.session_key, reply.run)
         database = self._ledger.database
         if database.shared and (reply.joined or command.origin != database.replica):
-            spawn(self._presences.announce(presence))
+            self._presences.announce_soon(presence)
         return reply, presence
 
     def _leave(

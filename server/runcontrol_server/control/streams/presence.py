@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.routing import Router
-from runcontrol_server.ledger.database import REPLICAS, Damaged, LedgerFailed, Row
+from runcontrol_server.ledger.database import REPLICAS, Conflict, Damaged, LedgerFailed, Row
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -60,6 +60,14 @@ class Presences:
         if instead_of:
             rows["delete_caller"] = [(*run, instead_of)]
         await self._ledger.writer.write(Transaction(rows))
+
+    def announce_soon(self, presence: Presence) -> None:
+        async def announce() -> None:
+            # A replica that has lost its lease announces all its callers again under the next one.
+            with suppress(Conflict, LedgerFailed):
+                await self.announce(presence)
+
+        spawn(announce())
 
     def leave(self, presence: Presence, cause: "pb.StopCause.ValueType | None") -> None:
         """With no `cause`, the run has ended."""
