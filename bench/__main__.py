@@ -5,6 +5,7 @@ import uvloop
 
 from bench import compare, floor, interfaces, remembering, scale, workers, workspaces
 
+PEERS = {case.__name__: case for case in compare.CASES}
 CASES = {
     case.__name__: case
     for case in (
@@ -19,13 +20,13 @@ CASES = {
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*compare.TARGETS, *CASES]))
-@click.option("--rounds", default=7, help="Rounds beside each peer.")
+@click.argument("names", nargs=-1, type=click.Choice([*PEERS, *CASES]))
+@click.option("--rounds", default=3, help="Rounds beside each peer.")
 @click.option("--chart", type=Path, help="Write the ratios to this SVG file.")
 def main(names, rounds, chart):
     """Run the named benchmarks, or all of them."""
-    names = names or [*compare.TARGETS, *CASES]
-    if peers := [name for name in names if name in compare.TARGETS]:
+    names = names or [*PEERS, *CASES]
+    if peers := [PEERS[name] for name in names if name in PEERS]:
         compare.main(peers, rounds, chart)
     for name in names:
         if name in CASES:

@@ -4,6 +4,7 @@
 """
 
 import json
+import time
 from uuid import uuid4
 
 
@@ -32,6 +33,19 @@ class RunControl:
             for event in response.events:
                 if token := event.text_delta.text:
                     yield token
+
+    async def execute(self, session, text):
+        start = {"session_id": session["id"], "input": {"text": text}}
+        return (await self.stub.ExecuteRun(self.api.ExecuteRunRequest(start=start))).messages[-1].text
+
+    async def repeat(self, session, times):
+        """A new session that has had the one turn of this session so many times."""
+        turn = (await self.stub.ListMessages(self.api.ListMessagesRequest(session_id=session["id"]))).messages
+        request = self.api.CreateSessionRequest(session_id=uuid4().hex, messages=[*turn] * times)
+        for index, message in enumerate(request.messages):
+            message.message_id = f"message-{index}"
+        await self.stub.CreateSession(request)
+        return {"id": request.session_id}
 
     async def cancel_and_rewind(self, session):
         request = self.api.CancelRequest(session_id=session["id"], rewind=True, request_id=uuid4().hex)
@@ -68,22 +82,33 @@ class Http:
 
 
 class Adk(Http):
-    APP = "streamer"
+    """Its address ends with the name of the app."""
 
-    @property
-    def sessions(self):
-        return f"/apps/{self.APP}/users/user/sessions"
+    def __init__(self, address):
+        address, _, self.app = address.partition("/")
+        super().__init__(address)
+        self.sessions = f"/apps/{self.app}/users/user/sessions"
 
     async def session(self):
         return json.loads(await self.post(self.sessions, {}))
 
     async def turn(self, session, text):
         message = {"role": "user", "parts": [{"text": text}]}
-        body = {"appName": self.APP, "userId": "user", "sessionId": session["id"], "newMessage": message}
+        body = {"appName": self.app, "userId": "user", "sessionId": session["id"], "newMessage": message}
         async for event in self.events("/run_sse", {**body, "streaming": True}):
-            if event.get("partial"):
+            if event.get("partial") and (token := event["content"]["parts"][0].get("text")):
                 session["run"] = event["invocationId"]
-                yield event["content"]["parts"][0]["text"]
+                yield token
+
+    async def repeat(self, session, times):
+        async with self.http.get(f"{self.sessions}/{session['id']}") as response:
+            turn = (await response.json())["events"]
+        events = [
+            {**event, "id": uuid4().hex, "invocationId": f"e-{index}", "timestamp": time.time()}
+            for index in range(times)
+            for event in json.loads(json.dumps(turn).replace('"adk-', f'"adk-{index}-'))
+        ]
+        return json.loads(await self.post(self.sessions, {"events": events}))
 
     async def rewind(self, session):
         await self.post(
@@ -91,10 +116,6 @@ class Adk(Http):
         )
 
     cancel_and_rewind = rewind
-
-
-class ObservedAdk(Adk):
-    APP = "observed"
 
 
 class Aegra(Http):
@@ -105,7 +126,7 @@ class Aegra(Http):
         input = {"messages": [{"role": "user", "content": text}]}
         body = {"assistant_id": "graph", "input": input, "stream_mode": ["messages-tuple"]}
         async for event in self.events(f"/threads/{session['thread_id']}/runs/stream", body):
-            if isinstance(event, list) and event[0]["content"]:
+            if isinstance(event, list) and event[0]["type"] != "tool" and event[0]["content"]:
                 yield event[0]["content"]
 
 

@@ -1,6 +1,5 @@
 """Every interface that users call, on small and on large inputs."""
 
-import importlib
 import json
 import os
 import statistics
@@ -13,10 +12,8 @@ from uuid import uuid4
 import httpx
 
 import runcontrol
-from bench.clients import RunControl
 from bench.measure import median_ms, print_table
-from bench.servers import PLAIN, QUIET, default_server
-from bench.workloads import whole_turn
+from bench.servers import PLAIN, default_server
 from tests.harness import Api, new_id
 
 MIB = 1 << 20
@@ -185,39 +182,4 @@ async def front_ends():
         print_table("Commands, on a session of 70 turns (target: 300)", ["Command", "Median ms"], rows)
 
 
-async def adapters():
-    os.environ.update(QUIET)
-    frameworks, rows = importlib.import_module("bench.agents.frameworks"), []
-    names = {
-        "adk": "ADK",
-        "langgraph": "LangGraph",
-        "pydantic": "Pydantic AI",
-        "openai": "OpenAI Agents",
-        "microsoft": "Agent Framework",
-    }
-    for key, name in names.items():
-
-        async def bare(key=key):
-            assert (
-                "".join([token async for token in getattr(frameworks, f"bare_{key}")("137")]) == "tok " * 137
-            )
-
-        with default_server(f"bench.agents.frameworks:{key}") as server:
-            client = RunControl(server.address)
-            served = await median_ms(lambda client=client: whole_turn(client, {"id": new_id()}, 137))
-            for _ in range(300):
-                await whole_turn(client, {"id": "deep"}, 5)
-            deep = await median_ms(lambda client=client: whole_turn(client, {"id": "deep"}, 137), 15)
-        alone = await median_ms(bare)
-        rows.append([name, alone, served, served - alone, deep])
-    header = [
-        "Median ms",
-        "The framework alone, storing nothing",
-        "Through RunControl",
-        "Added",
-        "After 300 turns",
-    ]
-    print_table("A turn of 137 tokens", header, rows)
-
-
-CASES = [rpcs, large, front_ends, adapters]
+CASES = [rpcs, large, front_ends]

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,12 @@ def family(*pids):
 def cpu_seconds(*pids):
     """Of these processes and their descendants, living or reaped."""
     return sum(sum(process.cpu_times()[:4]) for process in family(*pids))
+
+
+def own_cpu_ms(*pids):
+    """Of these processes alone, by the scheduler's own count. The usual one is in ticks of 10 ms."""
+    threads = (thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
 
 
 def memory_mib(*pids):

@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.clients import RunControl
 from bench.measure import median_ms, memory_mib, milliseconds, percentile, print_table
 from bench.servers import BENCH, PLAIN, default_server
-from bench.workloads import hanging, load, whole_turn
+from bench.workloads import hanging, plain_load, whole_turn
 from tests.harness import Postgres
 
 
@@ -144,7 +144,7 @@ async def slow_disk():
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, BENCH / "slow_sync.c"], check=True)
         for env in {}, {"LD_PRELOAD": str(library)}:
             with default_server(PLAIN, env=env) as server:
-                rates.append((await load(RunControl(server.address), [server.process.pid]))["load"])
+                rates.append((await plain_load(RunControl(server.address), [server.process.pid]))["load"])
     print(
         f"\nLoad: {rates[0]:.0f} runs/s, and {rates[1]:.0f} with 5 ms added to every sync"
         f" ({rates[1] / rates[0]:.0%}; target: 50%)."

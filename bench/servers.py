@@ -5,17 +5,28 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runcontrol_server.testing import Server
 from tests.harness import ROOT, eventually, free_port
+from tests.providers.server import env as provider_env
 
 BENCH = ROOT / "bench"
 PLAIN = f"{BENCH}/agents/plain.py:streamer"
+ADK_AGENTS = BENCH / "agents" / "adk"
+# Each framework's file, and the client in `bench.alone` that runs it without a server.
+_FRAMEWORKS = {
+    "ADK": ("adk", "AdkAlone"),
+    "LangGraph": ("langgraph", "LangGraphAlone"),
+    "Pydantic AI": ("pydantic_ai", "PydanticAiAlone"),
+    "OpenAI Agents": ("openai_agents", "OpenAiAgentsAlone"),
+    "Agent Framework": ("agent_framework", "AgentFrameworkAlone"),
+}
+REAL = {name: f"{BENCH}/agents/real/on_{file}.py:agent" for name, (file, _) in _FRAMEWORKS.items()}
 # No server may call out, or look for cloud credentials.
-QUIET = {"NO_GCE_CHECK": "true", "LANGSMITH_TRACING": "false"}
+QUIET = {"NO_GCE_CHECK": "true", "LANGSMITH_TRACING": "false", "PYTHONPATH": str(ROOT)}
 
 
 @dataclass
@@ -24,6 +35,19 @@ class Running:
     python: str
     address: str
     pid: int
+    # What the client's process needs.
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def provider():
+    """It answers with a tool call and then with text, which it holds open if the user has said "hang"."""
+    command = [sys.executable, "-m", "tests.providers", "--chunks", "12", "--hold", "hang"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
 
 
 def default_server(*arguments, db="", env=None):
@@ -32,9 +56,22 @@ def default_server(*arguments, db="", env=None):
 
 
 @contextmanager
-def runcontrol(target, db=""):
-    with default_server(target, db=db) as server:
+def runcontrol(target, url, isolation, db=""):
+    with default_server(target, "--isolation", isolation, db=db, env=provider_env(url)) as server:
         yield Running("RunControl", sys.executable, server.address, server.process.pid)
+
+
+@contextmanager
+def runcontrol_as_adk(app, url, isolation):
+    options = "--isolation", isolation, "--http", "127.0.0.1:0"
+    with default_server(ADK_AGENTS / app, *options, env=provider_env(url)) as server:
+        yield Running(
+            "Adk", sys.executable, f"{server.http.removeprefix('http://')}/{app}", server.process.pid
+        )
+
+
+def alone(framework, url):
+    return nullcontext(Running(_FRAMEWORKS[framework][1], sys.executable, "", 0, provider_env(url)))
 
 
 def environment(peer, python):
@@ -68,7 +105,7 @@ def _peer(client, programs, port, command, **env):
 
 
 @contextmanager
-def adk(client):
+def adk(app, url):
     programs, port = environment("adk", sys.executable), free_port()
     with tempfile.TemporaryDirectory() as folder:
         stores = (
@@ -78,12 +115,13 @@ def adk(client):
             "memory://",
         )
         options = "--host", "127.0.0.1", "--port", port, "--no-reload", "--log_level", "error", *stores
-        command = programs / "adk", "api_server", *options, BENCH / "agents" / "adk"
-        with _peer(client, programs, port, command, PYTHONWARNINGS="ignore") as running:
+        command = programs / "adk", "api_server", *options, ADK_AGENTS
+        with _peer("Adk", programs, port, command, PYTHONWARNINGS="ignore", **provider_env(url)) as running:
+            running.address += f"/{app}"
             yield running
 
 
-def aegra(db):
+def aegra(url, db):
     # Aegra needs Python 3.12 or later.
     programs, port = environment("aegra", ">=3.12"), free_port()
     options = "--host", "127.0.0.1", "--port", port, "--log-level", "error"
@@ -100,7 +138,13 @@ def aegra(db):
         [programs / "uvicorn", "aegra_api.main:app", *options],
         DATABASE_URL=db,
         **settings,
+        **provider_env(url),
     )
+
+
+def dbos(url, db):
+    python = environment("dbos", sys.executable) / "python"
+    return nullcontext(Running("Dbos", str(python), db, 0, provider_env(url)))
 
 
 def a2a():

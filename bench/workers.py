@@ -2,50 +2,24 @@
 
 import asyncio
 import statistics
-import subprocess
-import sys
 import time
 import urllib.request
-from contextlib import contextmanager
-from pathlib import Path
 
 from bench.clients import RunControl
-from bench.measure import family, memory_mib, milliseconds, print_table
-from bench.servers import BENCH, PLAIN, default_server
+from bench.measure import family, memory_mib, milliseconds, own_cpu_ms, print_table
+from bench.servers import BENCH, PLAIN, REAL, default_server, provider
 from bench.workloads import hanging
 from tests.cgroup import memory_limit
-from tests.harness import ROOT
 from tests.providers.server import env
 
-_FRAMEWORKS = {
-    "ADK on Gemini": "adk",
-    "LangGraph on OpenAI": "langgraph",
-    "Pydantic AI on OpenAI": "pydantic_ai",
-    "OpenAI Agents": "openai_agents",
-    "Agent Framework on OpenAI": "agent_framework",
-}
-REAL = {name: f"{BENCH}/agents/real/on_{file}.py:agent" for name, file in _FRAMEWORKS.items()}
-ADK = REAL["ADK on Gemini"]
-
-
-@contextmanager
-def provider():
-    """It answers with a tool call and then with text, which it holds open if the user has said "hang"."""
-    command = [sys.executable, "-m", "tests.providers", "--chunks", "12", "--hold", "hang"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().strip()
-        finally:
-            process.kill()
+ADK = REAL["ADK"]
 
 
 def _cpu_ms(pid):
-    """The scheduler's own count. The usual one is in ticks, which are longer than some workers have run."""
-    threads = (thread for process in family(pid) for thread in Path(f"/proc/{process.pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
+    return own_cpu_ms(*(process.pid for process in family(pid)))
 
 
-async def _turn(client, text="3"):
+async def _turn(client, text="12"):
     assert [token async for token in client.turn(await client.session(), text)]
 
 
@@ -85,7 +59,7 @@ async def capacity():
     """Each burst meets a server that has only just started."""
     rows = []
     with provider() as url:
-        for name, target, count in ("ADK on Gemini", ADK, 500), ("Plain", PLAIN, 2000):
+        for name, target, count in ("ADK", ADK, 500), ("Plain", PLAIN, 2000):
             with default_server(target, env=env(url)) as server:
                 client, began = RunControl(server.address), time.perf_counter()
                 held = await _hold(client, count)

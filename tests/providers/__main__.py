@@ -1,10 +1,12 @@
 """Runs the stand-in as a process of its own, and prints its URL.
 
-It answers a user's message with a call of the first tool, and the result with text. `GET /held` counts the
-streams that are held open, and `POST /release` lets them go on. Refusals go to standard error.
+It answers a user's message with a call of the first tool, and the result with text. The message "70" asks
+for 70 chunks of it, and "70 after 20 calls" for more calls first. `GET /held` counts the streams that are
+held open, and `POST /release` lets them go on. Refusals go to standard error.
 """
 
 import argparse
+import re
 import resource
 import signal
 
@@ -19,7 +21,9 @@ class Standalone(StandIn):
 
     def _reply(self, request):
         options = self._options
-        first, *rest = improvise(request, options.chunks)
+        asked = re.fullmatch(r"(\d+)(?: after (\d+) calls)?", request.text)
+        chunks, calls = map(int, asked.groups("1")) if asked else (options.chunks, 1)
+        first, *rest = improvise(request, chunks, calls)
         if options.pause:
             rest = [step for piece in rest for step in (Pause(options.pause), piece)]
         holds = isinstance(first, Say) and options.hold is not None and options.hold in request.text

@@ -17,11 +17,12 @@ _FORMATS = {
 }
 
 
-def improvise(request, chunks=4):
+def improvise(request, chunks=4, calls=1):
     """Answers a user's message with a call of the first tool, and the result with the final answer."""
     tools = [name for name in request.must_call or request.tools if not name.startswith(_OUTPUT_TOOLS)]
     # ADK shows one agent what another did as a user's message. Two agents would hand over for ever.
-    has_acted = any(isinstance(entry, Result) for entry in request.turn) or "] called tool `" in request.text
+    results = sum(isinstance(entry, Result) for entry in request.turn)
+    has_acted = results >= calls or "] called tool `" in request.text
     if tools and not has_acted:
         return [Call(tools[0], example(request.tools[tools[0]]))]
     if request.schema is not None:
