@@ -39,6 +39,7 @@ from runcontrol_server.agent.values import (
 from runcontrol_server.contract.jsontext import describe as json_text
 from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
 from runcontrol_server.contract.unicode import encodable
+from runcontrol_server.stored.v1.stored_pb2 import FinishedRun
 
 __all__ = [
     "DECLINED",
@@ -54,6 +55,7 @@ __all__ = [
     "Document",
     "Failure",
     "File",
+    "FinishedRun",
     "Input",
     "LimitExceeded",
     "Memory",

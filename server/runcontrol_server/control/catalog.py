@@ -1,7 +1,6 @@
 """The operations that need no session owner: reading, and making sessions."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,15 +12,12 @@ from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.errors import Refused, no_run, no_session
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.replica import Replica
-from runcontrol_server.ledger import conversation, lists, rows
+from runcontrol_server.ledger import backfill, conversation, lists, rows
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.fork import fork
 from runcontrol_server.ledger.ledger import StoredSession
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.ledger.tables import STATE
 from runcontrol_server.rules import fields
-from runcontrol_server.rules.change import Write
-from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
 
@@ -114,16 +110,14 @@ class Catalog:
         address = Address(rows.new_key(), caller.tenant, request.session_id or uuid4().hex, agent, user_id)
         if request.state_json:
             fields.state_fits("state_json", (await self._ledger.values(address))[0], request.state_json)
-        session = Session.new(address.session_id, agent, user_id, time.time_ns)
-        session.touch()
-        values = jsontext.split(request.state_json)
-        session.change.writes += [Write(0, False, key, text.encode()) for key, text in values.items()]
-        transaction = rows.transaction_of(address, session.summary, None, True, session.change, [])
-        await self._create(address, self._ledger.writer.write(transaction))
-        for key in values:
-            if (scope := address.scope_of(key, False)) != address.scopes[0]:
-                self._ledger.eraser.on_lasting_write(scope, STATE + key.encode())
-        return api.CreateSessionResponse(session=await self._with_values(address, session.public))
+
+        async def write() -> pb.Session:
+            async with backfill.creating(self._ledger, address) as new:
+                new.set_initial_state(jsontext.split(request.state_json))
+            return new.session.public
+
+        session = await self._create(address, write())
+        return api.CreateSessionResponse(session=await self._with_values(address, session))
 
     async def fork_session(self, request: api.ForkSessionRequest, caller: Caller) -> api.ForkSessionResponse:
         caller.must_write()

@@ -6,6 +6,7 @@ erasure, so one that fails or is cut off by a crash is never seen, and is cleane
 
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
@@ -28,14 +29,20 @@ async def fork(ledger: Ledger, source: Address, head: stored.RunRecord | None, t
 
     It raises Conflict if the target's id is taken.
     """
+    async with hidden_session(ledger, target) as guard:
+        return await _Fork(ledger, Pieces(ledger.writer, guard), source, target).make(head)
+
+
+@asynccontextmanager
+async def hidden_session(ledger: Ledger, target: Address) -> AsyncIterator[dict[str, list[Row]]]:
+    """Lists a new session for erasure, and gives the rows that each of its transactions must have."""
     if await ledger.session(target.tenant, target.session_id):
         raise Conflict("the id is taken")
     replica = ledger.database.replica
     ledger.eraser.forks.add(target.key)
     try:
         await ledger.writer.write(Transaction({"insert_erasure": [tables.erasure_row(target.key, replica)]}))
-        pieces = Pieces(ledger.writer, {"require_fork": [(target.key, replica)]})
-        return await _Fork(ledger, pieces, source, target).make(head)
+        yield {"require_fork": [(target.key, replica)]}
     except Conflict:
         if replica != ledger.database.replica:
             raise LedgerFailed("this replica has lost its lease") from None

@@ -80,10 +80,10 @@ class Change:
     # Runs whose caller is attached to the named replica.
     callers: list[tuple[int, str]] = field(default_factory=list)
 
-    def add_blob(self, run: int, name: str, media_type: str, data: bytes) -> pb.Blob:
+    def add_blob(self, run: int, name: str, media_type: str, data: bytes, artifact_name: str = "") -> pb.Blob:
         blob = pb.Blob(blob_id=uuid4().hex, name=name, media_type=media_type, size=len(data))
         for part, piece in enumerate(storage.parts(data)):
-            self.put_blob(run, storage.PutBlob(blob.blob_id, part, piece))
+            self.put_blob(run, storage.PutBlob(blob.blob_id, part, piece, artifact_name))
         return blob
 
     def link_blob(self, run: int, blob: pb.Blob) -> pb.Blob:

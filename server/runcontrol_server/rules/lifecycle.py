@@ -10,7 +10,7 @@ from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
 from runcontrol_server.rules.resume import denies, refusal
 from runcontrol_server.rules.session import ActiveRun, Session
-from runcontrol_server.rules.transcript import abandoned, closed
+from runcontrol_server.rules.transcript import abandoned, closed, has_message
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -20,10 +20,11 @@ def accept(session: Session, record: stored.RunRecord, accepted: pb.RunAccepted)
     run.session_id, run.agent, run.user_id = public.session_id, public.agent, public.user_id
     run.status = status.QUEUED
     run.proceeds = accepted.proceed
-    if session.head and (accepted.resume or accepted.proceed):
+    if session.head and (accepted.resume or accepted.proceed or record.keeps_waiting):
         run.turn_run_id = session.head.run.turn_run_id
     else:
         run.turn_run_id = run.run_id
+    if has_message(accepted):
         accepted.message_id = accepted.message_id or f"u{record.number}"
     session.stamp(run.create_time)
     session.emit(record, pb.Event(run_accepted=accepted))
@@ -93,15 +94,19 @@ def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntr
             result = closed(call_id, pb.TOOL_OUTCOME_NOT_RUN, refusal(entry))
         elif interrupt.reason == CLIENT_TOOL:
             active.transcript.open_calls[call_id].started = True
-            result = _clients_result(session, active, call_id, entry.payload_json or "null")
+            result = result_of(
+                session, active, call_id, pb.TOOL_OUTCOME_SUCCEEDED, entry.payload_json or "null"
+            )
         else:
             continue
         session.emit_active(active, pb.Event(tool_result=result))
     del session.public.open_interrupts[:]
 
 
-def _clients_result(session: Session, active: ActiveRun, call_id: str, text: str) -> pb.ToolResult:
-    result, data = pb.ToolResult(tool_call_id=call_id, outcome=pb.TOOL_OUTCOME_SUCCEEDED), text.encode()
+def result_of(
+    session: Session, active: ActiveRun, call_id: str, outcome: "pb.ToolOutcome.ValueType", text: str
+) -> pb.ToolResult:
+    result, data = pb.ToolResult(tool_call_id=call_id, outcome=outcome), text.encode()
     if len(data) > limits.INLINE_RESULT:
         result.result_blob.CopyFrom(
             session.change.add_blob(active.record.number, "", "application/json", data)
@@ -194,7 +199,8 @@ def end(session: Session, active: ActiveRun, done: Done) -> Ending:
     if final == status.INPUT_REQUIRED:
         _leave_calls_waiting(session, active, outcome.interrupts)
         record.contexts.extend(done.contexts)
-        session.open_interrupts(list(outcome.interrupts))
+        if not record.keeps_waiting:
+            session.open_interrupts(list(outcome.interrupts))
         run.interrupts.extend(session.public.open_interrupts)
     else:
         _close_calls(session, active, outcome.interrupts)

@@ -9,6 +9,10 @@ from runcontrol_server.contract.reports import CUT_OFF, DECLINED, DECLINED_INSID
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
+def has_message(accepted: pb.RunAccepted) -> bool:
+    return bool(accepted.text or accepted.files or accepted.data_json or accepted.message_id)
+
+
 def closed(call_id: str, outcome: "pb.ToolOutcome.ValueType", why: str) -> pb.ToolResult:
     """The result of a call that gave none of its own. Models read it."""
     return pb.ToolResult(tool_call_id=call_id, outcome=outcome, result_json=jsontext.dumps({"error": why}))
@@ -128,7 +132,7 @@ class Transcript:
         record = self._record
         if accepted.proceed:
             return
-        if accepted.resume:
+        if accepted.resume or record.keeps_waiting:
             self.open_calls = {
                 waiting.call.tool_call_id: OpenCall(waiting.call, False, waiting.paused)
                 for waiting in record.inherited_calls
@@ -140,6 +144,8 @@ class Transcript:
         for position, message in enumerate(declined):
             self._keep(position, message)
         self._count = len(declined)
+        if not has_message(accepted):
+            return
         entry = self._add(accepted.message_id, pb.ROLE_USER, "")
         entry.message.text = accepted.text
         entry.message.data_json = accepted.data_json
@@ -178,7 +184,7 @@ class Transcript:
         message = pb.Message(message_id=message_id, run_id=self._run_id, role=role, author=author)
         return _Unsettled(self._count - 1, message)
 
-    def _next_id(self) -> str:
+    def next_id(self) -> str:
         return f"t{self._record.number}.{self._count}"
 
     def _end_message(self, ended: pb.MessageEnded) -> None:
@@ -211,12 +217,12 @@ class Transcript:
             and last.message.author == call.author
             and last.message.ByteSize() + call.ByteSize() < limits.PAGE
         ):
-            last = self._last = self._add(self._next_id(), pb.ROLE_ASSISTANT, call.author)
+            last = self._last = self._add(self.next_id(), pb.ROLE_ASSISTANT, call.author)
         last.message.tool_calls.append(call)
 
     def _result(self, result: pb.ToolResult) -> None:
         call = self.open_calls.pop(result.tool_call_id)
-        entry = self._add(self._next_id(), pb.ROLE_TOOL, call.call.author)
+        entry = self._add(self.next_id(), pb.ROLE_TOOL, call.call.author)
         entry.message.tool_result.CopyFrom(result)
         self._keep(entry.position, entry.message)
         if call.is_effect and result.outcome != pb.TOOL_OUTCOME_NOT_RUN:

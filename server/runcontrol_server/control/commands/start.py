@@ -1,13 +1,14 @@
 """The StartRun command."""
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.errors import Refused, no_run
+from runcontrol_server.contract.errors import Refused, invalid, no_run
 from runcontrol_server.control.briefing import Briefing, read_briefing
 from runcontrol_server.control.owner import Owner
 from runcontrol_server.rules import admission, continuing, fields, lifecycle, resume, stopping
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import interrupt_receipt
+from runcontrol_server.rules.transcript import has_message
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import observer
 
@@ -130,6 +131,10 @@ async def _settings_of(owner: Owner, record: stored.RunRecord | None) -> str:
 async def _input_of(owner: Owner, record: stored.RunRecord) -> tuple[pb.Input, list[pb.Blob]]:
     """Its files come apart from it, as the blobs that they already are."""
     accepted = await owner.ledger.accepted(owner.address.key, record)
+    if not has_message(accepted):
+        raise invalid(
+            "input", f"is required, since the run {record.run.run_id!r} has no message to send again"
+        )
     input = pb.Input(
         text=accepted.text,
         state_json=accepted.state_json,
