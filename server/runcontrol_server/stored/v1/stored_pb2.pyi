@@ -238,6 +238,8 @@ class RunRecord(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     LEFT_CALL_IDS_FIELD_NUMBER: builtins.int
+    GIVEN_FIELD_NUMBER: builtins.int
+    KEEPS_WAITING_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -274,6 +276,10 @@ class RunRecord(google.protobuf.message.Message):
     """It has used a model whose price is unknown."""
     keep_effects: builtins.bool
     """A rewind that its caller's leaving causes runs no undo actions."""
+    given: builtins.bool
+    """It was stored as already ended, and no agent ran for it here."""
+    keeps_waiting: builtins.bool
+    """It was given while the previous run's interrupts were open, and has taken them over as they are."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
@@ -347,11 +353,126 @@ class RunRecord(google.protobuf.message.Message):
         files: global___RunFiles | None = ...,
         keep_effects: builtins.bool = ...,
         left_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        given: builtins.bool = ...,
+        keeps_waiting: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
+
+@typing.final
+class FinishedRun(google.protobuf.message.Message):
+    """A run that happened elsewhere, or that needs no agent. `rules/finished.py` stores it as an ended run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INPUT_FIELD_NUMBER: builtins.int
+    ITEMS_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    CONTEXTS_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    time: builtins.int
+    """In nanoseconds since the epoch; 0 is now. The run ends at the time of its last item."""
+    @property
+    def input(self) -> runcontrol.v1.ledger_pb2.Input:
+        """With a message, it begins a turn and declines any open interrupts. With `resume`, it answers them: one
+        entry for each, in their order and without ids. With neither, it leaves them open.
+        """
+
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FinishedItem]: ...
+    @property
+    def run(self) -> runcontrol.v1.ledger_pb2.Run:
+        """It needs `run_id`. It is CANCELLED with `stop`, FAILED with `failure`, INPUT_REQUIRED with `interrupts`,
+        or else COMPLETED. Its `usage`, `labels` and `output_json` are kept too.
+        """
+
+    @property
+    def contexts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The adapter's note on each interrupt, as JSON."""
+
+    def __init__(
+        self,
+        *,
+        input: runcontrol.v1.ledger_pb2.Input | None = ...,
+        items: collections.abc.Iterable[global___FinishedItem] | None = ...,
+        run: runcontrol.v1.ledger_pb2.Run | None = ...,
+        contexts: collections.abc.Iterable[builtins.bytes] | None = ...,
+        time: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["input", b"input", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "input", b"input", "items", b"items", "run", b"run", "time", b"time"]) -> None: ...
+
+global___FinishedRun = FinishedRun
+
+@typing.final
+class FinishedItem(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    DELETED_ARTIFACT_FIELD_NUMBER: builtins.int
+    RECORD_FIELD_NUMBER: builtins.int
+    CUSTOM_FIELD_NUMBER: builtins.int
+    time: builtins.int
+    """0 is the time of what came before."""
+    deleted_artifact: builtins.str
+    record: builtins.bytes
+    """One of the adapter's own, of any size."""
+    @property
+    def message(self) -> runcontrol.v1.ledger_pb2.Message:
+        """The assistant's, with any calls, or reasoning, or a tool's result of any size in `result_json`.
+        A result that answers no open call is left out, as an agent's would be.
+        """
+
+    @property
+    def state(self) -> runcontrol.v1.ledger_pb2.StateChanged: ...
+    @property
+    def artifact(self) -> global___FinishedArtifact: ...
+    @property
+    def custom(self) -> runcontrol.v1.ledger_pb2.Custom: ...
+    def __init__(
+        self,
+        *,
+        time: builtins.int = ...,
+        message: runcontrol.v1.ledger_pb2.Message | None = ...,
+        state: runcontrol.v1.ledger_pb2.StateChanged | None = ...,
+        artifact: global___FinishedArtifact | None = ...,
+        deleted_artifact: builtins.str = ...,
+        record: builtins.bytes = ...,
+        custom: runcontrol.v1.ledger_pb2.Custom | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["artifact", b"artifact", "custom", b"custom", "deleted_artifact", b"deleted_artifact", "kind", b"kind", "message", b"message", "record", b"record", "state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "custom", b"custom", "deleted_artifact", b"deleted_artifact", "kind", b"kind", "message", b"message", "record", b"record", "state", b"state", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["message", "state", "artifact", "deleted_artifact", "record", "custom"] | None: ...
+
+global___FinishedItem = FinishedItem
+
+@typing.final
+class FinishedArtifact(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    METADATA_JSON_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    metadata_json: builtins.str
+    @property
+    def file(self) -> runcontrol.v1.ledger_pb2.File: ...
+    def __init__(
+        self,
+        *,
+        file: runcontrol.v1.ledger_pb2.File | None = ...,
+        version: builtins.int = ...,
+        metadata_json: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "metadata_json", b"metadata_json", "version", b"version"]) -> None: ...
+
+global___FinishedArtifact = FinishedArtifact
 
 @typing.final
 class UndoAction(google.protobuf.message.Message):
