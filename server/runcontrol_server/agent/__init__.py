@@ -3,7 +3,7 @@
 from runcontrol_server.agent.copies import Copies, clone
 from runcontrol_server.agent.document import Document
 from runcontrol_server.agent.importing import import_source
-from runcontrol_server.agent.interrupts import NO_EDITS
+from runcontrol_server.agent.interrupts import NO_EDITS, approval_schema
 from runcontrol_server.agent.marks import (
     Safety,
     is_replayable,
@@ -74,6 +74,7 @@ __all__ = [
     "ToolFailed",
     "ToolResult",
     "ToolUse",
+    "approval_schema",
     "clone",
     "current_run",
     "encodable",

@@ -119,6 +119,15 @@ def _tasks(runs: Sequence[PastRun]) -> Iterator[list[PastRun]]:
         yield task
 
 
+def _keep_calls_to_close(parsed: ParsedRun) -> None:
+    """ADK hides a call without a result from the model, but for a long-running one. Providers refuse it."""
+    parsed.open_calls = {
+        id: call
+        for id, call in parsed.open_calls.items()
+        if call.long_running and call.interim is None and not call.held and call.name not in HIDDEN
+    }
+
+
 class History:
     """What came before the run's task. `Replay` has the earlier attempts at that."""
 
@@ -173,11 +182,15 @@ class History:
 
     async def _parse(self, task: list[PastRun], parsed: ParsedRun) -> ParsedRun:
         first, past = task[0], task[-1]
+        recorded = records.read(task, goes_on=False)
+        is_imported = bool(recorded and recorded[0].note and recorded[0].note.imported)
         if self._follows_a_pause(parsed) and any(message.role == "user" for message in first.messages):
+            if is_imported:
+                _keep_calls_to_close(parsed)
             await self._close(parsed, DECLINED)
         speakers: dict[str, Origin] = {}
         has_input = False
-        for record in records.read(task, goes_on=False):
+        for record in recorded:
             event = record.event
             if event is None or (record.note and record.note.private):
                 continue
@@ -191,6 +204,10 @@ class History:
             else:
                 speakers[event.author] = Origin.of(event)
         if past.status in ("cancelled", "failed"):
+            if is_imported:
+                _keep_calls_to_close(parsed)
+                await self._close(parsed, NOT_BEGUN)
+                return parsed
             # A message that a plugin never got to screen must not reach the model.
             if not (has_input or self._screens_input):
                 await self._add_input(first, parsed)

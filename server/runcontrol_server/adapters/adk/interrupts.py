@@ -39,59 +39,73 @@ def raise_interrupts(run: Run, sessions: SessionService, calls: Calls) -> None:
             _raise(run, request, calls)
 
 
-def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
-    args = request.args
-    call_id = args.get("functionCallId") if request.name == CREDENTIAL else request.id
-    call_id = args["originalFunctionCall"]["id"] if request.name == CONFIRMATION else call_id
-    use, parameters = calls.waiting.get(call_id or "", (None, None))
-    context = {"request": request.id, "call": call_id}
-    if request.name == CONFIRMATION or (request.name == INPUT and use):
+def call_id_of(request: OpenCall) -> str:
+    """The id of the tool call that waits for the answer."""
+    if request.name == CONFIRMATION:
+        return str(request.args["originalFunctionCall"]["id"])
+    return request.args.get("functionCallId", "") if request.name == CREDENTIAL else request.id
+
+
+def question(request: OpenCall, gates_a_call: bool) -> dict[str, Any]:
+    """The arguments of `run.interrupt`, but for the call, and for an approval's schema."""
+    args, context = request.args, {"request": request.id, "call": call_id_of(request)}
+    if request.name == CONFIRMATION or (request.name == INPUT and gates_a_call):
         if request.name == CONFIRMATION:
             hint, payload = args["toolConfirmation"].get("hint", ""), args["toolConfirmation"].get("payload")
         else:
             hint, payload = args["message"], args["payload"].get("confirmation_payload")
-        original = args.get("originalFunctionCall", {})
-        run.request_approval(
-            # A remote agent's call never passed through this process.
-            use or run.tool(original["name"], original.get("args"), id=original["id"]),
-            parameters=parameters,
+        return {
             # ADK's stock hint is about its own wire format.
-            message="" if hint.startswith("Please approve or reject the tool call") else hint,
-            metadata=None if payload is None else {"payload": payload},
-            context={**context, "payload": payload},
-        )
-    elif request.name == CREDENTIAL:
-        run.interrupt(
-            args.get("message") or "The agent needs a credential.",
-            reason="adk:credential",
-            schema=_CREDENTIAL_SCHEMA,
-            call=use,
-            context=context,
-            metadata={"authConfig": args.get("authConfig")},
-            secret=True,
-        )
-    elif request.name == INPUT:
+            "message": "" if hint.startswith("Please approve or reject the tool call") else hint,
+            "reason": "tool_call",
+            "metadata": None if payload is None else {"payload": payload},
+            "context": {**context, "payload": payload},
+        }
+    if request.name == CREDENTIAL:
+        return {
+            "message": args.get("message") or "The agent needs a credential.",
+            "reason": "adk:credential",
+            "schema": _CREDENTIAL_SCHEMA,
+            "context": context,
+            "metadata": {"authConfig": args.get("authConfig")},
+            "secret": True,
+        }
+    if request.name == INPUT:
         # A model writes this schema. One that is not valid would make the question unanswerable.
         schema = args.get("response_schema")
-        run.interrupt(
-            str(args.get("message") or ""),
-            schema=schema if _is_schema(schema) else None,
-            context=context,
-            metadata=None if args.get("payload") is None else {"payload": args["payload"]},
-        )
-    else:
+        return {
+            "message": str(args.get("message") or ""),
+            "reason": "input_required",
+            "schema": schema if _is_schema(schema) else None,
+            "context": context,
+            "metadata": None if args.get("payload") is None else {"payload": args["payload"]},
+        }
+    return {
+        "message": f"{request.name} is waiting for its result.",
+        "reason": "adk:long_running",
+        "context": context,
+        "metadata": None if request.interim is None else {"result": request.interim},
+    }
+
+
+def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
+    use, parameters = calls.waiting.get(call_id_of(request), (None, None))
+    asked = question(request, gates_a_call=use is not None)
+    if asked["reason"] == "tool_call":
+        del asked["reason"]
+        original = request.args.get("originalFunctionCall", {})
+        # A remote agent's call never passed through this process.
+        use = use or run.tool(original["name"], original.get("args"), id=original["id"])
+        run.request_approval(use, parameters=parameters, **asked)
+    elif asked["reason"] == "adk:long_running":
         is_callers = use is None and any(offered.name == request.name for offered in run.input.tools)
-        use = use or run.tool(request.name, args, id=request.id, author=request.origin.author)
+        use = use or run.tool(request.name, request.args, id=request.id, author=request.origin.author)
         if is_callers:
-            run.request_client_tool(use, context=context)
+            run.request_client_tool(use, context=asked["context"])
         else:
-            run.interrupt(
-                f"{request.name} is waiting for its result.",
-                reason="adk:long_running",
-                call=use,
-                context=context,
-                metadata=None if request.interim is None else {"result": request.interim},
-            )
+            run.interrupt(call=use, **asked)
+    else:
+        run.interrupt(call=use, **asked)
 
 
 def responses(run: Run, sessions: SessionService) -> dict[Origin, list[types.Part]]:

@@ -37,6 +37,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     temp: list[str] = []
     # What a node that has ended waits for.
     interrupts: list[str] = []
+    # The event happened outside RunControl, so ADK's own rules say what the model sees of it.
+    imported: bool = False
     data: Any = None
 
 

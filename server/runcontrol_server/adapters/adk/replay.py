@@ -69,6 +69,8 @@ class Replay:
                 raise AgentError(
                     "This turn was stored before runs had steps, so it cannot go on. Send a new message"
                 )
+            if record.note and record.note.imported:
+                raise AgentError("This turn was imported, so it cannot go on. Send a new message")
             self._add(record.note or Note(), record.event)
 
     def _add(self, note: Note, event: Event | None) -> None:

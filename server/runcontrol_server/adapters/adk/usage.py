@@ -41,7 +41,7 @@ class Meter:
         latest, self._latest = self._latest, None
         if not latest or not latest.usage_metadata:
             return
-        totals = _totals(latest.usage_metadata)
+        totals = token_counts(latest.usage_metadata)
         totals["cache_write_tokens"] = latest.cache_creation_token_count or 0
         totals["cache_write_1h_tokens"] = totals["cache_write_tokens"] if self._long_cache else 0
         new, self._counted = totals - self._counted, totals
@@ -57,7 +57,7 @@ class Meter:
             )
 
 
-def _totals(usage: types.GenerateContentResponseUsageMetadata) -> Counter[str]:
+def token_counts(usage: types.GenerateContentResponseUsageMetadata) -> Counter[str]:
     """The counts, under the names that genai-prices has for them."""
     given = (usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0)
     made = (usage.candidates_token_count or 0) + (usage.thoughts_token_count or 0)
