@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from runcontrol import errors
-    from runcontrol.aio import AsyncClient, AsyncRunStream
-    from runcontrol.client import Client, RunStream
+    from runcontrol.aio import AsyncClient, AsyncLiveCall, AsyncRunStream
+    from runcontrol.client import Client, LiveCall, RunStream
     from runcontrol.errors import RunControlError
     from runcontrol.inputs import answer, approve, client_tool, decline, deny
     from runcontrol.result import Result
@@ -18,8 +18,10 @@ __all__ = [
     "AbortError",
     "AbortSignal",
     "AsyncClient",
+    "AsyncLiveCall",
     "AsyncRunStream",
     "Client",
+    "LiveCall",
     "Result",
     "RunControlError",
     "RunStream",
@@ -34,8 +36,8 @@ __all__ = [
 
 # Names load on first use: workers import this package, and must not pay for gRPC or fork with it.
 _EXPORTS = {
-    "aio": ("AsyncClient", "AsyncRunStream"),
-    "client": ("Client", "RunStream"),
+    "aio": ("AsyncClient", "AsyncLiveCall", "AsyncRunStream"),
+    "client": ("Client", "LiveCall", "RunStream"),
     "errors": ("RunControlError",),
     "inputs": ("answer", "approve", "client_tool", "decline", "deny"),
     "result": ("Result",),

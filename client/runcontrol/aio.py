@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from weakref import WeakSet
@@ -11,7 +12,7 @@ import anyio
 import grpc
 from google.protobuf.message import Message
 
-from runcontrol import _files, _run, errors
+from runcontrol import _files, _live, _run, errors
 from runcontrol import _operations as operations
 from runcontrol._connection import BaseClient, Connection, Headers, Job, translate
 from runcontrol.inputs import RunOptions
@@ -19,6 +20,7 @@ from runcontrol.result import AnswerText, Result
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol.v1.live_pb2 import LiveRunResponse
 from runcontrol.v1.run_control_pb2_grpc import RunControlStub
 
 P = ParamSpec("P")
@@ -160,6 +162,34 @@ class AsyncRunStream(_run.BaseStream):
         )
 
 
+class AsyncLiveCall(_live.BaseLiveCall):
+    """A live call that opens when its `async with` block is entered, and is hung up when that is left."""
+
+    async def __aenter__(self) -> Self:
+        async def requests() -> AsyncIterator[api.LiveRunRequest]:
+            while (request := await self._core.requests.take()) is not None:
+                yield request
+
+        await self._core.enter(requests())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._core.leave()
+
+    def __aiter__(self) -> Self:
+        """Each response has events, media or `clear_media`."""
+        return self
+
+    async def __anext__(self) -> LiveRunResponse:
+        if (response := await self._core.next()) is None:
+            raise StopAsyncIteration
+        return response
+
+    async def send_wav(self, path: str | os.PathLike[str]) -> None:
+        """Sends a file with one channel of 16-bit samples, at the speed at which it plays."""
+        await self._core.send_wav(path)
+
+
 def _method(
     operation: Callable[Concatenate[Connection, P], Awaitable[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
@@ -191,6 +221,10 @@ class AsyncClient(BaseClient):
     def stream(self, text: str = "", **options: Unpack[RunOptions]) -> AsyncRunStream:
         """A run to start and follow in an `async with` block."""
         return AsyncRunStream(_run.RunCall(self._connection, text, options))
+
+    def live(self, **options: Unpack[_live.LiveOptions]) -> AsyncLiveCall:
+        """A live call to hold in an `async with` block."""
+        return AsyncLiveCall(_live.LiveCore(self._connection, options))
 
     run = _method(_run.run)
     resume = _method(_run.resume)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
@@ -10,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 import grpc
 from google.protobuf.message import Message
 
-from runcontrol import _files, _run
+from runcontrol import _files, _live, _run
 from runcontrol import _operations as operations
 from runcontrol._connection import BaseClient, Connection, Headers, Job, translate
 from runcontrol.inputs import RunOptions
@@ -18,6 +19,7 @@ from runcontrol.result import AnswerText, Result
 from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol.v1.live_pb2 import LiveRunResponse
 from runcontrol.v1.run_control_pb2_grpc import RunControlStub
 
 P = ParamSpec("P")
@@ -137,6 +139,26 @@ class RunStream(_run.BaseStream):
         )
 
 
+class LiveCall(_live.BaseLiveCall):
+    """A live call that opens when its `with` block is entered, and is hung up when the block is left."""
+
+    def __enter__(self) -> Self:
+        _finish(self._core.enter(iter(lambda: _finish(self._core.requests.take()), None)))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _finish(self._core.leave())
+
+    def __iter__(self) -> Iterator[LiveRunResponse]:
+        """Each response has events, media or `clear_media`."""
+        while (response := _finish(self._core.next())) is not None:
+            yield response
+
+    def send_wav(self, path: str | os.PathLike[str]) -> None:
+        """Sends a file with one channel of 16-bit samples, at the speed at which it plays."""
+        _finish(self._core.send_wav(path))
+
+
 def _method(
     operation: Callable[Concatenate[Connection, P], Awaitable[T]],
 ) -> Callable[Concatenate["Client", P], T]:
@@ -170,6 +192,10 @@ class Client(BaseClient):
     def stream(self, text: str = "", **options: Unpack[RunOptions]) -> RunStream:
         """A run to start and follow in a `with` block."""
         return RunStream(_run.RunCall(self._connection, text, options))
+
+    def live(self, **options: Unpack[_live.LiveOptions]) -> LiveCall:
+        """A live call to hold in a `with` block."""
+        return LiveCall(_live.LiveCore(self._connection, options))
 
     run = _method(_run.run)
     resume = _method(_run.resume)

@@ -167,6 +167,12 @@ class HeadMoved(Conflict):
     reason = "HEAD_MOVED"
 
 
+class AgentFailed(Conflict):
+    """A live call has ended, since its agent failed outside an exchange, or again and again."""
+
+    reason = "AGENT_FAILED"
+
+
 class AgentMismatch(FailedPrecondition):
     reason = "AGENT_MISMATCH"
 
@@ -215,6 +221,10 @@ class CannotProceed(FailedPrecondition):
     reason = "CANNOT_PROCEED"
 
 
+class CannotGoLive(FailedPrecondition):
+    reason = "CANNOT_GO_LIVE"
+
+
 class EffectsUndone(FailedPrecondition):
     """A run cannot be restored, since an effect of it has been taken back."""
 
@@ -241,6 +251,10 @@ class TenantFull(ServerFull):
     """The server has room only for other tenants' runs."""
 
     reason = "TENANT_FULL"
+
+
+class FramesLimited(ResourceExhausted):
+    reason = "FRAMES_LIMITED"
 
 
 class SignInsLimited(ResourceExhausted):

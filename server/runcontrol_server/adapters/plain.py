@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from runcontrol_server.agent import Agent, AgentError, Run, is_replayable
+from runcontrol_server.agent import Agent, AgentError, Run, is_replayable, live_function_of
 
 # How long a generator that never awaits may keep the loop from other runs, and from its own stop.
 _SLICE_SECONDS = 0.005
@@ -33,7 +33,14 @@ def adapt(function: Callable[[Run], Any]) -> Agent:
             run.set_output(result)
 
     description = (inspect.getdoc(function) or "").partition("\n")[0]
-    return Agent(run_agent, "plain", description, client_tools=True, can_continue=is_replayable(function))
+    return Agent(
+        run_agent,
+        "plain",
+        description,
+        client_tools=True,
+        can_continue=is_replayable(function),
+        live=live_function_of(function),
+    )
 
 
 async def _stream(tokens: AsyncGenerator[Any, Any], run: Run) -> None:

@@ -4,6 +4,7 @@ from runcontrol_server.agent.copies import Copies, clone
 from runcontrol_server.agent.document import Document
 from runcontrol_server.agent.importing import import_source
 from runcontrol_server.agent.interrupts import NO_EDITS, approval_schema
+from runcontrol_server.agent.live import Exchange, Live, live_function_of, with_live
 from runcontrol_server.agent.marks import (
     Safety,
     is_replayable,
@@ -37,6 +38,7 @@ from runcontrol_server.agent.values import (
     ToolResult,
 )
 from runcontrol_server.contract.jsontext import describe as json_text
+from runcontrol_server.contract.live import Frame
 from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
 from runcontrol_server.contract.unicode import encodable
 from runcontrol_server.stored.v1.stored_pb2 import FinishedRun
@@ -53,11 +55,14 @@ __all__ = [
     "ClientTool",
     "Copies",
     "Document",
+    "Exchange",
     "Failure",
     "File",
     "FinishedRun",
+    "Frame",
     "Input",
     "LimitExceeded",
+    "Live",
     "Memory",
     "MemoryItem",
     "MemoryWrite",
@@ -81,9 +86,11 @@ __all__ = [
     "import_source",
     "is_replayable",
     "json_text",
+    "live_function_of",
     "read_only",
     "replayable",
     "safe_to_repeat",
     "safety_of",
     "shared",
+    "with_live",
 ]

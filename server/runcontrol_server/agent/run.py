@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import uuid4
 
 from runcontrol.signals import AbortSignal
@@ -28,6 +28,7 @@ from runcontrol_server.agent.tools import ToolUse, send_result
 from runcontrol_server.agent.undo import add_undo
 from runcontrol_server.agent.usage import ModelCall
 from runcontrol_server.agent.values import (
+    AgentError,
     Blob,
     File,
     Input,
@@ -53,6 +54,9 @@ from runcontrol_server.contract.reports import (
 )
 from runcontrol_server.contract.unicode import encodable, printable
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+if TYPE_CHECKING:
+    from runcontrol_server.agent.live import LiveFunction
 
 # A function that `on_rewind` would take, with its arguments as keywords.
 Undo = partial[Any] | None
@@ -118,6 +122,8 @@ class Run:
         )
         self._raised = Raised()
         self._output = ""
+        # In an exchange of a live call, the bytes of the user's message so far.
+        self._heard: int | None = None
         self._records: list[bytes] = []
         self._lasting_effects: set[str] = set()
         self._on_complete: list[tuple[pb.ToolCall, Callable[[], Awaitable[object]], Undo]] = []
@@ -209,6 +215,17 @@ class Run:
             raise TypeError(f"a run can say only a string, not {type(text).__name__}")
         author = author or self.agent
         self._speech.say(text, author, reasoning, key or author)
+
+    def hear(self, text: str) -> None:
+        """In a live call, adds to the transcript of what the caller said, even after the answer has begun."""
+        if self._heard is None:
+            raise AgentError("Only an exchange of a live call can hear")
+        if text := printable(text):
+            within(
+                limits.LIVE_FRAME, self._heard + len(text.encode()), "The transcript of the caller's speech"
+            )
+            self._heard += len(text.encode())
+            self._host.send(Emit(pb.Event(heard=pb.Heard(text=text)).SerializeToString()), len(text))
 
     def end_message(self, text: str | None = None, *, author: str = "", key: Hashable = None) -> None:
         """Ends the open message. `text` replaces what was streamed, or is all of it if nothing was."""
@@ -451,6 +468,8 @@ class Agent:
     checks_replies: bool = False
     # Whether it can go on from `run.attempts`. If not, a run that loses its process fails.
     can_continue: bool = False
+    # Holds a live call, if the agent can.
+    live: "LiveFunction | None" = None
 
 
 def current_run() -> Run:

@@ -50,6 +50,15 @@ CLIENT_RATE = 256 * KIB
 FAILED_SIGN_INS = 200
 FAILED_SIGN_INS_A_SECOND = 5
 
+# In a live call: one frame, and what waits for the agent besides media.
+LIVE_FRAME = MIB
+LIVE_WAITING_FRAMES = 256
+LIVE_WAITING_TEXT = 4 * MIB
+# From its caller. So many seconds' worth may come at once.
+LIVE_FRAMES_A_SECOND = 500
+LIVE_BYTES_A_SECOND = 2 * MIB
+LIVE_BURST_SECONDS = 10
+
 ID = 256
 STATE_KEY = KIB
 STATE_KEYS = 10_000

@@ -18,6 +18,8 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
     """
     deadline = time.monotonic() + seconds
     replica.draining = True
+    for line in replica.lines.values():
+        line.wind_down()
     while True:
         impatient = presences.impatient
         moving = {
@@ -28,13 +30,16 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
         for driver in moving:
             driver.hand_over()
         # A caller here may be following a run on another replica, which its leaving would stop.
-        is_done = not (replica.running or replica.chores or (replica.ledger.database.shared and impatient))
+        is_busy = replica.running or replica.chores or replica.lines
+        is_done = not (is_busy or (replica.ledger.database.shared and impatient))
         if is_done or time.monotonic() >= deadline or hurry.is_set():
             break
         await asyncio.sleep(0.02)
     deadline = time.monotonic() + wire.SHIELD + wire.CLEAN_UP + 1
     stopped: set[RunDriver] = set()
-    while replica.running and time.monotonic() < deadline:
+    for line in replica.lines.values():
+        line.close_for_shutdown()
+    while (replica.running or replica.lines) and time.monotonic() < deadline:
         # A run that superseded one of these begins as that ends.
         for driver in replica.running - stopped:
             stopped.add(driver)

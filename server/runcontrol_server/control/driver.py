@@ -98,7 +98,7 @@ class RunDriver:
         self._stop_after(left, pb.STOP_CAUSE_TIMEOUT, f"The run reached its timeout of {seconds:g} s")
         self.pass_on_stop()
         try:
-            done = await placed.wait()
+            done = await self._wait(placed)
         finally:
             self._gatherer.flush()
             for timer in self._timers:
@@ -107,6 +107,9 @@ class RunDriver:
             # It must not go on elsewhere while something of it may still act in a shared worker.
             await placed.wait_for_workers_end()
         return done
+
+    async def _wait(self, placed: PlacedRun) -> Done:
+        return await placed.wait()
 
     async def end_leftovers_if_stopped(self) -> None:
         """A stop can be accepted after the agent has completed, and before the run's end is stored."""

@@ -16,6 +16,7 @@ from runcontrol_server.control.chores import Chores
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.files import SessionFiles
 from runcontrol_server.control.journal import Journal
+from runcontrol_server.control.live.line import Line
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.control.tree import RunTree
@@ -51,13 +52,15 @@ class Owner:
             )
         self.runs = RunTree(self.ledger, self.journal, session, bool(self.files))
         self.driver: RunDriver | None = None
+        # Set while a live call is open.
+        self.line: Line | None = None
         # While it is set, commands wait.
         self.is_at_chores = False
         self.answers = LaterAnswers()
         # Set while no code of the session's runs is under way.
         self.quiet = asyncio.Event()
         self.quiet.set()
-        self._lock = lock
+        self.lock = lock
         # The next run's, until it begins.
         self._claim: Claim | None = None
         # The active run's, if it began here. The ledger does not have the secrets in it.
@@ -66,7 +69,7 @@ class Owner:
     @property
     def has_work(self) -> bool:
         """Whether it uses a worker, or waits for one. If so, no other replica acts on it."""
-        return bool(self.driver or self.is_at_chores or self._claim)
+        return bool(self.driver or self.is_at_chores or self._claim or self.line)
 
     async def earlier_answer(self, receipt: str) -> api.CancelResponse | LaterAnswer | None:
         """The answer to the first request with this receipt."""
@@ -90,7 +93,7 @@ class Owner:
         if self.driver:
             self.driver.pass_on_stop()
         while (record := session.next_in_queue) and (cause := stopping.cause_to_pass_over(session, record)):
-            active = self._start(record, await self._accepted(record))
+            active = self.start(record, await self._accepted(record))
             lifecycle.end_unstarted(session, active, cause)
         record = session.next_in_queue
         is_left = bool(record) and self.replica.draining and not session.has_impatient_successor
@@ -116,14 +119,14 @@ class Owner:
         if self._claim is None:
             self._claim = self.replica.pool.claim(self.address.tenant, self.address.key)
             if not self._claim.granted.done():
-                self._lock.add_user()
+                self.lock.add_user()
                 spawn(self._advance_when_granted(self._claim))
         return self._claim.granted.done()
 
     async def _advance_when_granted(self, claim: Claim) -> None:
         try:
             await asyncio.wait([claim.granted])
-            async with self._lock:
+            async with self.lock:
                 if self._claim is claim:
                     with self.guarded():
                         await self.advance()
@@ -132,7 +135,7 @@ class Owner:
             # The session is recovered like one that a crash has cut off.
             pass
         finally:
-            self._lock.remove_user()
+            self.lock.remove_user()
 
     def _withdraw_claim(self) -> None:
         if self._claim:
@@ -140,10 +143,10 @@ class Owner:
             self._claim = None
 
     def begin(self, record: stored.RunRecord, accepted: pb.RunAccepted, briefing: Briefing) -> None:
-        if not lifecycle.end_if_declined(self.session, self._start(record, accepted), accepted):
+        if not lifecycle.end_if_declined(self.session, self.start(record, accepted), accepted):
             self._launch(briefing)
 
-    def _start(self, record: stored.RunRecord, accepted: pb.RunAccepted) -> ActiveRun:
+    def start(self, record: stored.RunRecord, accepted: pb.RunAccepted) -> ActiveRun:
         active = lifecycle.start(self.session, record, accepted)
         self.replica.holdings.note_run(self.address, record)
         return active
@@ -151,20 +154,24 @@ class Owner:
     def _launch(self, briefing: Briefing) -> None:
         replica, address = self.replica, self.address
         claim, self._claim = self._claim or replica.pool.claim(address.tenant, address.key), None
-        self.driver = RunDriver(
+        driver = RunDriver(
             replica.pool, claim, replica.holdings, replica.feed, self.journal, self.session, self.files
         )
+        self.drive(driver, briefing)
+
+    def drive(self, driver: RunDriver, briefing: Briefing) -> None:
+        self.driver = driver
         self._briefing, self.journal.disowned = briefing, False
         self.quiet.clear()
-        replica.running.add(self.driver)
-        self._lock.add_user()
+        self.replica.running.add(driver)
+        self.lock.add_user()
         spawn(self._see_attempt_through(self.driver, briefing))
 
     async def _see_attempt_through(self, driver: RunDriver, briefing: Briefing) -> None:
         """An attempt lives in this task, which no caller's departure can interrupt."""
         try:
             done = await driver.run(briefing)
-            async with self._lock:
+            async with self.lock:
                 await driver.end_leftovers_if_stopped()
                 self.driver = None
                 self.quiet.set()
@@ -181,7 +188,7 @@ class Owner:
             driver.release(None)
         finally:
             self.replica.running.discard(driver)
-            self._lock.remove_user()
+            self.lock.remove_user()
 
     async def _go_on_or_end(self, active: ActiveRun) -> None:
         """Decides about an active run that has no process."""
@@ -251,7 +258,7 @@ class Owner:
     def _begin_chores(self, work: Callable[[], Awaitable[None]]) -> None:
         self.is_at_chores = True
         self.quiet.clear()
-        self._lock.add_user()
+        self.lock.add_user()
         task = spawn(self._advance_after(work))
         self.replica.chores.add(task)
         task.add_done_callback(self.replica.chores.discard)
@@ -261,7 +268,7 @@ class Owner:
             with suppress(Conflict, Damaged, LedgerFailed), self.guarded():
                 await self.journal.durable()
                 await work()
-            async with self._lock:
+            async with self.lock:
                 self.is_at_chores = False
                 self.quiet.set()
                 with self.guarded():
@@ -271,7 +278,7 @@ class Owner:
             # The request is stored, so whoever recovers the session goes on with it.
             pass
         finally:
-            self._lock.remove_user()
+            self.lock.remove_user()
 
     def _give(self, answers: list[LaterAnswer], response: api.CancelResponse | None) -> None:
         for answer in answers:
@@ -301,8 +308,11 @@ class Owner:
 
     def _on_failure(self, error: Exception) -> None:
         # A command that has lost a race with another replica is tried again, unless its run has begun.
-        if not isinstance(error, Conflict) or (self.driver and self.driver.launched):
+        has_begun = (self.driver and self.driver.launched) or (self.line and self.line.agent)
+        if not isinstance(error, Conflict) or has_begun:
             self.replica.give_up_session(self.address, error)
+            if self.line:
+                self.line.close(pb.Stop(reason="The ledger failed"))
         if self.driver:
             self.driver.abandon()
         self._chores.abandon()

@@ -2,7 +2,7 @@
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.ledger.ledger import Ledger
-from runcontrol_server.rules import continuing, lifecycle
+from runcontrol_server.rules import continuing, lifecycle, live
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -11,6 +11,8 @@ async def load(ledger: Ledger, key: int, session: Session) -> None:
     """Gives the session its active run, and stops the queued runs whose callers went with the server."""
     if session.head and session.public.active_run_id:
         session.active = await _active_run(ledger, key, session, session.head)
+    if session.public.live:
+        live.announce(session, pb.LIVE_STATE_CLOSED, "The server was lost")
     for pending in list(session.summary.pending):
         # Another replica may have answered the same request. A second receipt could never be stored.
         if pending.receipt and await ledger.receipt(key, pending.receipt) is not None:

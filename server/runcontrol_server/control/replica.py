@@ -7,6 +7,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.holdings import Holdings
+from runcontrol_server.control.live.line import Line
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.control.workspaces import Workspaces
 from runcontrol_server.ledger.database import Damaged
@@ -53,6 +54,8 @@ class Replica:
         self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
         self.running: set[RunDriver] = set()
+        # The live calls, by the id of each one's line.
+        self.lines: dict[str, Line] = {}
         self.chores: set[asyncio.Task[None]] = set()
         # Sessions that the ledger may still show as run by this replica.
         self.unrecovered: set[SessionName] = set()
@@ -75,7 +78,8 @@ class Replica:
         if self.draining:
             raise Refused("SHUTTING_DOWN", "The server is shutting down")
         most = self.policy.most_active
-        free = most - len(self.running) - len(self.pool.queued)
+        idle_calls = sum(bool(line.agent and not line.exchanges) for line in self.lines.values())
+        free = most - len(self.running) - len(self.pool.queued) - idle_calls
         if free < 1:
             raise Refused("SERVER_FULL", f"The server has its limit of {most} active runs")
         if not self.pool.shares.leaves_room(active := self.pool.claims.active_runs(tenant), free):

@@ -6,8 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, no_session
 from runcontrol_server.control.commands import start, stop
+from runcontrol_server.control.live.call import open_call
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.owner import Owner
 from runcontrol_server.control.replica import Replica, SessionName, ledger_failed
@@ -15,7 +17,7 @@ from runcontrol_server.control.replicas.forwarding import Forwarder
 from runcontrol_server.ledger import rows
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import stopping
+from runcontrol_server.rules import admission, live, stopping
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -109,7 +111,7 @@ class Router:
         kind = command.WhichOneof("kind") or ""
         outcome: stored.Reply | stop.Answer
         if kind == "start":
-            outcome = await start.start(owner, command)
+            outcome = open_call(owner, command) if command.line_id else await start.start(owner, command)
             self.owners[_name(command)] = owner
         elif kind != "delete":
             outcome = await _STOP_COMMANDS[kind](owner, command)
@@ -154,6 +156,12 @@ class Router:
     async def _load(self, lock: SessionLock, command: stored.Command) -> tuple[Owner, str]:
         """The session, and the other replica that owns it if one does."""
         owner, elsewhere = self.owners.get(_name(command)), ""
+        if owner and owner.line and command.user_id in ("", owner.address.user_id):
+            if command.HasField("delete"):
+                why = pb.Stop(cause=pb.STOP_CAUSE_REQUESTED, reason="The session is being deleted")
+                owner.line.close(why, Refused("SESSION_NOT_FOUND", "The session was deleted"))
+            if owner.line.closing:
+                await _wait_outside(lock, owner.line.over)
         if owner:
             if not owner.journal.failure:
                 await owner.journal.settled()
@@ -200,6 +208,11 @@ class Router:
         return owner, ""
 
     async def _forward(self, owner: Owner, replica: str, command: stored.Command) -> stored.Reply:
+        if command.line_id or command.start.input.resume:
+            # Media and secrets stay on the caller's replica, so neither request can reach a call elsewhere.
+            live.refuse_if_open(owner.session)
+        if command.line_id:
+            raise admission.busy(owner.session.run_under_way)
         if command.start.input.resume:
             # A resume may hold a secret, so it never passes through the database. With a run active it
             # can only be a retry or a refusal, and neither changes anything.

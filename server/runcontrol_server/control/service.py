@@ -7,7 +7,7 @@ Streams give each response already serialised, since that is how the ledger hold
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from uuid import uuid4
@@ -18,6 +18,7 @@ from runcontrol_server.contract import limits, storage
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.browsing import FileBrowser
 from runcontrol_server.control.caller import Caller
+from runcontrol_server.control.live import stream
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.control.streams.reader import Reader
@@ -130,6 +131,12 @@ class Service(FileBrowser):
             del response.messages[:]
             response.next_page_token = conversation.FROM_THE_START
         return response
+
+    def live_run(
+        self, requests: AsyncIterator[api.LiveRunRequest], caller: Caller
+    ) -> AsyncGenerator[bytes, None]:
+        """It reads `requests` in a task of its own. An exception from them ends the call."""
+        return stream.live_run(self._router, requests, caller)
 
     async def watch(self, request: api.WatchRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         found = await self._find(caller, request.session_id)

@@ -124,7 +124,7 @@ class _Listing:
         async for batch in self._ledger.batches_of_run(self._key, self._head, until):
             for event in batch.events().events[: until + 1 - batch.first]:
                 transcript.apply(event)
-            if window.is_full and not self._backwards:
+            if window.is_full and not (self._backwards or transcript.is_hearing):
                 last = window.items[-1].position
                 if all(position > last for position, _ in transcript.unsettled()):
                     return

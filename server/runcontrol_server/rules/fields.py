@@ -123,13 +123,17 @@ def start(request: api.StartRunRequest) -> None:
     choice("streaming", request.streaming, _STREAMING)
     seconds("disconnect_grace", request.disconnect_grace)
     if request.HasField("limits"):
-        timeout = seconds("limits.timeout", request.limits.timeout, limits.TIMEOUT_SECONDS)
-        if request.limits.HasField("timeout") and not timeout:
-            raise invalid("limits.timeout", "must be more than 0")
-        if not 0 <= request.limits.max_cost_usd < math.inf:
-            raise invalid("limits.max_cost_usd", "must be a finite number that is not negative")
+        run_limits(request.limits, "limits")
     labels(request.labels)
     _input(request.input, bool(request.replace_run_id))
+
+
+def run_limits(given: api.Limits, field: str) -> None:
+    timeout = seconds(f"{field}.timeout", given.timeout, limits.TIMEOUT_SECONDS)
+    if given.HasField("timeout") and not timeout:
+        raise invalid(f"{field}.timeout", "must be more than 0")
+    if not 0 <= given.max_cost_usd < math.inf:
+        raise invalid(f"{field}.max_cost_usd", "must be a finite number that is not negative")
 
 
 def regenerates(input: pb.Input) -> bool:

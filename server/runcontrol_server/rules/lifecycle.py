@@ -206,7 +206,7 @@ def end(session: Session, active: ActiveRun, done: Done) -> Ending:
         _close_calls(session, active, outcome.interrupts)
     if not cut_off:
         run.output_json = outcome.output_json
-    transcript.settle_last()
+    transcript.settle()
     session.active, session.public.active_run_id = None, ""
     ending = _close(session, record, transcript.effects())
     if final == status.COMPLETED and record.releases_queue and not session.summary.pending:

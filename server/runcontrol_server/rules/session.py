@@ -103,7 +103,9 @@ class Session:
 
     @property
     def needs_owner(self) -> bool:
-        return bool(self.public.active_run_id or self.summary.pending or self.next_in_queue)
+        return bool(
+            self.public.active_run_id or self.summary.pending or self.next_in_queue or self.public.live
+        )
 
     def activate(self, record: stored.RunRecord) -> ActiveRun:
         self.active = ActiveRun(record, Transcript(record, self.store_message))

@@ -89,6 +89,8 @@ class Transcript:
         self._streaming: dict[str, _Unsettled] = {}
         # The latest message, if it is the assistant's and has ended. Tool calls can still join it.
         self._last: _Unsettled | None = None
+        # In a live call, the user's message. It can grow until the run ends.
+        self._heard: _Unsettled | None = None
         self._effects = stored.Effects()
         self._effects_size = 0
 
@@ -98,7 +100,7 @@ class Transcript:
 
     @property
     def message_count(self) -> int:
-        return self._count
+        return self._count - bool(self._heard)
 
     def text(self, message_id: str, author: str, reasoning: bool, text: str) -> bool:
         """Tells whether this is the message's first text."""
@@ -125,8 +127,10 @@ class Transcript:
                 self.begin(event.run_accepted)
             case "run_continued":
                 self._lose_process()
+            case "heard" if self._heard:
+                self._heard.pieces.append(event.heard.text)
             case "run_ended":
-                self.settle_last()
+                self.settle()
 
     def begin(self, accepted: pb.RunAccepted) -> None:
         record = self._record
@@ -150,7 +154,23 @@ class Transcript:
         entry.message.text = accepted.text
         entry.message.data_json = accepted.data_json
         entry.message.files.extend(accepted.files)
-        self._keep(entry.position, entry.message)
+        if accepted.live:
+            self._heard = entry
+        else:
+            self._keep(entry.position, entry.message)
+
+    def settle(self) -> None:
+        """The run has ended."""
+        self.settle_last()
+        if entry := self._heard_so_far():
+            self._keep(entry.position, entry.message)
+        self._heard = None
+
+    def _heard_so_far(self) -> _Unsettled | None:
+        if entry := self._heard:
+            entry.message.text += "".join(entry.pieces)
+            entry.pieces.clear()
+        return entry if entry and (entry.message.text or entry.message.data_json) else None
 
     def settle_last(self) -> None:
         if last := self._last:
@@ -161,7 +181,13 @@ class Transcript:
         """The messages that `keep` has not had yet, as they stand, after their positions."""
         for entry in self._streaming.values():
             entry.message.text = "".join(entry.pieces)
-        return [(entry.position, entry.message) for entry in (*self._streaming.values(), self._last) if entry]
+        entries = self._heard_so_far(), *self._streaming.values(), self._last
+        return [(entry.position, entry.message) for entry in entries if entry]
+
+    @property
+    def is_hearing(self) -> bool:
+        """Whether a message can still appear before those that there are."""
+        return self._heard is not None
 
     def add_effect(self, effect: pb.Effect) -> None:
         effect.run_id = self._run_id

@@ -13,6 +13,13 @@ class ToolCalls:
         # Each call under way, with the processes that the worker had as it began.
         self._open: dict[str, list[Process]] = {}
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
+    def forget_the_rest(self) -> None:
+        self._open.clear()
+
     def begin(self, call_id: str) -> None:
         self._open[call_id] = self._surroundings.processes()
 

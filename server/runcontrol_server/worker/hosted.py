@@ -10,14 +10,14 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.agent import AgentError, PastRun, Run
+from runcontrol_server.agent import Agent, AgentError, PastRun, Run
 from runcontrol_server.agent.failures import failure_of, ungrouped
-from runcontrol_server.agent.host import Asking, OpenMessage
+from runcontrol_server.agent.host import Asking, Host, OpenMessage
 from runcontrol_server.agent.inputs import read_input
 from runcontrol_server.agent.scope import RunScope, scopes
 from runcontrol_server.agent.steps import Steps
 from runcontrol_server.agent.usage import ModelCall
-from runcontrol_server.contract.reports import Done, FolderJob, Report, Shielded, Start
+from runcontrol_server.contract.reports import Done, FolderJob, FolderOrder, Report, Shielded, Start
 from runcontrol_server.contract.storage import Past
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import worker as telemetry
@@ -39,6 +39,9 @@ _COURTESY_SECONDS = 0.2
 
 class HostedRun:
     """The `Host` of a `Run`."""
+
+    # Whether what it has left running goes on once it has completed.
+    may_leave_work = True
 
     def __init__(self, resources: Resources, start: Start) -> None:
         self.scope = RunScope()
@@ -87,7 +90,7 @@ class HostedRun:
             self._calls.cut_off_the_rest()
         with self._ending:
             asked_to_stop = self.scope.stopping
-            self._over = not (asked_to_stop or failed or self._calls.any_was_cut_off)
+            self._over = self.may_leave_work and not (asked_to_stop or failed or self._calls.any_was_cut_off)
         if self._over:
             return await self._complete()
         if not asked_to_stop:
@@ -121,15 +124,18 @@ class HostedRun:
     async def _work(self, record: stored.RunRecord) -> None:
         start = self._start
         if start.folder:
-            # Whatever the template holds makes every fork dearer, so only a server with workspaces has this.
-            from runcontrol_server.worker.visits import Visit
-
-            self._visit = Visit(start.folder, self, self._resources, start.ticket)
-            await self._visit.begin()
+            await self._enter_folder(start.folder)
         if start.chore:
             await chores.perform(start.chore)
         elif not start.folder or start.folder.job is FolderJob.RUN:
             await self._call_agent(record)
+
+    async def _enter_folder(self, folder: FolderOrder) -> None:
+        # Whatever the template holds makes every fork dearer, so only a server with workspaces has this.
+        from runcontrol_server.worker.visits import Visit
+
+        self._visit = Visit(folder, self, self._resources, self._start.ticket)
+        await self._visit.begin()
 
     async def _call_agent(self, record: stored.RunRecord) -> None:
         if record.trace:
@@ -138,7 +144,10 @@ class HostedRun:
         if agent is None:
             raise AgentError(f"This server has no agent {record.run.agent!r}")
         self.steps.are_replayed = agent.framework == "plain"
-        run = self.scope.run = await self._prepare(record)
+        await self._run_with(agent, record)
+
+    async def _run_with(self, agent: Agent, record: stored.RunRecord) -> None:
+        run = self.scope.run = await self._prepare(self, self._start, record)
         try:
             await agent.run(run)
         except asyncio.CancelledError:
@@ -148,13 +157,12 @@ class HostedRun:
             self._returned = True
             run.state.save()
 
-    async def _prepare(self, record: stored.RunRecord) -> Run:
-        start = self._start
+    async def _prepare(self, host: Host, start: Start, record: stored.RunRecord) -> Run:
         input = await read_input(self, start.accepted)
         past = await self._resources.pasts.load(self, start.session_key, record.previous, record.depth - 1)
         if record.run.continuations:
             past = past + await pasts.read(self, record.number, record.depth, record.depth)
-        run = Run(self, self.steps, start, record, input, past, self.stopper.abort.signal)
+        run = Run(host, self.steps, start, record, input, past, self.stopper.abort.signal)
         await run._earlier.load(self, run.attempts, record.barred_call_ids)
         return run
 
@@ -182,7 +190,7 @@ class HostedRun:
 
     def _begin_clean_up(self, failed: bool) -> None:
         """For a run that has failed, or has completed with a call cut off. Nobody has asked it to stop."""
-        keeps_some = self._isolated and not failed
+        keeps_some = self._isolated and self.may_leave_work and not failed
         spared = self.activity.processes(self._calls.processes_of_cut_off_calls) if keeps_some else []
         self.stopper.sparing = spared
         self.send(wire.CleaningUp(self._done(), spared), now=True)

@@ -11,12 +11,14 @@ from types import FrameType
 from typing import NoReturn
 
 from runcontrol_server.agent.scope import RunScope, scopes
+from runcontrol_server.contract.live import Connect, Deliver
 from runcontrol_server.contract.reports import Start
 from runcontrol_server.system import processes
 from runcontrol_server.system.processes import Process
 from runcontrol_server.telemetry import worker as telemetry
 from runcontrol_server.worker import wire
 from runcontrol_server.worker.activity import Surroundings
+from runcontrol_server.worker.connections import HostedConnection
 from runcontrol_server.worker.hosted import HostedRun
 from runcontrol_server.worker.leftovers import LeftoverWatch
 from runcontrol_server.worker.lessons import Lessons
@@ -98,8 +100,14 @@ class WorkerProcess:
         on_loop = self._loop.call_soon_threadsafe
         match order:
             case Start():
-                hosted = self._runs[order.ticket] = HostedRun(self._resources, order)
+                hosted = self._runs[order.ticket] = (
+                    HostedConnection(self._resources, order)
+                    if isinstance(order, Connect)
+                    else HostedRun(self._resources, order)
+                )
                 on_loop(self._begin, hosted, order, context=NO_RUN)
+            case Deliver() if isinstance(connection := self._runs.get(order.ticket), HostedConnection):
+                connection.deliver(order.frame)
             case wire.Stop() if order.ticket in self._runs:
                 self._runs[order.ticket].ask_to_stop(order.due, order.reason)
             case wire.Pause() if order.ticket in self._runs:

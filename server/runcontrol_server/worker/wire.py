@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 from msgspec import Struct
 
-from runcontrol_server.contract import limits, memory, storage
+from runcontrol_server.contract import limits, live, memory, storage
 from runcontrol_server.contract import reports as r
 from runcontrol_server.system.processes import Process
 
@@ -190,7 +190,7 @@ class Forget(_Order):
     session_key: int
 
 
-Order = r.Start | Stop | Pause | Answer | Remember | Forget
+Order = r.Start | live.Connect | live.Deliver | Stop | Pause | Answer | Remember | Forget
 # Reports by the ticket of their run. Ticket 0 is the worker itself.
 Reports = dict[int, list[r.Report]]
 
@@ -201,7 +201,7 @@ reports_decoder: msgspec.msgpack.Decoder[Reports] = msgspec.msgpack.Decoder(
         list[
             r.Text | r.Emit | r.SetState | r.SetSecret | r.SetArtifact | r.Spent
             | r.DeferredWrite | r.Shielded | r.AtBoundary | r.BoundToWorker | r.Admit | r.Seal
-            | r.Stay | r.LeftBehind | r.AddUndo | r.SetFiles | storage.Reports | memory.Reports
+            | r.Stay | r.LeftBehind | r.AddUndo | r.SetFiles | storage.Reports | memory.Reports | live.Reports
             | Forked | Ready | Broken | Lesson | CleaningUp | Unwound | StillLeft
         ],
     ]

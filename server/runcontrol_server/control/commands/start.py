@@ -4,7 +4,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, invalid, no_run
 from runcontrol_server.control.briefing import Briefing, read_briefing
 from runcontrol_server.control.owner import Owner
-from runcontrol_server.rules import admission, continuing, fields, lifecycle, resume, stopping
+from runcontrol_server.rules import admission, continuing, fields, lifecycle, live, resume, stopping
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import interrupt_receipt
@@ -25,6 +25,8 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     if request.after_sequence > session.public.last_sequence:
         # The caller is rejoining a run whose session has been deleted. It must not run again.
         raise no_run(request.run_id)
+    if not request.input.resume:
+        live.refuse_if_open(session)
     agent = replica.agent(session.public.agent)
     admission.check_head(session, request)
     pairs = await _check_resume(owner, request.input) if request.input.resume else []
@@ -48,6 +50,8 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
         replica.check_room(owner.address.tenant)
 
     # Nothing is refused from here on.
+    if owner.line:
+        await owner.line.disconnect("The open interrupts were answered")
     if supersedes:
         stopping.supersede(session, pending, replaced, move)
     elif decision is Admission.STEER:
@@ -111,6 +115,8 @@ async def _check_resume(owner: Owner, input: pb.Input) -> _Pairs:
 
 async def _check_proceed(owner: Owner) -> Briefing:
     head = continuing.check_proceed(owner.session, owner.replica.pool.agents[owner.address.agent])
+    if (await owner.ledger.accepted(owner.address.key, head)).live:
+        raise Refused("CANNOT_PROCEED", "The turn was part of a live call, whose audio is not stored")
     if briefing := await read_briefing(owner.ledger, owner.address.key, head):
         return briefing
     raise Refused("CANNOT_PROCEED", "The turn was given a secret, which is never stored. Send a new message")
@@ -131,6 +137,10 @@ async def _settings_of(owner: Owner, record: stored.RunRecord | None) -> str:
 async def _input_of(owner: Owner, record: stored.RunRecord) -> tuple[pb.Input, list[pb.Blob]]:
     """Its files come apart from it, as the blobs that they already are."""
     accepted = await owner.ledger.accepted(owner.address.key, record)
+    if accepted.live:
+        async for batch in owner.ledger.batches_of_run(owner.address.key, record, record.last_sequence):
+            accepted.text += "".join(event.heard.text for event in batch.events().events)
+        accepted.message_id = ""
     if not has_message(accepted):
         raise invalid(
             "input", f"is required, since the run {record.run.run_id!r} has no message to send again"

@@ -22,6 +22,9 @@ async def cancel(owner: Owner, command: stored.Command) -> Answer:
         return owner.answers.expect(pending)
     if stopping.is_paused_already(request, record):
         return stopping.answer(session, pending, record, Move(session.head))
+    if owner.line and not session.active and (record is None or record is session.head):
+        # Between exchanges the agent can still be at work, and the caller can still have audio to play.
+        await owner.line.disconnect(request.reason or "The run was cancelled")
     answer = stopping.cancel_inactive(session, pending, record, await owner.runs.plan_move(pending))
     return answer or owner.answers.expect(pending)
 
@@ -39,6 +42,8 @@ async def rewind(owner: Owner, command: stored.Command) -> Answer:
     if must_wait:
         stopping.rewind_active(session, pending)
         return owner.answers.expect(pending)
+    if owner.line and move and not request.dry_run:
+        await owner.line.disconnect(request.reason or "The session was rewound")
     answer = stopping.rewind_inactive(session, request, pending, move)
     if answer and request.dry_run and owner.files and move.has_folder:
         return spawn(owner.files.preview(move, answer))

@@ -19,10 +19,12 @@ class Reader:
         self._share = share
         self._session_id = session_id
         self._run_id = run_id
-        self._key = self._run = self._after = 0
+        # The last event that it has given.
+        self.after = 0
+        self._key = self._run = 0
 
     def follow(self, key: int, run: int, after: int, replay: bool) -> None:
-        self._key, self._run, self._after = key, run, after
+        self._key, self._run, self.after = key, run, after
         self._subscription.follow(key, run, after, replay)
 
     def close(self) -> None:
@@ -36,13 +38,13 @@ class Reader:
             while batches := await self._subscription.next():
                 size = sum([len(batch.data) for batch in batches])
                 if self._share.try_hold(size):
-                    self._after, self.ended = batches[-1].last, bool(batches[-1].final)
+                    self.after, self.ended = batches[-1].last, bool(batches[-1].final)
                     return self._responses(batches)
                 # The events are in the ledger, so they need not wait in memory.
                 del batches
                 self._share.release()
                 await self._share.hold(size, inf)
-                self.follow(self._key, self._run, self._after, replay=True)
+                self.follow(self._key, self._run, self.after, replay=True)
         self._share.release()
         self.ended = False
         return [api.WatchResponse(session_id=self._session_id, run_id=self._run_id).SerializeToString()]

@@ -36,6 +36,8 @@ class Rpc:
     request: type[Message]
     response: type[Message]
     streaming: bool
+    # It takes a stream of requests, which `call` gets in place of the request.
+    two_way: bool
     # The service's method: it takes the request and the `Caller`.
     call: Any
 
@@ -70,6 +72,7 @@ def rpcs(service: Service) -> list[Rpc]:
             GetMessageClass(method.input_type),
             GetMessageClass(method.output_type),
             method.server_streaming,
+            method.client_streaming,
             getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()),
         )
         for method in SERVICE.methods

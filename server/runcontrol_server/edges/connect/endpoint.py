@@ -17,6 +17,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Scope
 
 from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.common.rpcs import SERVICE, UPLOADS, Rpc, check_size, rpcs
@@ -32,6 +33,8 @@ _scope: ContextVar[Scope] = ContextVar("scope")
 
 def _begin(rpc: Rpc, body: Body, caller: Caller, context: RequestContext[Any, Any]) -> Any:
     """The RPC's coroutine or generator. Only that holds the request, so that it can let go of it."""
+    if rpc.two_way:
+        raise Refused("NEEDS_GRPC", f"{rpc.name} streams both ways, which HTTP/1 cannot. Use the gRPC port")
     upload = rpc.name in UPLOADS
     request = body.take(rpc.request, caller.call.request if upload else None)
     # The limit on the body leaves room for base64, so the message has to be held to gRPC's.
@@ -82,6 +85,8 @@ def _routing_error(scope: Any) -> Response | None:
     name = scope["path_params"]["method"]
     if not (method := SERVICE.methods_by_name.get(name)):
         return PlainTextResponse(f"There is no RPC {name!r}\n", 404)
+    if method.client_streaming and content_type_of(scope) == "application/json":
+        return PlainTextResponse(f"{name} streams both ways, so it needs the gRPC port\n", 501)
     if method.server_streaming and content_type_of(scope) == "application/json":
         return PlainTextResponse(f"{name} streams, so it takes application/connect+json\n", 415)
     return None

@@ -82,6 +82,12 @@ class Handlers:
             raise invalid("request", "is missing")
         return parse(kind, data)
 
+    async def _requests(self, context: Context, call: Call, kind: type[Message]) -> AsyncIterator[Message]:
+        yield await self._request(context, call, kind, Expected.SMALL)
+        # These reads last as long as the call, so they cannot have slots. The workers bound their number.
+        while (data := await context.read()) is not grpc.aio.EOF:
+            yield parse(kind, data)
+
     def of(self, rpc: Rpc) -> "grpc.RpcMethodHandler[Any, Any]":
         upload, lasts = rpc.name in UPLOADS, rpc.lasts
 
@@ -89,6 +95,8 @@ class Handlers:
             """The RPC's coroutine or generator. Only that holds the request, so that it can let go of it."""
             headers: dict[str, Any] = dict(context.invocation_metadata() or ())
             caller = await self._caller(context, headers, call, lasts)
+            if rpc.two_way:
+                return rpc.call(self._requests(context, call, rpc.request), caller)
             expected = Expected.SMALL
             if upload:
                 expected = Expected.LARGE if _LARGE_REQUEST in headers else Expected.ANY_SIZE

@@ -72,6 +72,7 @@ def _import_libraries(recipe: wire.Recipe, loop: asyncio.AbstractEventLoop) -> N
 def _describe(name: str, agent: Agent) -> bytes:
     return api.Agent(
         can_continue=agent.can_continue,
+        can_go_live=agent.live is not None,
         name=name,
         description=agent.description,
         framework=agent.framework,
