@@ -138,6 +138,27 @@ RESUME_STATUS_RESOLVED: ResumeStatus.ValueType  # 1
 RESUME_STATUS_CANCELLED: ResumeStatus.ValueType  # 2
 global___ResumeStatus = ResumeStatus
 
+class _LiveState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LiveStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LiveState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LIVE_STATE_UNSPECIFIED: _LiveState.ValueType  # 0
+    LIVE_STATE_OPENED: _LiveState.ValueType  # 1
+    LIVE_STATE_RECONNECTED: _LiveState.ValueType  # 2
+    """The agent was stopped, and starts again from the ledger's history."""
+    LIVE_STATE_CLOSED: _LiveState.ValueType  # 3
+
+class LiveState(_LiveState, metaclass=_LiveStateEnumTypeWrapper): ...
+
+LIVE_STATE_UNSPECIFIED: LiveState.ValueType  # 0
+LIVE_STATE_OPENED: LiveState.ValueType  # 1
+LIVE_STATE_RECONNECTED: LiveState.ValueType  # 2
+"""The agent was stopped, and starts again from the ledger's history."""
+LIVE_STATE_CLOSED: LiveState.ValueType  # 3
+global___LiveState = LiveState
+
 class _ContinueCause:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -295,6 +316,7 @@ class Session(google.protobuf.message.Message):
     LAST_SEQUENCE_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
+    LIVE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     agent: builtins.str
     user_id: builtins.str
@@ -306,6 +328,8 @@ class Session(google.protobuf.message.Message):
     state_json: builtins.str
     """Set by GetSession and CreateSession only. At most 3 MiB; larger data belongs in artifacts."""
     last_sequence: builtins.int
+    live: builtins.bool
+    """A LiveRun call is open."""
     @property
     def queued_run_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -334,9 +358,10 @@ class Session(google.protobuf.message.Message):
         last_sequence: builtins.int = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        live: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_run_id", b"active_run_id", "agent", b"agent", "artifacts", b"artifacts", "create_time", b"create_time", "head_run_id", b"head_run_id", "last_sequence", b"last_sequence", "open_interrupts", b"open_interrupts", "queue_held", b"queue_held", "queued_run_ids", b"queued_run_ids", "session_id", b"session_id", "state_json", b"state_json", "update_time", b"update_time", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_run_id", b"active_run_id", "agent", b"agent", "artifacts", b"artifacts", "create_time", b"create_time", "head_run_id", b"head_run_id", "last_sequence", b"last_sequence", "live", b"live", "open_interrupts", b"open_interrupts", "queue_held", b"queue_held", "queued_run_ids", b"queued_run_ids", "session_id", b"session_id", "state_json", b"state_json", "update_time", b"update_time", "user_id", b"user_id"]) -> None: ...
 
 global___Session = Session
 
@@ -778,6 +803,8 @@ class Event(google.protobuf.message.Message):
     RUN_CONTINUED_FIELD_NUMBER: builtins.int
     UNDO_CHANGED_FIELD_NUMBER: builtins.int
     SETTLING_FILES_FIELD_NUMBER: builtins.int
+    HEARD_FIELD_NUMBER: builtins.int
+    LIVE_CHANGED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -832,6 +859,10 @@ class Event(google.protobuf.message.Message):
 
     @property
     def settling_files(self) -> global___SettlingFiles: ...
+    @property
+    def heard(self) -> global___Heard: ...
+    @property
+    def live_changed(self) -> global___LiveChanged: ...
     def __init__(
         self,
         *,
@@ -855,10 +886,12 @@ class Event(google.protobuf.message.Message):
         run_continued: global___RunContinued | None = ...,
         undo_changed: global___Effect | None = ...,
         settling_files: global___SettlingFiles | None = ...,
+        heard: global___Heard | None = ...,
+        live_changed: global___LiveChanged | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "settling_files"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "settling_files", "heard", "live_changed"] | None: ...
 
 global___Event = Event
 
@@ -876,6 +909,7 @@ class RunAccepted(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_JSON_FIELD_NUMBER: builtins.int
     PROCEED_FIELD_NUMBER: builtins.int
+    LIVE_FIELD_NUMBER: builtins.int
     text: builtins.str
     queued: builtins.bool
     """It waits for another run of its session, or for room for a worker."""
@@ -886,6 +920,8 @@ class RunAccepted(google.protobuf.message.Message):
     settings_json: builtins.str
     """The run's settings, whether given or inherited."""
     proceed: builtins.bool
+    live: builtins.bool
+    """It is an exchange of a live call. Heard events add to its text. If that stays empty, it has no user's message."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Blob]: ...
     @property
@@ -907,10 +943,49 @@ class RunAccepted(google.protobuf.message.Message):
         tools: collections.abc.Iterable[global___ClientTool] | None = ...,
         settings_json: builtins.str = ...,
         proceed: builtins.bool = ...,
+        live: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "message_id", b"message_id", "proceed", b"proceed", "queued", b"queued", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_json", b"data_json", "files", b"files", "live", b"live", "message_id", b"message_id", "proceed", b"proceed", "queued", b"queued", "resume", b"resume", "settings_json", b"settings_json", "state_json", b"state_json", "text", b"text", "tools", b"tools"]) -> None: ...
 
 global___RunAccepted = RunAccepted
+
+@typing.final
+class Heard(google.protobuf.message.Message):
+    """More of the transcript of what the caller said. It is appended to the text of the run's user message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___Heard = Heard
+
+@typing.final
+class LiveChanged(google.protobuf.message.Message):
+    """An event of the session itself."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    state: global___LiveState.ValueType
+    reason: builtins.str
+    """Why the agent was connected again, or why the call was closed."""
+    def __init__(
+        self,
+        *,
+        state: global___LiveState.ValueType = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "state", b"state"]) -> None: ...
+
+global___LiveChanged = LiveChanged
 
 @typing.final
 class RunStarted(google.protobuf.message.Message):

@@ -11,6 +11,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import runcontrol.v1.ledger_pb2
+import runcontrol.v1.live_pb2
 import sys
 import typing
 
@@ -501,6 +502,81 @@ class ExecuteRunResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["messages", b"messages", "next_page_token", b"next_page_token", "run", b"run"]) -> None: ...
 
 global___ExecuteRunResponse = ExecuteRunResponse
+
+@typing.final
+class LiveRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPEN_FIELD_NUMBER: builtins.int
+    FRAME_FIELD_NUMBER: builtins.int
+    @property
+    def open(self) -> global___LiveOpen:
+        """The first request, and only that."""
+
+    @property
+    def frame(self) -> runcontrol.v1.live_pb2.LiveFrame: ...
+    def __init__(
+        self,
+        *,
+        open: global___LiveOpen | None = ...,
+        frame: runcontrol.v1.live_pb2.LiveFrame | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["frame", b"frame", "kind", b"kind", "open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "kind", b"kind", "open", b"open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "frame"] | None: ...
+
+global___LiveRunRequest = LiveRunRequest
+
+@typing.final
+class LiveOpen(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    SETTINGS_JSON_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """These three are as in StartRunRequest."""
+    agent: builtins.str
+    user_id: builtins.str
+    settings_json: builtins.str
+    """These three hold for each exchange."""
+    @property
+    def limits(self) -> global___Limits: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        agent: builtins.str = ...,
+        user_id: builtins.str = ...,
+        settings_json: builtins.str = ...,
+        limits: global___Limits | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "labels", b"labels", "limits", b"limits", "session_id", b"session_id", "settings_json", b"settings_json", "user_id", b"user_id"]) -> None: ...
+
+global___LiveOpen = LiveOpen
 
 @typing.final
 class WatchRequest(google.protobuf.message.Message):
@@ -1139,6 +1215,7 @@ class Agent(google.protobuf.message.Message):
     CLIENT_TOOLS_FIELD_NUMBER: builtins.int
     DEFAULT_STREAMING_FIELD_NUMBER: builtins.int
     CAN_CONTINUE_FIELD_NUMBER: builtins.int
+    CAN_GO_LIVE_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     framework: builtins.str
@@ -1150,6 +1227,8 @@ class Agent(google.protobuf.message.Message):
     """
     can_continue: builtins.bool
     """Whether its runs can go on from their last finished step: after a hand-over, a crash or `Input.proceed`."""
+    can_go_live: builtins.bool
+    """Whether it takes LiveRun."""
     def __init__(
         self,
         *,
@@ -1159,7 +1238,8 @@ class Agent(google.protobuf.message.Message):
         client_tools: builtins.bool = ...,
         default_streaming: global___Streaming.ValueType = ...,
         can_continue: builtins.bool = ...,
+        can_go_live: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["can_continue", b"can_continue", "client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_continue", b"can_continue", "can_go_live", b"can_go_live", "client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
 
 global___Agent = Agent

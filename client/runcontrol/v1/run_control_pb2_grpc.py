@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from runcontrol.v1 import live_pb2 as runcontrol_dot_v1_dot_live__pb2
 from runcontrol.v1 import run_control_pb2 as runcontrol_dot_v1_dot_run__control__pb2
 
 GRPC_GENERATED_VERSION = '1.69.0'
@@ -67,6 +68,11 @@ class RunControlStub(object):
                 '/runcontrol.v1.RunControl/ExecuteRun',
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunResponse.FromString,
+                _registered_method=True)
+        self.LiveRun = channel.stream_stream(
+                '/runcontrol.v1.RunControl/LiveRun',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.LiveRunRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_live__pb2.LiveRunResponse.FromString,
                 _registered_method=True)
         self.Watch = channel.unary_stream(
                 '/runcontrol.v1.RunControl/Watch',
@@ -209,6 +215,21 @@ class RunControlServicer(object):
 
     def ExecuteRun(self, request, context):
         """StartRun for callers that want only the result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LiveRun(self, request_iterator, context):
+        """Holds a live call: the caller streams text, audio and images, and gets audio and the session's events.
+        Each exchange is a run. Media is not stored. Cancel and Rewind stop the agent, connect it again from the
+        ledger's history, and leave the call open. Cancelling this call stops the agent. Closing only its sending
+        side lets the agent finish. After SHUTTING_DOWN, open the call again with the same session.
+        It needs gRPC: Connect refuses it as UNIMPLEMENTED: NEEDS_GRPC.
+
+        NOT_FOUND: AGENT_NOT_FOUND, SESSION_NOT_FOUND. ABORTED: SESSION_BUSY, AGENT_FAILED.
+        FAILED_PRECONDITION: CANNOT_GO_LIVE, AGENT_MISMATCH, RESUME_REQUIRED.
+        RESOURCE_EXHAUSTED: SERVER_FULL, TENANT_FULL, QUEUE_FULL, FRAMES_LIMITED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -360,6 +381,11 @@ def add_RunControlServicer_to_server(servicer, server):
                     servicer.ExecuteRun,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunResponse.SerializeToString,
+            ),
+            'LiveRun': grpc.stream_stream_rpc_method_handler(
+                    servicer.LiveRun,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.LiveRunRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_live__pb2.LiveRunResponse.SerializeToString,
             ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
@@ -559,6 +585,33 @@ class RunControl(object):
             '/runcontrol.v1.RunControl/ExecuteRun',
             runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunRequest.SerializeToString,
             runcontrol_dot_v1_dot_run__control__pb2.ExecuteRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LiveRun(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/runcontrol.v1.RunControl/LiveRun',
+            runcontrol_dot_v1_dot_run__control__pb2.LiveRunRequest.SerializeToString,
+            runcontrol_dot_v1_dot_live__pb2.LiveRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

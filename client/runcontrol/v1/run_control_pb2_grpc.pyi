@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import runcontrol.v1.live_pb2
 import runcontrol.v1.run_control_pb2
 import typing
 
@@ -85,6 +86,21 @@ class RunControlStub:
         runcontrol.v1.run_control_pb2.ExecuteRunResponse,
     ]
     """StartRun for callers that want only the result."""
+
+    LiveRun: grpc.StreamStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.LiveRunRequest,
+        runcontrol.v1.live_pb2.LiveRunResponse,
+    ]
+    """Holds a live call: the caller streams text, audio and images, and gets audio and the session's events.
+    Each exchange is a run. Media is not stored. Cancel and Rewind stop the agent, connect it again from the
+    ledger's history, and leave the call open. Cancelling this call stops the agent. Closing only its sending
+    side lets the agent finish. After SHUTTING_DOWN, open the call again with the same session.
+    It needs gRPC: Connect refuses it as UNIMPLEMENTED: NEEDS_GRPC.
+
+    NOT_FOUND: AGENT_NOT_FOUND, SESSION_NOT_FOUND. ABORTED: SESSION_BUSY, AGENT_FAILED.
+    FAILED_PRECONDITION: CANNOT_GO_LIVE, AGENT_MISMATCH, RESUME_REQUIRED.
+    RESOURCE_EXHAUSTED: SERVER_FULL, TENANT_FULL, QUEUE_FULL, FRAMES_LIMITED.
+    """
 
     Watch: grpc.UnaryStreamMultiCallable[
         runcontrol.v1.run_control_pb2.WatchRequest,
@@ -270,6 +286,21 @@ class RunControlAsyncStub:
         runcontrol.v1.run_control_pb2.ExecuteRunResponse,
     ]
     """StartRun for callers that want only the result."""
+
+    LiveRun: grpc.aio.StreamStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.LiveRunRequest,
+        runcontrol.v1.live_pb2.LiveRunResponse,
+    ]
+    """Holds a live call: the caller streams text, audio and images, and gets audio and the session's events.
+    Each exchange is a run. Media is not stored. Cancel and Rewind stop the agent, connect it again from the
+    ledger's history, and leave the call open. Cancelling this call stops the agent. Closing only its sending
+    side lets the agent finish. After SHUTTING_DOWN, open the call again with the same session.
+    It needs gRPC: Connect refuses it as UNIMPLEMENTED: NEEDS_GRPC.
+
+    NOT_FOUND: AGENT_NOT_FOUND, SESSION_NOT_FOUND. ABORTED: SESSION_BUSY, AGENT_FAILED.
+    FAILED_PRECONDITION: CANNOT_GO_LIVE, AGENT_MISMATCH, RESUME_REQUIRED.
+    RESOURCE_EXHAUSTED: SERVER_FULL, TENANT_FULL, QUEUE_FULL, FRAMES_LIMITED.
+    """
 
     Watch: grpc.aio.UnaryStreamMultiCallable[
         runcontrol.v1.run_control_pb2.WatchRequest,
@@ -463,6 +494,23 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[runcontrol.v1.run_control_pb2.ExecuteRunResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ExecuteRunResponse]]:
         """StartRun for callers that want only the result."""
+
+    @abc.abstractmethod
+    def LiveRun(
+        self,
+        request_iterator: _MaybeAsyncIterator[runcontrol.v1.run_control_pb2.LiveRunRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[runcontrol.v1.live_pb2.LiveRunResponse], collections.abc.AsyncIterator[runcontrol.v1.live_pb2.LiveRunResponse]]:
+        """Holds a live call: the caller streams text, audio and images, and gets audio and the session's events.
+        Each exchange is a run. Media is not stored. Cancel and Rewind stop the agent, connect it again from the
+        ledger's history, and leave the call open. Cancelling this call stops the agent. Closing only its sending
+        side lets the agent finish. After SHUTTING_DOWN, open the call again with the same session.
+        It needs gRPC: Connect refuses it as UNIMPLEMENTED: NEEDS_GRPC.
+
+        NOT_FOUND: AGENT_NOT_FOUND, SESSION_NOT_FOUND. ABORTED: SESSION_BUSY, AGENT_FAILED.
+        FAILED_PRECONDITION: CANNOT_GO_LIVE, AGENT_MISMATCH, RESUME_REQUIRED.
+        RESOURCE_EXHAUSTED: SERVER_FULL, TENANT_FULL, QUEUE_FULL, FRAMES_LIMITED.
+        """
 
     @abc.abstractmethod
     def Watch(

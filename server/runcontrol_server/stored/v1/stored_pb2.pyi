@@ -636,6 +636,7 @@ class Command(google.protobuf.message.Message):
     REQUESTED_BY_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
+    LINE_ID_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
     REWIND_FIELD_NUMBER: builtins.int
@@ -650,6 +651,8 @@ class Command(google.protobuf.message.Message):
     requested_by: builtins.str
     origin: builtins.str
     """The replica that holds the caller's connection."""
+    line_id: builtins.str
+    """Set if `start` opens a live call: the id of its line on that replica. It is never forwarded."""
     @property
     def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -675,6 +678,7 @@ class Command(google.protobuf.message.Message):
         requested_by: builtins.str = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         origin: builtins.str = ...,
+        line_id: builtins.str = ...,
         start: runcontrol.v1.run_control_pb2.StartRunRequest | None = ...,
         cancel: runcontrol.v1.run_control_pb2.CancelRequest | None = ...,
         rewind: runcontrol.v1.run_control_pb2.RewindRequest | None = ...,
@@ -684,7 +688,7 @@ class Command(google.protobuf.message.Message):
         recover: global___Recover | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abandon", b"abandon", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "recover", b"recover", "release_queue", b"release_queue", "rewind", b"rewind", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "line_id", b"line_id", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "rewind", "release_queue", "delete", "abandon", "recover"] | None: ...
 
 global___Command = Command
