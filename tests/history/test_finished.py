@@ -32,7 +32,7 @@ async def write(db):
         new.set_initial_state({"last": "0", "first": "0"})
         for name in "a", "large", "b":
             await new.add(turn(name))
-        await new.rewind("large")
+        await new.move_head(1)
         await new.add(turn("asks", interrupts=[pb.Interrupt(reason="tool_call", tool_call=CALL)]))
         assert not await ledger.session("", "s")
     more = await backfill.appending(ledger, await ledger.session("", "s"))

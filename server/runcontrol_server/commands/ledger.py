@@ -4,9 +4,9 @@ import asyncio
 import logging
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -28,35 +28,36 @@ def _age(text: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def _tenant(text: str) -> str:
+    from runcontrol_server.edges.auth.identity import checked
+
+    return checked("a tenant", text)
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _with_ledger(location: str, work: Callable[["AdminConnection"], Awaitable[T]]) -> T:
     # The ledger's modules are slow to import, and `runcontrol --help` imports this one.
-    from google.protobuf.message import DecodeError
-
-    from runcontrol_server.ledger.admin.sqlite import SqliteAdmin
-    from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
-    from runcontrol_server.ledger.ledger import is_postgres
+    from runcontrol_server.ledger.admin.opening import admin_connection
 
     async def connect_and_work() -> T:
-        connection: AdminConnection
-        if is_postgres(location):
-            from runcontrol_server.ledger.admin.postgres import PostgresAdmin
-
-            connection = await PostgresAdmin.open(location)
-        else:
-            connection = SqliteAdmin(Path(location))
-        try:
+        async with admin_connection(location) as connection:
             return await work(connection)
-        finally:
-            await connection.close()
+
+    return _run(connect_and_work())
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    from google.protobuf.message import DecodeError
+
+    from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 
     # The writer logs the error that is reported here.
     logging.getLogger("runcontrol.ledger").addHandler(logging.NullHandler())
     try:
-        return asyncio.run(connect_and_work())
+        return asyncio.run(work)
     except BrokenPipeError:
         raise  # click ends quietly on this.
     except (StartupError, OSError) as error:
@@ -74,7 +75,7 @@ async def _copy(connection: "AdminConnection", target: str) -> None:
 
 @click.group()
 def ledger() -> None:
-    """Copy, back up, verify, prune or upgrade a ledger.
+    """Copy, back up, verify, prune or upgrade a ledger, or import ADK's sessions into it.
 
     These commands open the database themselves, and need no server.
     """
@@ -190,3 +191,38 @@ def upgrade(db: str) -> None:
         terminal.say(f"{connection.where} has ledger format {FORMAT}")
 
     _with_ledger(db, work)
+
+
+@ledger.command("import-adk")
+@click.argument("uri")
+@click.option(
+    "--artifacts",
+    help="What `adk api_server` had as --artifact_service_uri. Those in a .adk folder are found without it.",
+    metavar="URI",
+)
+@click.option("--tenant", help="The tenant that gets the sessions.", type=_tenant, metavar="NAME")
+@click.option("--dry-run", help="Read and check every session, and store nothing.", is_flag=True)
+@db_option
+def import_adk(uri: str, artifacts: str | None, tenant: str | None, dry_run: bool, db: str) -> None:
+    """Import the sessions of `adk api_server`.
+
+    URI is what it had as --session_service_uri, or without that its folder of agents. The store is only
+    read. Run this again to go on after a stop, or to take what is new. Servers of both kinds can go on.
+    The exit status is 1 if something was skipped.
+    """
+    if not (find_spec("sqlalchemy") and find_spec("google.adk")):
+        raise click.ClickException("This command needs ADK: pip install 'runcontrol[adk]'")
+    from runcontrol_server.commands.importing.command import import_adk
+
+    try:
+        counts = _run(import_adk(uri, artifacts, db, tenant or "", dry_run))
+    except KeyboardInterrupt:
+        terminal.note("Stopped. The same command goes on from here")
+        raise SystemExit(130) from None
+    terminal.say(
+        f"{'Would import' if dry_run else 'Imported'} {_count(counts['events'], 'event')} as "
+        f"{_count(counts['runs'], 'run')}: {_count(counts['new'], 'new session')}, "
+        f"{counts['updated']:,} updated, {counts['unchanged']:,} unchanged, {counts['skipped']:,} skipped"
+    )
+    if counts["skipped"]:
+        raise SystemExit(1)

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from runcontrol_server.contract.errors import Refused, no_run
+from runcontrol_server.contract.errors import Refused
 from runcontrol_server.ledger import moves, rows
 from runcontrol_server.ledger.database import Conflict, Row
 from runcontrol_server.ledger.fork import hidden_session
@@ -71,19 +71,16 @@ class Backfill:
         assert self.session.head
         return self.session.head
 
-    async def rewind(self, before_run_id: str, when: int = 0) -> None:
-        """Rewinds that run and those after it. `when` is in nanoseconds since the epoch; 0 is now."""
+    async def move_head(self, number: int, when: int = 0) -> None:
+        """Rewinds to that run, which can be a rewound one, or 0. `when` is in nanoseconds; 0 is now."""
         await self._store_piece()
-        ledger, session, key = self._ledger, self.session, self._address.key
-        if not (session.head and (first := await ledger.run(key, before_run_id))):
-            raise no_run(before_run_id)
-        if not first.run.rewound:
-            head = await ledger.run(key, first.previous)
-            move = await moves.plan_move(ledger, self._address, head, session.head.depth)
-            with finished.clock_at(session, when):
-                rewind.apply(session, move, stored.Pending())
-            # A later run would take the place of one that is not yet stored as rewound.
-            await self._store_piece()
+        ledger, session = self._ledger, self.session
+        head = await ledger.run(self._address.key, number)
+        move = await moves.plan_move(ledger, self._address, head, session.head.depth if session.head else 0)
+        with finished.clock_at(session, when):
+            rewind.apply(session, move, stored.Pending())
+        # A later run would take the place of one that is not yet stored as rewound.
+        await self._store_piece()
 
     async def commit(self) -> None:
         address, session, is_new = self._address, self.session, bool(self._creation)

@@ -26,6 +26,20 @@ def _version(artifact: Artifact) -> ArtifactVersion:
     )
 
 
+def stored_form(part: types.Part, custom_metadata: dict[str, Any] | None) -> tuple[bytes, str, Any]:
+    """An artifact's content, media type and metadata."""
+    notes = {"custom": jsonable(custom_metadata)}
+    if file := part.inline_data:
+        data, media_type = file.data or b"", file.mime_type or "application/octet-stream"
+        notes["display_name"] = file.display_name
+    elif part.text is not None:
+        data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
+    else:
+        data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
+        notes["form"] = "part"
+    return data, media_type, {"adk": notes}
+
+
 class Artifacts(BaseArtifactService):
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -39,17 +53,9 @@ class Artifacts(BaseArtifactService):
         **where: Any,
     ) -> int:
         self._check(where)
-        part = ensure_part(artifact)
-        notes = {"custom": jsonable(custom_metadata)}
-        if file := part.inline_data:
-            data, media_type = file.data or b"", file.mime_type or "application/octet-stream"
-            notes["display_name"] = file.display_name
-        elif part.text is not None:
-            data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
-        else:
-            data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
-            notes["form"] = "part"
-        return self._run.artifacts.save(filename, data, media_type, {"adk": notes}).version
+        return self._run.artifacts.save(
+            filename, *stored_form(ensure_part(artifact), custom_metadata)
+        ).version
 
     async def load_artifact(
         self, *, filename: str, version: int | None = None, **where: Any

@@ -1,0 +1,1 @@
+"""`runcontrol ledger import-adk`. Unlike the server, it imports ADK."""
