@@ -51,8 +51,9 @@ def calls(file, comment):
     raised_by = defaultdict(list)
     for index, method in enumerate(service.method):
         gives = "a stream of " if method.server_streaming else ""
+        takes = "a stream of " if method.client_streaming else ""
         yield f"### {method.name}"
-        yield f"Takes {link(method.input_type)} and gives {gives}{link(method.output_type)}."
+        yield f"Takes {takes}{link(method.input_type)} and gives {gives}{link(method.output_type)}."
         yield comment(6, 0, 2, index)
         for code, reasons in REFUSALS.findall(comment(6, 0, 2, index)):
             for reason in re.split(r",\s+", reasons):
@@ -87,7 +88,7 @@ def types(file, comment):
 
 
 files = {file.name: file for file in FileDescriptorSet.FromString(sys.stdin.buffer.read()).file}
-control, ledger = (files[f"runcontrol/v1/{name}.proto"] for name in ("run_control", "ledger"))
+control, live, ledger = (files[f"runcontrol/v1/{name}.proto"] for name in ("run_control", "live", "ledger"))
 parts = [
     "# API reference",
     "`make docs` generates this page from [protos/](../protos/runcontrol/v1)."
@@ -95,6 +96,7 @@ parts = [
     *calls(control, comments_of(control)),
     "## Requests and responses",
     *types(control, comments_of(control)),
+    *types(live, comments_of(live)),
     "## The ledger's types",
     *types(ledger, comments_of(ledger)),
 ]

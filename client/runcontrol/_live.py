@@ -19,6 +19,7 @@ from runcontrol.v1 import run_control_pb2 as api
 T = TypeVar("T")
 
 _FRAMES_A_SECOND = 50
+_LARGEST_FRAME = 2**20
 # Past this many unread responses with events, the server keeps the rest.
 _MOST_UNREAD = 1000
 
@@ -145,6 +146,9 @@ class LiveCore:
     def send(self, frame: live.LiveFrame, media: live.Media | None = None) -> None:
         if self.requests.is_closed:
             raise self._error or RuntimeError("the live call takes no more frames")
+        size = len(media.data) if media else len(frame.text.encode()) + len(frame.data_json.encode())
+        if size > _LARGEST_FRAME:
+            raise ValueError(f"the frame has {size} bytes, and the limit is 1 MiB")
         self.requests.put(api.LiveRunRequest(frame=frame), media)
 
     async def send_wav(self, path: str | os.PathLike[str]) -> None:

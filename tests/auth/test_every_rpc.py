@@ -39,7 +39,9 @@ CALLERS = {
     "rivals_alice": {"tenant": "other", "user_id": "alice"},
     "tenantless": {},
 }
-every_rpc = pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
+# Connect cannot carry LiveRun, so tests/live/test_callers.py makes these checks for it.
+METHODS = [method for method in SERVICE.methods if method.name != "LiveRun"]
+every_rpc = pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 
 
 @pytest.fixture(scope="module")

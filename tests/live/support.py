@@ -9,15 +9,15 @@ import pytest
 
 from runcontrol.v1 import live_pb2 as live
 from runcontrol.v1 import run_control_pb2 as api
-from tests.harness import error_info, eventually, kind
+from tests.harness import ROOT, error_info, eventually, kind
 from tests.live.agents import PCM, script
 
 AGENTS = Path(__file__).with_name("agents.py")
-TARGETS = f"{AGENTS}:agent", f"{AGENTS}:mute"
+TARGETS = f"{AGENTS}:agent", f"{AGENTS}:mute", f"{ROOT}/examples/parrot.py:parrot"
 
 
 class Call:
-    def __init__(self, stubs, session_id, *, agent="agent", settings=None, metadata=None, **fields):
+    def __init__(self, stubs, session_id, *, agent="agent", settings=None, **fields):
         self.events, self.media, self.responses = [], [], []
         self._seen = 0
         self._requests = SimpleQueue()
@@ -25,7 +25,7 @@ class Call:
             session_id=session_id, agent=agent, settings_json=json.dumps(settings or {}), **fields
         )
         self._requests.put(api.LiveRunRequest(open=opening))
-        self.rpc = stubs.stub.LiveRun(iter(self._requests.get, None), timeout=60, metadata=metadata)
+        self.rpc = stubs.stub.LiveRun(iter(self._requests.get, None), timeout=60)
 
     def __enter__(self):
         self.until("live_changed")

@@ -133,10 +133,17 @@ class Service(FileBrowser):
         return response
 
     def live_run(
-        self, requests: AsyncIterator[api.LiveRunRequest], caller: Caller
+        self,
+        requests: AsyncIterator[api.LiveRunRequest],
+        caller: Caller,
+        *,
+        vetted: frozenset[str] = frozenset(),
     ) -> AsyncGenerator[bytes, None]:
-        """It reads `requests` in a task of its own. An exception from them ends the call."""
-        return stream.live_run(self._router, requests, caller)
+        """It reads `requests` in a task of its own. An exception from them ends the call.
+
+        `vetted` names the settings that the edge has made itself, which any caller may therefore have.
+        """
+        return stream.live_run(self._router, requests, caller, self._replica.policy.user_settings | vetted)
 
     async def watch(self, request: api.WatchRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         found = await self._find(caller, request.session_id)

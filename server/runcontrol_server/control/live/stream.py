@@ -32,10 +32,10 @@ def _caller_left(reason: str) -> pb.Stop:
 
 
 async def live_run(
-    router: Router, requests: AsyncIterator[api.LiveRunRequest], caller: Caller
+    router: Router, requests: AsyncIterator[api.LiveRunRequest], caller: Caller, user_settings: frozenset[str]
 ) -> AsyncGenerator[bytes, None]:
     replica, line = router.replica, Line()
-    command = _command(await anext(requests, None), caller, replica.policy.user_settings)
+    command = _command(await anext(requests, None), caller, user_settings)
     caller.call.request.release()
     command.line_id, session_id = line.id, command.session_id
     subscription = replica.feed.subscribe(topic(caller.tenant, session_id))
