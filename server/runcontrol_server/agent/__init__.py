@@ -37,6 +37,7 @@ from runcontrol_server.agent.values import (
     ToolFailed,
     ToolResult,
 )
+from runcontrol_server.contract.adk_ids import adk_id
 from runcontrol_server.contract.jsontext import describe as json_text
 from runcontrol_server.contract.live import Frame
 from runcontrol_server.contract.reports import DECLINED, NOT_BEGUN
@@ -79,6 +80,7 @@ __all__ = [
     "ToolFailed",
     "ToolResult",
     "ToolUse",
+    "adk_id",
     "approval_schema",
     "clone",
     "current_run",

@@ -83,7 +83,7 @@ class Artifacts:
         if name not in self._latest and len(self._latest) >= limits.ARTIFACTS:
             raise LimitExceeded(f"A session holds at most {limits.ARTIFACTS} artifacts")
         metadata_json = "" if metadata is None else jsontext.dumps(metadata)
-        within(64 * limits.KIB, len(metadata_json), "An artifact's metadata")
+        within(limits.ARTIFACT_METADATA, len(metadata_json), "An artifact's metadata")
         blob = put_blob(self._host, bytes(data), media_type, name)
         with self._numbering:
             previous = self.latest(name)

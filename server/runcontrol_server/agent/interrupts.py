@@ -26,9 +26,12 @@ def approval_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def answer_of(interrupt_data: bytes, context: bytes, entry_data: bytes) -> Answer:
+def answer_of(interrupt_data: bytes, context: bytes, entry_data: bytes) -> Answer | None:
+    """None for an interrupt that is left open."""
     interrupt = pb.Interrupt.FromString(interrupt_data)
     entry = pb.ResumeEntry.FromString(entry_data)
+    if not entry.status:
+        return None
     cancelled = entry.status == pb.RESUME_STATUS_CANCELLED
     payload = None if cancelled else jsontext.loads(entry.payload_json)
     call = ToolCall.of(interrupt.tool_call) if interrupt.HasField("tool_call") else None

@@ -99,7 +99,11 @@ class Run:
         self.labels = dict(record.run.labels)
         self.input = input
         # One for each interrupt of the previous run, in their order. Empty unless this run is a resume.
-        self.answers = [answer_of(*answer) for answer in start.answers]
+        self.answers = [answer for each in start.answers if (answer := answer_of(*each))]
+        # For a run that came by the framework's own API: what its edge tells the adapter. Such a run may
+        # resume without answering every interrupt, and its adapter then raises the others again.
+        self.native_json = record.native_json
+        self.resumes = bool(start.answers)
         # The conversation's earlier runs, oldest first. Rewound runs are not among them.
         self.past = past
         # The earlier attempts at this run's `input` and `answers`, which are the last of `past`. It is empty
@@ -470,6 +474,8 @@ class Agent:
     can_continue: bool = False
     # Holds a live call, if the agent can.
     live: "LiveFunction | None" = None
+    # Answers a question of the framework's own API that concerns no session.
+    inquire: Callable[[bytes], Awaitable[list[bytes]]] | None = None
 
 
 def current_run() -> Run:

@@ -262,6 +262,8 @@ class PastRun:
         # It was a steering message that never reached the agent, since the next run answers it too.
         stop = record.run.stop
         self.gave_way = (stop.cause, stop.method) == (pb.STOP_CAUSE_SUPERSEDED, pb.STOP_METHOD_NOT_STARTED)
+        # It came by the framework's own API.
+        self.is_native = bool(record.native_json)
         self.left_call_ids = list(record.left_call_ids)
         self.number = record.number
         self.previous = record.previous

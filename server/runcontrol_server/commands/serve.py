@@ -178,6 +178,7 @@ db_option = option(
 )
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")
+@option("--adk-auto-create-session", "Let ADK's /run and /run_sse make a missing session.", is_flag=True)
 @option(
     "--workspaces",
     "Give each session a folder in this one, which is its runs' current folder and follows its rewinds.",

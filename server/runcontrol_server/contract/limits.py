@@ -20,6 +20,10 @@ AGUI_MARKS = 2_000_000
 AGUI_CONVERSATION = 32 * MIB
 # The files that one AG-UI snapshot carries inline.
 AGUI_INLINE_FILES = 8 * MIB
+# The commas and opening brackets of a body in ADK's REST API.
+ADK_MARKS = 500_000
+# How long a change to state, artifacts or memory by that API waits for the session's run to end.
+ADK_IDLE_WAIT_SECONDS = 30
 # What a Connect request in JSON holds outside its strings.
 JSON_STRUCTURE = 128 * KIB
 # One event or message: a user's input without its files, an agent's message, a tool call.
@@ -29,6 +33,9 @@ INLINE_RESULT = MIB
 OUTPUT = MIB
 SECRETS = MIB
 SETTINGS = 256 * KIB
+# What a request in a framework's own API has besides its input.
+NATIVE = 256 * KIB
+ARTIFACT_METADATA = 64 * KIB
 # All the interrupts of one run.
 INTERRUPTS = 448 * KIB
 BLOB = 128 * MIB

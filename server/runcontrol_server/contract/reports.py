@@ -200,6 +200,8 @@ class Start(Struct, tag=True, array_like=True, gc=False):
     chore: Chore | None = None
     # With workspaces: what is to be done with the session's folder first. Only RUN calls the agent.
     folder: FolderOrder | None = None
+    # If set, the worker puts this to the agent's `inquire`, and gives the answer as `Done.contexts`.
+    inquiry: bytes = b""
 
     @classmethod
     def of_chore(cls, session_key: int, tenant: str, session_id: str, run_id: str = "") -> Self:

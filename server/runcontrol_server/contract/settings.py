@@ -108,6 +108,7 @@ class Settings:
     drain: float
     heartbeat: float
     adk_memory: str
+    adk_auto_create_session: bool
     workspaces: Path | None
     workspace_template: Path | None
     workspace_ignore: tuple[str, ...]

@@ -1,7 +1,7 @@
 """The operations that need no session owner: reading, and making sessions."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -99,7 +99,7 @@ class Catalog:
         return session
 
     async def create_session(
-        self, request: api.CreateSessionRequest, caller: Caller
+        self, request: api.CreateSessionRequest, caller: Caller, runs: Sequence[stored.FinishedRun] = ()
     ) -> api.CreateSessionResponse:
         caller.must_write()
         for field in "session_id", "agent", "user_id":
@@ -113,6 +113,9 @@ class Catalog:
 
         async def write() -> pb.Session:
             async with backfill.creating(self._ledger, address) as new:
+                for run in runs:
+                    fields.required("The id of an invocation", run.run.run_id)
+                    await new.add(run)
                 new.set_initial_state(jsontext.split(request.state_json))
             return new.session.public
 

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, no_session
-from runcontrol_server.control.commands import start, stop
 from runcontrol_server.control.live.call import open_call
+from runcontrol_server.control.commands import append, start, stop
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.owner import Owner
 from runcontrol_server.control.replica import Replica, SessionName, ledger_failed
@@ -113,6 +113,8 @@ class Router:
         if kind == "start":
             outcome = open_call(owner, command) if command.line_id else await start.start(owner, command)
             self.owners[_name(command)] = owner
+        elif kind == "append":
+            outcome = await append.append(owner, command)
         elif kind != "delete":
             outcome = await _STOP_COMMANDS[kind](owner, command)
         elif pending := stopping.stop_for_deletion(owner.session, command):

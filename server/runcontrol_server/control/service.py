@@ -19,6 +19,7 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.browsing import FileBrowser
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.live import stream
+from runcontrol_server.control.native import NativeOperations
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.control.streams.reader import Reader
@@ -35,16 +36,19 @@ log = logging.getLogger("runcontrol.control")
 _DEADLINE_SLACK = 0.03
 
 
-class Service(FileBrowser):
+class Service(NativeOperations, FileBrowser):
     def __init__(self, router: Router, presences: Presences) -> None:
         super().__init__(router.replica)
         self._router = router
         self._presences = presences
 
-    async def start_run(self, request: api.StartRunRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
+    async def start_run(
+        self, request: api.StartRunRequest, caller: Caller, native_json: str = ""
+    ) -> AsyncGenerator[bytes, None]:
         """Fills in the request's session and run ids, if they are empty."""
         command = caller.command(request.session_id or uuid4().hex)
-        fields.start(request)
+        fields.start(request, native_json)
+        command.native_json = native_json
         caller.must_own("input.state_json", request.input.state_json)
         caller.must_keep_to(self._replica.policy.user_settings, request.input.settings_json)
         request.session_id, request.run_id = command.session_id, request.run_id or uuid4().hex

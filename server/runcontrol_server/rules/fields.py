@@ -77,13 +77,13 @@ def state(field: str, text: str) -> None:
             raise invalid(field, f"has a key of over {limits.STATE_KEY} bytes")
 
 
-def settings(field: str, text: str) -> None:
+def settings(field: str, text: str, native: bool = False) -> None:
     if text:
         size(field, text, limits.SETTINGS)
         value = json(field, text)
         if not isinstance(value, dict):
             raise invalid(field, "must be a JSON object")
-        if key := next(filter(_RESERVED_SETTING.fullmatch, value), None):
+        if not native and (key := next(filter(_RESERVED_SETTING.fullmatch, value), None)):
             raise invalid(field, f"cannot set {key!r}, which only the server sets")
 
 
@@ -93,6 +93,12 @@ def state_fits(field: str, current: Mapping[str, str], text: str) -> None:
         raise invalid(field, f"would take the session's state past {limits.STATE_KEYS} keys")
     if sum(jsontext.member_size(*member) for member in merged.items()) >= limits.STATE:
         raise invalid(field, f"would take the session's state past {limits.STATE // limits.MIB} MiB")
+
+
+def artifact(file: pb.File, metadata_json: str) -> None:
+    required("filename", file.name)
+    name("mimeType", file.media_type, limits.MEDIA_TYPE)
+    size("customMetadata", metadata_json, limits.ARTIFACT_METADATA)
 
 
 def labels(values: Mapping[str, str]) -> None:
@@ -112,7 +118,12 @@ _ON_CRASH = frozenset(api.OnCrash.values())
 _STREAMING = frozenset(api.Streaming.values())
 
 
-def start(request: api.StartRunRequest) -> None:
+def start(request: api.StartRunRequest, native_json: str = "") -> None:
+    """A request in a framework's own API follows that API's rules on what an input may combine.
+
+    It may also leave an interrupt open, with an entry that has no status.
+    """
+    size("The request without its text, files and state", native_json, limits.NATIVE)
     for field in "session_id", "run_id", "agent", "user_id", "replace_run_id":
         name(field, getattr(request, field))
     if not request.session_id and (request.run_id or request.replace_run_id or request.input.proceed):
@@ -125,7 +136,9 @@ def start(request: api.StartRunRequest) -> None:
     if request.HasField("limits"):
         run_limits(request.limits, "limits")
     labels(request.labels)
-    _input(request.input, bool(request.replace_run_id))
+    if not native_json:
+        _combination(request.input, bool(request.replace_run_id))
+    _input(request.input, bool(native_json))
 
 
 def run_limits(given: api.Limits, field: str) -> None:
@@ -141,7 +154,7 @@ def regenerates(input: pb.Input) -> bool:
     return all(field.name == "settings_json" for field, _ in input.ListFields())
 
 
-def _input(input: pb.Input, replacing: bool) -> None:
+def _combination(input: pb.Input, replacing: bool) -> None:
     message = bool(input.text.strip() or input.files or input.data_json)
     if input.resume and (message or input.text or replacing):
         raise invalid("input.resume", "cannot come with text, files, data_json or replace_run_id")
@@ -150,10 +163,13 @@ def _input(input: pb.Input, replacing: bool) -> None:
     if not (message or input.resume or input.proceed) and not (replacing and regenerates(input)):
         blank = ", and its text is only white space" if input.text else ""
         raise invalid("input", f"needs text, files, data_json, resume or proceed{blank}")
+
+
+def _input(input: pb.Input, native: bool) -> None:
     size("input.text", input.text, limits.EVENT)
     name("input.message_id", input.message_id)
     state("input.state_json", input.state_json)
-    settings("input.settings_json", input.settings_json)
+    settings("input.settings_json", input.settings_json, native)
     json("input.data_json", input.data_json)
     count("input.files", input.files, limits.FILES)
     for index, file in enumerate(input.files):
@@ -167,7 +183,7 @@ def _input(input: pb.Input, replacing: bool) -> None:
         json(f"input.tools[{index}].parameters_json", tool.parameters_json)
     for index, entry in enumerate(input.resume):
         required(f"input.resume[{index}].interrupt_id", entry.interrupt_id)
-        if entry.status not in (pb.RESUME_STATUS_RESOLVED, pb.RESUME_STATUS_CANCELLED):
+        if not native and entry.status not in (pb.RESUME_STATUS_RESOLVED, pb.RESUME_STATUS_CANCELLED):
             raise invalid(f"input.resume[{index}].status", "must be RESOLVED or CANCELLED")
 
 

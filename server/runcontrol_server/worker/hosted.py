@@ -56,6 +56,7 @@ class HostedRun:
         self.activity = Activity(self.scope, self._surroundings, alone=self._isolated)
         self.stopper = Stopper(self.scope, self.activity, self._loop, self._isolated)
         self._outcome = pb.Run()
+        self._inquired: list[bytes] = []
         self._calls = ToolCalls(self.activity, self._surroundings)
         self._visit: Visit | None = None
         self._began = False
@@ -127,6 +128,8 @@ class HostedRun:
             await self._enter_folder(start.folder)
         if start.chore:
             await chores.perform(start.chore)
+        elif start.inquiry and (inquire := self._resources.agents[record.run.agent].inquire):
+            self._inquired = await inquire(start.inquiry)
         elif not start.folder or start.folder.job is FolderJob.RUN:
             await self._call_agent(record)
 
@@ -225,7 +228,7 @@ class HostedRun:
         return self._isolated and (len(asyncio.all_tasks()) > 1 or bool(self._surroundings.helpers()))
 
     def _done(self, method: int = 0) -> Done:
-        contexts = []
+        contexts = self._inquired
         outcome = pb.Run()
         outcome.CopyFrom(self._outcome)
         if run := self.scope.run:

@@ -1,13 +1,14 @@
 """Google ADK agents, workflows and apps, with the ledger as their only store."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from google.adk.apps import App
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.workflow import BaseNode
 
-from runcontrol_server.adapters.adk import patches, warm
+from runcontrol_server.adapters.adk import inquiries, patches, warm
 from runcontrol_server.adapters.adk.run import AdkRun
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.agent import Agent, AgentError, Run
@@ -27,10 +28,11 @@ def load(path: Path, options: dict[str, str]) -> dict[str, Agent]:
     if (module := sys.modules.get(path.name)) and str(path) not in getattr(module, "__path__", ()):
         raise AgentError(f"another module is already named {path.name!r}. Rename the folder")
     value = AgentLoader(str(path.parent)).load_agent(path.name)
-    return {path.name: _agent(Served(value, path.name, path.parent, options))}
+    language = "yaml" if (path / "root_agent.yaml").exists() else "python"
+    return {path.name: _agent(Served(value, path.name, path.parent, options), language)}
 
 
-def _agent(served: Served) -> Agent:
+def _agent(served: Served, language: str = "python") -> Agent:
     for toolset in served.toolsets():
         patches.keep_open(toolset)
     patches.share_mcp_servers()
@@ -47,4 +49,5 @@ def _agent(served: Served) -> Agent:
         client_tools=True,
         checks_replies=served.checks_replies,
         can_continue=served.can_continue,
+        inquire=partial(inquiries.answer, served, language),
     )

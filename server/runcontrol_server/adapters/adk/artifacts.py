@@ -7,7 +7,7 @@ from google.genai import types
 
 from runcontrol_server.adapters.adk.credentials import jsonable
 from runcontrol_server.adapters.adk.sessions import only_this_session
-from runcontrol_server.agent import Artifact, Run
+from runcontrol_server.agent import Artifact, Run, adk_id
 
 
 def _notes(artifact: Artifact) -> dict[str, Any]:
@@ -105,5 +105,10 @@ class Artifacts(BaseArtifactService):
         return next((old for old in await self._run.artifacts.versions(name) if old.version == version), None)
 
     def _check(self, where: dict[str, Any]) -> None:
-        if where.get("session_id") not in (None, self._run.session_id):
+        run = self._run
+        if where.get("session_id") not in (
+            None,
+            run.session_id,
+            adk_id(run.agent, run.user_id, run.session_id),
+        ):
             only_this_session()

@@ -157,8 +157,8 @@ class History:
             if past.status == "cancelled":
                 self._cancelled.append(parsed)
         parsed = parsed.following(count)
-        if self._follows_a_pause(parsed) and not self._run.answers:
-            await self._close(parsed, DECLINED)
+        if self._follows_a_pause(parsed) and not self._run.resumes:
+            await self._decline(parsed, bool(self._run.native_json))
         self.events += parsed.events
         self.open_calls = parsed.open_calls
         if parsed.repaired:
@@ -187,7 +187,7 @@ class History:
         if self._follows_a_pause(parsed) and any(message.role == "user" for message in first.messages):
             if is_imported:
                 _keep_calls_to_close(parsed)
-            await self._close(parsed, DECLINED)
+            await self._decline(parsed, first.is_native)
         speakers: dict[str, Origin] = {}
         has_input = False
         for record in recorded:
@@ -237,6 +237,12 @@ class History:
                     message.author, last.invocation_id, None, None
                 )
                 parsed.invent(origin.event("model", [types.Part(text=message.text)]))
+
+    async def _decline(self, parsed: ParsedRun, is_native: bool) -> None:
+        if is_native:
+            # By ADK's own API a user can talk on while a long-running tool works, which reports later.
+            parsed.open_calls = {id: call for id, call in parsed.open_calls.items() if call.interim is None}
+        await self._close(parsed, DECLINED)
 
     async def _close(self, parsed: ParsedRun, otherwise: str) -> None:
         """Gives each open call the ledger's result, in one event for each step so that roles alternate."""

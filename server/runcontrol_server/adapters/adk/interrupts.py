@@ -16,6 +16,7 @@ from runcontrol_server.adapters.adk.open_calls import (
     Origin,
 )
 from runcontrol_server.adapters.adk.sessions import SessionService
+from runcontrol_server.adapters.common.adk_rest import Request
 from runcontrol_server.agent import Answer, Run
 
 _AUTH_TYPES = ["apiKey", "http", "oauth2", "openIdConnect", "serviceAccount"]
@@ -108,9 +109,11 @@ def _raise(run: Run, request: OpenCall, calls: Calls) -> None:
         run.interrupt(call=use, **asked)
 
 
-def responses(run: Run, sessions: SessionService) -> dict[Origin, list[types.Part]]:
+def responses(run: Run, sessions: SessionService, native: Request | None) -> dict[Origin, list[types.Part]]:
     """The answers, by the agent that waits for them."""
     parts: dict[Origin, list[types.Part]] = defaultdict(list)
+    # A run that proceeds has the answers of an earlier request.
+    native = native if native and native.responses else None
     for answer in run.answers:
         request = sessions.open_calls[answer.context["request"]]
         if request.name == CREDENTIAL:
@@ -119,8 +122,24 @@ def responses(run: Run, sessions: SessionService) -> dict[Origin, list[types.Par
                 parts[request.origin].append(sessions.open_calls[answer.call.id].response(DECLINED))
         elif answer.reason == "adk:long_running" and not answer.cancelled:
             run.tool_result(request.id, answer.payload)
-        parts[request.origin].append(request.response(_value(request, answer)))
+        part = _as_sent(request, answer, native) if native else request.response(_value(request, answer))
+        parts[request.origin].append(part)
     return parts
+
+
+def _as_sent(request: OpenCall, answer: Answer, native: Request) -> types.Part:
+    """The function response of a caller of ADK's REST API."""
+    if answer.reason == "tool_call":
+        value = answer.payload["response"]
+    else:
+        value = answer.payload if request.id in native.unwrapped else _value(request, answer)
+    fields = {
+        "name": request.name,
+        **native.responses.get(request.id, {}),
+        "id": request.id,
+        "response": value,
+    }
+    return types.Part.model_validate({"function_response": fields})
 
 
 def _value(request: OpenCall, answer: Answer) -> Any:

@@ -1,7 +1,7 @@
 """The operator's memory service, as one run sees it. Writes wait until the run completes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,19 @@ class Memory(BaseMemoryService):
 
     def register_writes(self) -> None:
         """Call it once the app has ended. In a step, `on_complete` would tie the run to its worker."""
-        for name, arguments in [*map(self._read, self._earlier), *self._writes]:
+        for name, action, shown, undo in self._take_writes():
+            self._run.on_complete(name, action, shown, undo=undo)
+
+    async def write_now(self) -> None:
+        """For a run that does nothing else."""
+        for name, action, shown, undo in self._take_writes():
+            with self._run.effect(name, shown, undo=undo):
+                await action()
+
+    def _take_writes(self) -> Iterator[tuple[str, partial[Any], dict[str, Any], partial[Any] | None]]:
+        writes = [*map(self._read, self._earlier), *self._writes]
+        self._earlier, self._writes = [], []
+        for name, arguments in writes:
             shown: dict[str, Any] = {
                 key: len(arguments[key]) for key in ("events", "memories") if key in arguments
             }
@@ -69,7 +81,7 @@ class Memory(BaseMemoryService):
                 action = partial(method, self._sessions.session.model_copy(update=arguments))
             else:
                 action = partial(method, **arguments)
-            self._run.on_complete(name, action, shown, undo=self._undo(arguments))
+            yield name, action, shown, self._undo(arguments)
 
     def _undo(self, arguments: dict[str, Any]) -> partial[Any] | None:
         """Events of earlier turns are left, since an earlier write may have added them."""

@@ -188,11 +188,11 @@ def _watch_plugins(show: Callable[..., Awaitable[Event]]) -> Callable[..., Any]:
 
 def _watch_replies(read_model: Callable[..., Responses]) -> Callable[..., Any]:
     def on_reply(
-        flow: Any, responses: Responses, context: InvocationContext, *rest: Any, **options: Any
+        flow: Any, responses: Responses, context: InvocationContext, request: Any, reply: Any, **options: Any
     ) -> Responses:
         if adk_run := current_adk_run.get():
-            responses = adk_run.read_model(responses, context)
-        return read_model(flow, responses, context, *rest, **options)
+            responses = adk_run.read_model(responses, context, reply)
+        return read_model(flow, responses, context, request, reply, **options)
 
     return on_reply
 

@@ -17,7 +17,7 @@ from google.adk.sessions import Session
 from google.adk.utils._schema_utils import validate_schema
 from google.genai import types
 
-from runcontrol_server.adapters.adk import checks, failures, interrupts, marks
+from runcontrol_server.adapters.adk import checks, failures, interrupts, marks, rest
 from runcontrol_server.adapters.adk.artifacts import Artifacts
 from runcontrol_server.adapters.adk.calls import Calls, current_tool
 from runcontrol_server.adapters.adk.client_tools import OfferClientTools
@@ -32,7 +32,8 @@ from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.adapters.adk.sessions import SessionService
 from runcontrol_server.adapters.adk.speech import Speech
 from runcontrol_server.adapters.adk.steps import Steps
-from runcontrol_server.agent import Input, PastRun, Run, RunStopped
+from runcontrol_server.adapters.adk.temp import lasting
+from runcontrol_server.agent import Input, PastRun, Run, RunStopped, encodable
 
 log = logging.getLogger("runcontrol.agent")
 
@@ -71,6 +72,9 @@ class AdkRun:
         self.history = history
         self._abort = _Abort(run)
         self._speech = Speech(run)
+        # These two are set if the run came by ADK's REST API.
+        self._request = rest.request_of(run)
+        self._relay = rest.Relay(run) if self._request else None
         self._sessions = sessions = SessionService(run, served, history, self)
         earlier = (entry.event for entry in sessions.replay.entries if entry.event)
         self.models = Models(run, history.events, earlier)
@@ -105,13 +109,17 @@ class AdkRun:
         current_adk_run.set(self)
         enclosure.set("" if self._served.can_continue else None)
         try:
-            if run.answers:
+            if self._request and self._request.remember:
+                await self._remember()
+            elif run.answers:
                 await self._resume()
             else:
                 await self._answer()
             if run.signal.aborted:
                 raise RunStopped
             self._sessions.replay.finish()
+            if self._relay:
+                self._relay.end()
             self._conclude()
         except BaseException as error:
             self.calls.keep_interim_results()
@@ -120,6 +128,8 @@ class AdkRun:
             raise
         finally:
             self.calls.end_unchecked()
+            if self._relay:
+                self._relay.flush()
             if self._memory:
                 self._memory.register_writes()
 
@@ -131,9 +141,28 @@ class AdkRun:
             )
         if self._message and self._message.content:
             self._use_invocation_id(self._message.invocation_id)
-            await self._invoke(self._message.content.model_copy(deep=True))
+            message = self._message.content.model_copy(deep=True)
+            await self._invoke(message, state_delta=copy.deepcopy(self._message.actions.state_delta))
+        elif request := self._request:
+            # So a caller can cancel the run by the id that its events have.
+            self._use_invocation_id(self._run.run_id, unless_resumed=True)
+            sent = rest.message_of(request, self._run.input)
+            await self._invoke(sent, invocation_id=request.invocation_id, state_delta=self._given_state())
         else:
             await self._invoke(user_content(self._run.input))
+
+    def _given_state(self) -> dict[str, Any]:
+        """The server has set it already. ADK also shows it in the user's event."""
+        state, keys = self._sessions.session.state, self._request.state_keys if self._request else ()
+        return copy.deepcopy(lasting({key: state[key] for key in keys if key in state}))
+
+    async def _remember(self) -> None:
+        session, memory = self._sessions.session, self._runner.memory_service
+        assert memory
+        await memory.add_session_to_memory(session)
+        if self._memory:
+            # They would be dropped if the session waits for input, as the run then ends with interrupts.
+            await self._memory.write_now()
 
     async def _screen(self, past: PastRun) -> Event:
         message = user_content(await self._run.input_of(past) or Input("", [], None, []))
@@ -145,19 +174,20 @@ class AdkRun:
         )
         return Event(author="user", invocation_id=context.invocation_id, content=screened or message)
 
-    def _use_invocation_id(self, id: str) -> None:
+    def _use_invocation_id(self, id: str, *, unless_resumed: bool = False) -> None:
         """If it were passed to `run_async`, ADK would try to resume the invocation by its own rules."""
         new_context = self._runner._new_invocation_context
 
         def with_id(session: Session, **fields: Any) -> InvocationContext:
-            fields["invocation_id"] = id
+            if not (unless_resumed and fields.get("invocation_id")):
+                fields["invocation_id"] = id
             return new_context(session, **fields)
 
         self._runner._new_invocation_context = with_id  # type: ignore[method-assign]
 
     async def _resume(self) -> None:
         messages: list[list[types.Part]] = []
-        for origin, parts in interrupts.responses(self._run, self._sessions).items():
+        for origin, parts in interrupts.responses(self._run, self._sessions, self._request).items():
             hidden = [
                 part for part in parts if part.function_response and part.function_response.name in HIDDEN
             ]
@@ -167,20 +197,25 @@ class AdkRun:
                     self._sessions.session, origin.event("user", shown, author="user")
                 )
             messages.append(hidden or parts)
+        if self._request and (unasked := rest.message_of(self._request, self._run.input)):
+            messages.append(unasked.parts or [])
         # ADK hands a message to the one agent that made its first call, but a workflow resumes all its steps.
         if not isinstance(self._served.root, BaseAgent):
             messages = [[part for parts in messages for part in parts]]
+        given = self._given_state()
         for parts in messages:
-            await self._invoke(types.Content(role="user", parts=parts))
+            await self._invoke(types.Content(role="user", parts=parts), state_delta=given)
+            given = {}
 
     def _config(self) -> RunConfig:
         return RunConfig(
             streaming_mode=StreamingMode.SSE if self._run.streams_tokens else StreamingMode.NONE,
             tool_thread_pool_config=_THREADS,
             custom_metadata=self._run.input.settings or None,
+            service_tier=self._request.service_tier if self._request else None,
         )
 
-    async def _invoke(self, message: types.Content) -> None:
+    async def _invoke(self, message: types.Content | None, **options: Any) -> None:
         session = self._sessions.lend()
         events = self._runner.run_async(
             user_id=session.user_id,
@@ -188,13 +223,16 @@ class AdkRun:
             new_message=message,
             run_config=self._config(),
             abort_signal=self._abort,
+            **options,
         )
         async with aclosing(events):
             async for event in events:
+                if event.partial and self._relay:
+                    self._relay.send(encodable(event))
                 if event.partial and event.content and event.content.parts:
                     self._speech.voice(Origin.of(event)).stream(event.content.parts)
 
-    async def read_model(self, responses: Responses, context: InvocationContext) -> Responses:
+    async def read_model(self, responses: Responses, context: InvocationContext, reply: Event) -> Responses:
         """Stands between a model and the agent that called it.
 
         ADK spends far longer on a token than the rest of the server does, and stores none of them. So
@@ -211,15 +249,21 @@ class AdkRun:
         direct = ours and name in self._served.unwatched and not current_tool.get()
         # An agent that a workflow's function runs was not there to be found when the app was loaded.
         withheld = not self._served.checks_replies and checks.checks_replies(context.agent)
-        voice = None
+        voice, relay, shared = None, self._relay, b""
         try:
             async for response in responses:
                 if not response.partial:
-                    voice = None
+                    voice, shared = None, b""
                     yield response
                 elif withheld:
                     continue
                 elif not direct or response.error_code:
+                    yield response
+                elif relay and not relay.send_text(
+                    response, shared := shared or relay.shared_fields(reply, context)
+                ):
+                    # The rest go the same way, or they would overtake this one.
+                    direct = False
                     yield response
                 elif (content := response.content) and content.parts:
                     if voice is None:
@@ -246,6 +290,8 @@ class AdkRun:
     def on_event(self, event: Event) -> None:
         self.calls.end_checked(event)
         self._speech.finish(event)
+        if self._relay and event.author != "user":
+            self._relay.send(self._sessions.as_stored(event))
         self.on_played(event)
 
     def on_repeat(self, event: Event) -> None:

@@ -18,7 +18,7 @@ from runcontrol_server.adapters.adk.replay import Entry, Replay
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.adapters.adk.temp import TempState, lasting
 from runcontrol_server.adapters.common.state import StateMirror
-from runcontrol_server.agent import AgentError, Run, encodable
+from runcontrol_server.agent import AgentError, Run, adk_id, encodable
 
 
 def only_this_session() -> NoReturn:
@@ -46,7 +46,7 @@ class SessionService(BaseSessionService):
         self.replay.restore = self._restore
         self.open_calls = history.open_calls
         self.session = Session(
-            id=run.session_id,
+            id=adk_id(run.agent, run.user_id, run.session_id),
             app_name=served.runner.app_name,
             # Tools and plugins key their own stores by it, so sessions without a user must not share one.
             user_id=run.user_id or f"anonymous-{run.session_id}",
@@ -129,9 +129,10 @@ class SessionService(BaseSessionService):
     def memorable(self, events: list[Event]) -> list[Event]:
         """Without credentials, and without the runs that were cancelled."""
         cancelled = self._history.cancelled_invocations()
-        return [
-            self._scrubbed.get(event.id, event) for event in events if event.invocation_id not in cancelled
-        ]
+        return [self.as_stored(event) for event in events if event.invocation_id not in cancelled]
+
+    def as_stored(self, event: Event) -> Event:
+        return self._scrubbed.get(event.id, event)
 
     def write_state(self, delta: dict[str, Any]) -> dict[str, Any]:
         """Gives the part that may be stored. A tool's change comes as it ends, and again with its step."""

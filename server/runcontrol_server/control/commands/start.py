@@ -66,6 +66,8 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     secret_ids = [interrupt.id for interrupt, _ in pairs if interrupt.secret]
     record = admission.new_record(request, replica.policy.limits, secret_ids)
     record.streaming = request.streaming or replica.default_streaming(agent)
+    regenerated = replaced if fields.regenerates(request.input) else None
+    record.native_json = (regenerated or command).native_json
     record.trace.update(observer.trace_of_run(command.trace))
     accepted = pb.RunAccepted(
         text=input.text,

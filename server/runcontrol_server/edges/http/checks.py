@@ -42,7 +42,11 @@ class RequestChecks:
         if origin not in (None, f"http://{host}", f"https://{host}", *self._origins):
             message = f"Pages from {origin!r} may not call this server. Allow them with --allow-origin"
             return error_response(Refused("PERMISSION_DENIED", message))
-        if scope["method"] == "POST" and content_type_of(scope) not in _CONTENT_TYPES:
+        if (
+            scope["method"] == "POST"
+            and content_type_of(scope) not in _CONTENT_TYPES
+            and not _needs_no_type(scope, headers)
+        ):
             return error_response(invalid("Content-Type", "must be application/json"), 415)
         return None
 
@@ -56,6 +60,12 @@ class RequestChecks:
         except ValueError:
             return name in self._hosts or "*" in self._hosts
         return True
+
+
+def _needs_no_type(scope: Scope, headers: Headers) -> bool:
+    """ADK's callers make a session with an empty POST. A page that sends one is known by its Origin."""
+    is_empty = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+    return is_empty and scope["path"].startswith(("/apps/", "/users/"))
 
 
 def content_type_of(scope: Scope) -> str:

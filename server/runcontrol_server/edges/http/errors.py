@@ -23,6 +23,10 @@ _STATUSES: Final = {
 }
 
 
+def http_status(error: Refused) -> int:
+    return _STATUSES[error.code]
+
+
 def error_response(error: Refused, status: int = 0) -> JSONResponse:
     details = [
         {"type": detail.TypeName(), "value": b64encode(detail.value).decode().rstrip("=")}
@@ -30,6 +34,6 @@ def error_response(error: Refused, status: int = 0) -> JSONResponse:
     ]
     return JSONResponse(
         {"code": error.code.lower(), "reason": error.reason, "message": error.message, "details": details},
-        status or _STATUSES[error.code],
+        status or http_status(error),
         {"www-authenticate": "Bearer"} if error.code == "UNAUTHENTICATED" else None,
     )

@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
@@ -26,12 +26,14 @@ from runcontrol_server.system.tasks import spawn
 
 
 def _application(
-    service: Service, admit: Middleware, health: Route, hosts: list[str], settings: Settings
+    service: Service, admit: Middleware, health: list[Route], hosts: list[str], settings: Settings
 ) -> ASGIApp:
     private = Mount("", routes=routes(service, settings), middleware=[admit])
-    app = Starlette(routes=[health, *public_routes(), private])
+    app = Starlette(routes=[*health, *public_routes(), private])
     origins = settings.allow_origin
-    shared = CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=("*",), allow_private_network=True)
+    shared = CORSMiddleware(
+        app, origins, ("GET", "POST", "PATCH", "DELETE"), allow_headers=("*",), allow_private_network=True
+    )
     return RequestChecks(shared, hosts, origins)
 
 
@@ -54,8 +56,9 @@ class HttpEdge:
         self.healthy = True
         hosts = [address.host, *settings.allow_host]
         admit = Middleware(Admit, authenticator, budgets)
+        health = [Route("/healthz", self._health), Route("/health", self._health_as_adk)]
         config = uvicorn.Config(
-            _application(service, admit, Route("/healthz", self._health), hosts, settings),
+            _application(service, admit, health, hosts, settings),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -71,6 +74,11 @@ class HttpEdge:
 
     async def _health(self, request: Request) -> PlainTextResponse:
         return PlainTextResponse("SERVING") if self.healthy else PlainTextResponse("NOT_SERVING", 503)
+
+    async def _health_as_adk(self, request: Request) -> JSONResponse:
+        return (
+            JSONResponse({"status": "ok"}) if self.healthy else JSONResponse({"status": "not serving"}, 503)
+        )
 
     async def start(self) -> None:
         # `Server.serve` would replace the server's own handlers of SIGTERM and SIGINT.

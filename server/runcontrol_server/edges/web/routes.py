@@ -4,6 +4,7 @@ from starlette.routing import BaseRoute, Route
 
 from runcontrol_server.contract.settings import Settings
 from runcontrol_server.control.service import Service
+from runcontrol_server.edges.adk.endpoint import adk_routes
 from runcontrol_server.edges.agui.endpoint import AgUiEndpoint
 from runcontrol_server.edges.connect.endpoint import connect_route
 from runcontrol_server.edges.console.diffs import DiffEndpoint
@@ -22,4 +23,9 @@ def routes(service: Service, settings: Settings) -> list[BaseRoute]:
     """Served to authenticated callers. `caller_of(scope)` gives the caller."""
     agui = AgUiEndpoint(service, settings.user_setting)
     diff = Route("/diff", DiffEndpoint(service).answer, methods=["POST"])
-    return [Route("/agui/{agent}", agui, methods=["POST"]), diff, connect_route(service)]
+    return [
+        Route("/agui/{agent}", agui, methods=["POST"]),
+        diff,
+        *adk_routes(service, settings),
+        connect_route(service),
+    ]

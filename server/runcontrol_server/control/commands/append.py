@@ -1,0 +1,30 @@
+"""The command that stores a change which needs no agent, such as one to state, as a run of its own."""
+
+from runcontrol_server.contract import limits
+from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.control.owner import Owner
+from runcontrol_server.rules import admission, fields, finished
+from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+
+async def append(owner: Owner, command: stored.Command) -> stored.Reply:
+    given, session = command.append, owner.session
+    # A command that was forwarded to a replica which then died is sent again.
+    if record := await owner.runs.find(given.run.run_id):
+        return stored.Reply(run=record)
+    if session.run_under_way:
+        raise admission.busy(session.run_under_way)
+    if session.summary.pending:
+        raise Refused("SESSION_BUSY", "The session is being rewound")
+    state, artifacts = await owner.ledger.values(owner.address)
+    for item in given.items:
+        if item.HasField("state"):
+            fields.state_fits("state", state, item.state.set_json)
+        elif item.HasField("artifact"):
+            if latest := artifacts.get(item.artifact.file.name):
+                item.artifact.version = stored.Artifact.FromString(latest).version + 1
+            elif len(artifacts) >= limits.ARTIFACTS:
+                raise invalid("artifact", f"would take the session past {limits.ARTIFACTS} artifacts")
+    record = finished.add(session, given)
+    owner.replica.holdings.note_run(owner.address, record)
+    return stored.Reply(run=record)
