@@ -77,6 +77,10 @@ def comparable(value):
     if value.get("partial"):
         # ADK's partial events share their actions with the final one, whose changes show there at times.
         value = value | {"actions": value["actions"] | {"stateDelta": {}}}
+    if waiting := value.get("longRunningToolIds"):
+        # They are sorted, and random.
+        made = [call["id"] for call in parts([value], "functionCall")]
+        value = value | {"longRunningToolIds": sorted(waiting, key=made.index)}
     if "in_" in value:
         # ADK's store gives a credential's scheme back with Python's name for this field.
         value = {key.removesuffix("_"): item for key, item in value.items()}

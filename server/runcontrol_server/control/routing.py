@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, no_session
-from runcontrol_server.control.live.call import open_call
 from runcontrol_server.control.commands import append, start, stop
+from runcontrol_server.control.live.call import open_call
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.owner import Owner
 from runcontrol_server.control.replica import Replica, SessionName, ledger_failed

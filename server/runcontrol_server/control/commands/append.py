@@ -25,6 +25,8 @@ async def append(owner: Owner, command: stored.Command) -> stored.Reply:
                 item.artifact.version = stored.Artifact.FromString(latest).version + 1
             elif len(artifacts) >= limits.ARTIFACTS:
                 raise invalid("artifact", f"would take the session past {limits.ARTIFACTS} artifacts")
+    if owner.line:
+        await owner.line.disconnect("The session's state or artifacts were changed")
     record = finished.add(session, given)
     owner.replica.holdings.note_run(owner.address, record)
     return stored.Reply(run=record)
