@@ -238,6 +238,7 @@ class RunRecord(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     KEEP_EFFECTS_FIELD_NUMBER: builtins.int
     LEFT_CALL_IDS_FIELD_NUMBER: builtins.int
+    NATIVE_JSON_FIELD_NUMBER: builtins.int
     GIVEN_FIELD_NUMBER: builtins.int
     KEEPS_WAITING_FIELD_NUMBER: builtins.int
     number: builtins.int
@@ -276,6 +277,8 @@ class RunRecord(google.protobuf.message.Message):
     """It has used a model whose price is unknown."""
     keep_effects: builtins.bool
     """A rewind that its caller's leaving causes runs no undo actions."""
+    native_json: builtins.str
+    """As in Command."""
     given: builtins.bool
     """It was stored as already ended, and no agent ran for it here."""
     keeps_waiting: builtins.bool
@@ -353,11 +356,12 @@ class RunRecord(google.protobuf.message.Message):
         files: global___RunFiles | None = ...,
         keep_effects: builtins.bool = ...,
         left_call_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        native_json: builtins.str = ...,
         given: builtins.bool = ...,
         keeps_waiting: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "native_json", b"native_json", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 
@@ -644,6 +648,8 @@ class Command(google.protobuf.message.Message):
     DELETE_FIELD_NUMBER: builtins.int
     ABANDON_FIELD_NUMBER: builtins.int
     RECOVER_FIELD_NUMBER: builtins.int
+    APPEND_FIELD_NUMBER: builtins.int
+    NATIVE_JSON_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     session_id: builtins.str
     user_id: builtins.str
@@ -653,6 +659,8 @@ class Command(google.protobuf.message.Message):
     """The replica that holds the caller's connection."""
     line_id: builtins.str
     """Set if `start` opens a live call: the id of its line on that replica. It is never forwarded."""
+    native_json: builtins.str
+    """For a start that came by the framework's own API: what the request had besides its input, for the adapter."""
     @property
     def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -669,6 +677,8 @@ class Command(google.protobuf.message.Message):
     def abandon(self) -> global___Abandon: ...
     @property
     def recover(self) -> global___Recover: ...
+    @property
+    def append(self) -> global___FinishedRun: ...
     def __init__(
         self,
         *,
@@ -686,10 +696,12 @@ class Command(google.protobuf.message.Message):
         delete: runcontrol.v1.run_control_pb2.DeleteSessionRequest | None = ...,
         abandon: global___Abandon | None = ...,
         recover: global___Recover | None = ...,
+        append: global___FinishedRun | None = ...,
+        native_json: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "recover", b"recover", "release_queue", b"release_queue", "rewind", b"rewind", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "line_id", b"line_id", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "rewind", "release_queue", "delete", "abandon", "recover"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "recover", b"recover", "release_queue", b"release_queue", "rewind", b"rewind", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "line_id", b"line_id", "native_json", b"native_json", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "rewind", "release_queue", "delete", "abandon", "recover", "append"] | None: ...
 
 global___Command = Command
 
