@@ -196,19 +196,10 @@ async def watch(
     """
     request = api.WatchRequest(session_id=session_id, run_id=run_id, after_sequence=after_sequence)
     feed = Feed(connection, request, connection.window(reconnect))
-
-    async def close() -> None:
-        feed.close()
-
-    signal = signal or AbortSignal()
-    unlisten = connection.on_abort(signal, close)
-    try:
-        while not signal.aborted and (response := await feed.next()) is not None:
+    async with contextlib.aclosing(feed.responses(signal)) as responses:
+        async for response in responses:
             owner = response.run_id
             yield [(owner, event) for event in response.events]
-    finally:
-        unlisten()
-        feed.close()
 
 
 async def rewinds_before(connection: Connection, session_id: str, run_id: str) -> list[ledger.Rewound]:

@@ -12,7 +12,7 @@ import anyio
 import grpc
 from google.protobuf.message import Message
 
-from runcontrol import _files, _live, _run, errors
+from runcontrol import _endings, _files, _live, _run, errors
 from runcontrol import _operations as operations
 from runcontrol._connection import BaseClient, Connection, Headers, Job, translate
 from runcontrol.inputs import RunOptions
@@ -236,6 +236,8 @@ class AsyncClient(BaseClient):
     rewind = _method(operations.rewind)
     rewinds_before = _method(operations.rewinds_before)
     watch = _iterator(operations.watch)
+    watch_endings = _iterator(_endings.watch_endings)
+    endings_cursor = _method(_endings.endings_cursor)
     release_queue = _method(operations.release_queue)
     get_run = _method(operations.get_run)
     list_runs = _iterator(operations.list_runs)

@@ -261,6 +261,18 @@ class SignInsLimited(ResourceExhausted):
     reason = "SIGN_INS_LIMITED"
 
 
+class CursorExpired(FailedPrecondition):
+    """Endings that follow the cursor are no longer kept."""
+
+    reason = "CURSOR_EXPIRED"
+
+
+class CursorUnknown(FailedPrecondition):
+    """The cursor is of another ledger, or of commits that this one has lost."""
+
+    reason = "CURSOR_UNKNOWN"
+
+
 class LedgerFailed(Unavailable):
     reason = "LEDGER_FAILED"
 

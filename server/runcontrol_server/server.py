@@ -23,6 +23,7 @@ from runcontrol_server.control.upkeep import Upkeep
 from runcontrol_server.control.workspaces import Workspaces, rules_of
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.grpc.edge import GrpcEdge
+from runcontrol_server.ledger.database import LedgerFailed
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.supervisor.pool import Pool, PoolSettings
 from runcontrol_server.system import allocator, garbage
@@ -32,6 +33,7 @@ from runcontrol_server.worker import wire
 
 if TYPE_CHECKING:
     from runcontrol_server.edges.web.edge import HttpEdge
+    from runcontrol_server.edges.webhook.sender import Sender
 
 log = logging.getLogger("runcontrol")
 
@@ -58,6 +60,7 @@ def _policy(settings: Settings) -> Policy:
         _STREAMING[settings.streaming],
         frozenset(settings.user_setting),
         settings.undo_timeout,
+        settings.keep_endings,
     )
 
 
@@ -86,6 +89,31 @@ def _http_edge(
         return HttpEdge(service, authenticator, budgets, settings.http, settings)
     except ModuleNotFoundError as error:
         raise StartupError(f"--http needs {error.name}: pip install 'runcontrol[http]'") from None
+
+
+def _webhook(settings: Settings, replica: Replica, stack: AsyncExitStack) -> "Sender | None":
+    if not settings.webhook:
+        if settings.webhook_secret_file:
+            raise StartupError("--webhook-secret-file needs --webhook")
+        return None
+    from runcontrol_server.edges.webhook.receiver import Receiver
+    from runcontrol_server.edges.webhook.sender import Sender
+
+    receiver = Receiver(settings)
+    stack.push_async_callback(receiver.close)
+    return Sender(replica, receiver)
+
+
+async def _follow_endings(replica: Replica, webhook: "Sender | None", stack: AsyncExitStack) -> None:
+    """Comes before recovery, which ends runs."""
+    try:
+        await replica.endings.start()
+        stack.callback(replica.endings.close)
+        if webhook:
+            await webhook.start()
+            stack.push_async_callback(webhook.close)
+    except LedgerFailed as error:
+        raise StartupError(f"The ledger cannot be written: {error}") from None
 
 
 def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> None:
@@ -136,9 +164,11 @@ async def serve(settings: Settings) -> None:
         budgets = Budgets(settings.max_in_flight * MIB)
         edge = GrpcEdge(service, authenticator, budgets, settings)
         http = _http_edge(service, authenticator, budgets, settings)
+        webhook = _webhook(settings, replica, stack)
         await pool.start()
         if observer.metrics:
             observer.metrics.expect(pool.agents)
+        await _follow_endings(replica, webhook, stack)
         await upkeep.start()
         if workspaces:
             stack.callback(spawn(workspaces.sweep_forever()).cancel)

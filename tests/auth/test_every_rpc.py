@@ -17,6 +17,7 @@ from tests.harness import new_id
 # Any other RPC is taken to change something.
 READS = {
     "Watch",
+    "WatchEndings",
     "GetRun",
     "ListRuns",
     "ListMessages",

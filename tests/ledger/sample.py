@@ -18,6 +18,7 @@ from google.protobuf.json_format import MessageToDict
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.ledger.database import FORMAT
 from tests.agents.scripted import script
+from tests.endings.support import SECRET, Backend
 from tests.harness import ROOT, answer
 from tests.robustness.cluster import replicas
 
@@ -26,10 +27,10 @@ FORMATS = Path(__file__).parent / "formats"
 AT_REST = ["empty", "talk", "forked", "waiting", "held"]
 
 
-def serving(db, *arguments):
+def serving(db, *arguments, **env):
     target = f"{Path(__file__).parent / 'agent.py'}:agent"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return replicas(1, target, *arguments, db=db, env={"PYTHONPATH": path})
+    return replicas(1, target, *arguments, db=db, env={"PYTHONPATH": path, **env})
 
 
 def _begin(connection, session, run_id, text, until="text_delta", **fields):
@@ -131,8 +132,12 @@ def views(connection):
 
 def make(db):
     """Leaves the ledger as a crash does. Gives the views of its sessions."""
-    with serving(db) as (replica,):
+    with (
+        closing(Backend(status=500)) as backend,
+        serving(db, "--webhook", backend.url, RUNCONTROL_WEBHOOK_SECRET=SECRET) as (replica,),
+    ):
         calls = populate(replica.api)
+        backend.wait_for("last")
         seen = views(replica.api)
     del calls
     return seen

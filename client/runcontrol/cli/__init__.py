@@ -16,6 +16,7 @@ _MODULES = {
     "changes": "workspace",
     "chat": "chat",
     "delete": "control",
+    "endings": "endings",
     "files": "workspace",
     "fork": "control",
     "messages": "listing",

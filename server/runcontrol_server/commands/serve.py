@@ -177,6 +177,24 @@ db_option = option(
     "--undo-timeout", "Seconds that each undo action may take.", default=30, type=Number(0, min_open=True)
 )
 @option("--heartbeat", "Seconds between a quiet stream's heartbeats.", default=10, type=Number(0.01))
+@option(
+    "--webhook",
+    "POST here whenever a run ends or needs input, signed as Standard Webhooks.",
+    default="",
+    type=http_url,
+    metavar="URL",
+)
+@option(
+    "--webhook-secret-file",
+    "Its secrets, one a line, which can change while it runs. Or set RUNCONTROL_WEBHOOK_SECRET.",
+    type=FILE,
+)
+@option(
+    "--keep-endings",
+    "Seconds for which a cursor of WatchEndings stays good, and the webhook retries a delivery.",
+    default=7 * 24 * 3600,
+    type=Number(1, 10 * 365 * 24 * 3600),
+)
 @option("--adk-memory", "The URI of a memory service for ADK agents.", default="", metavar="URI")
 @option("--adk-auto-create-session", "Let ADK's /run and /run_sse make a missing session.", is_flag=True)
 @option(

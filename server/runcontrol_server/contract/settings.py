@@ -107,6 +107,9 @@ class Settings:
     undo_timeout: float
     drain: float
     heartbeat: float
+    keep_endings: float
+    webhook: str
+    webhook_secret_file: Path | None
     adk_memory: str
     adk_auto_create_session: bool
     workspaces: Path | None

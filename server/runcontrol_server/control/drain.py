@@ -50,5 +50,6 @@ async def drain(replica: Replica, presences: Presences, seconds: float, hurry: a
         await asyncio.sleep(0.01)
     await replica.ledger.writer.idle()
     presences.closed = True
+    replica.endings.close()
     for subscription in replica.feed.of(None):
         subscription.fail(0, Refused("SHUTTING_DOWN", "The server is shutting down"))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from runcontrol_server.control.streams.feed import Feed
-from runcontrol_server.ledger import rows
+from runcontrol_server.ledger import endings, rows
 from runcontrol_server.ledger.rows import Address, Batch
 from runcontrol_server.ledger.writer import Transaction
 from runcontrol_server.rules.change import Ending
@@ -94,7 +94,10 @@ class Journal:
         if session.needs_owner:
             owner = "" if self.disowned else self._feed.ledger.database.replica
         new, self.new = self.new, False
-        return rows.transaction_of(self.address, session.summary, owner, new, change, batches)
+        transaction = rows.transaction_of(self.address, session.summary, owner, new, change, batches)
+        if change.endings:
+            endings.add_rows(transaction, self.address, change.endings)
+        return transaction
 
     def done(self, error: Exception | None) -> None:
         assert self._under_way
@@ -107,6 +110,7 @@ class Journal:
                     subscription.push(batch)
             for ending in self._endings_under_way:
                 observer.run_ended(self.address.tenant, ending.record)
+                self._feed.ledger.endings.added.set()
             if self._rewound_under_way:
                 self._on_rewound(self._rewound_under_way)
         for callback in callbacks:

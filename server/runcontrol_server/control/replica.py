@@ -8,6 +8,7 @@ from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.holdings import Holdings
 from runcontrol_server.control.live.line import Line
+from runcontrol_server.control.streams.endings import EndingFeed
 from runcontrol_server.control.streams.feed import Feed
 from runcontrol_server.control.workspaces import Workspaces
 from runcontrol_server.ledger.database import Damaged
@@ -35,6 +36,8 @@ class Policy:
     user_settings: frozenset[str]
     # Seconds for each undo action.
     undo_timeout: float
+    # Seconds for which WatchEndings and the webhook can still tell of an ending.
+    keep_endings: float
 
 
 def ledger_failed(error: Exception) -> Refused:
@@ -53,6 +56,7 @@ class Replica:
         self.policy = policy
         self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
+        self.endings = EndingFeed(ledger.endings, policy.heartbeat, policy.keep_endings)
         self.running: set[RunDriver] = set()
         # The live calls, by the id of each one's line.
         self.lines: dict[str, Line] = {}

@@ -168,6 +168,9 @@ class Service(NativeOperations, FileBrowser):
         finally:
             reader.close()
 
+    def watch_endings(self, request: api.WatchEndingsRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
+        return self._replica.endings.watch(request, caller)
+
     async def read_blob(self, request: api.ReadBlobRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         share = caller.call.response
         # A part is held between responses too, so the room is kept from the first to the last.

@@ -14,6 +14,7 @@ from runcontrol_server.control.replica import SessionName
 from runcontrol_server.control.routing import Router
 from runcontrol_server.control.streams.presence import Presences
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed, Row
+from runcontrol_server.ledger.endings import ENDINGS
 from runcontrol_server.ledger.writer import ORPHANS, Transaction
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
@@ -147,6 +148,8 @@ class Upkeep:
             self._router.forwarder.arrived.set()
         if not notice or ORPHANS in words:
             self._sweep_wanted.set()
+        if not notice or ENDINGS in words:
+            self._ledger.endings.added.set()
         if not notice:
             feed.nudge(None)
         elif sender != lease:

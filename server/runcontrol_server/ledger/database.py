@@ -21,6 +21,8 @@ _FRAGMENTS = {
     " r.tenant, r.agent, r.user_id, r.alias, r.checksum",
     # A session's row follows the columns of its last batch, which `last_batch` joins to it.
     "session": "b.session, b.first, b.last, b.run, b.final, b.checksum, s.*",
+    # Never waits, and lasts until the commit.
+    "rounds_lock": "pg_try_advisory_xact_lock(1919905380)",
     "last_batch": "b.session = s.key"
     " AND b.first = (SELECT first FROM batches WHERE session = s.key ORDER BY first DESC LIMIT 1)",
 }

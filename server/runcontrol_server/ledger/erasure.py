@@ -15,7 +15,17 @@ from runcontrol_server.system.tasks import spawn
 
 log = logging.getLogger("runcontrol.ledger")
 
-_PLAIN_TABLES = "batches", "messages", "records", "receipts", "labels", "runs", "memories", "memory_vectors"
+_PLAIN_TABLES = (
+    "batches",
+    "messages",
+    "records",
+    "receipts",
+    "labels",
+    "runs",
+    "memories",
+    "memory_vectors",
+    "endings",
+)
 # Sessions that are deleted in quick succession share their commits, and the scrub that follows.
 _REST_SECONDS = 0.25
 _SESSIONS_AT_ONCE = 100

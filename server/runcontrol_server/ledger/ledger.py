@@ -15,6 +15,7 @@ from runcontrol_server.contract.storage import PART
 from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.backends.sqlite import Sqlite
 from runcontrol_server.ledger.database import READS, Damaged, Database, Row
+from runcontrol_server.ledger.endings import Endings
 from runcontrol_server.ledger.erasure import Eraser
 from runcontrol_server.ledger.memories import Memories
 from runcontrol_server.ledger.rows import Address, Batch
@@ -95,6 +96,7 @@ class Ledger:
         self.writer = Writer(database)
         self.eraser = Eraser(database, self.writer)
         self.memories = Memories(database)
+        self.endings = Endings(database, self.writer)
 
     @classmethod
     async def open(cls, location: str) -> Self:

@@ -36,6 +36,11 @@ def sealed(*columns: Any, data: bytes | None) -> tuple[Any, ...]:
     return *columns, checksum(columns, data), data
 
 
+def bare(*columns: Any) -> tuple[Any, ...]:
+    """A row that has no data."""
+    return *columns, checksum(columns)
+
+
 def is_sound(row: Row) -> bool:
     """For columns, their checksum and data."""
     *columns, stored, data = row
@@ -266,5 +271,9 @@ CHECKS: dict[str, Callable[[Row], bool]] = {
     "blobs": is_sound,
     "blob_links": is_sound_without_data,
     "receipts": is_sound,
+    "endings": lambda row: is_sound_without_data(row[1:]),
+    "ending_rounds": is_sound_without_data,
+    "webhook": lambda row: is_sound_without_data(row[2:]),
+    "deliveries": is_sound_without_data,
     "erasures": lambda row: is_sound_without_data(row[2:]),
 }

@@ -67,6 +67,10 @@ class Metrics:
         self.commit_failures = counter("commit_failures", "Commits that the database failed.")
         self.refusals = counter("refusals", "Calls that ended with an error.", "reason")
         self.worker_deaths = counter("worker_deaths", "Workers that died without being killed.")
+        self.webhook_attempts = counter("webhook_attempts", "Attempts to deliver the webhook.", "outcome")
+        self.webhook_backlog = Gauge(
+            "runcontrol_webhook_backlog", "Deliveries that this replica has yet to make.", registry=registry
+        )
         Gauge("runcontrol_active_runs", "Runs under way here.", registry=registry).set_function(active)
         Gauge("runcontrol_queue_depth", "Runs queued behind those.", registry=registry).set_function(queued)
         Gauge(

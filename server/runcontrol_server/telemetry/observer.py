@@ -68,3 +68,20 @@ def refused(reason: str, message: str) -> None:
 def worker_died() -> None:
     if metrics:
         metrics.worker_deaths.inc()
+
+
+def webhook_expected() -> None:
+    """A series that first appears at 1 shows no increase."""
+    if metrics:
+        for outcome in "delivered", "failed", "given_up":
+            metrics.webhook_attempts.labels(outcome)
+
+
+def webhook_attempted(outcome: str) -> None:
+    if metrics:
+        metrics.webhook_attempts.labels(outcome).inc()
+
+
+def webhook_backlog(deliveries: int) -> None:
+    if metrics:
+        metrics.webhook_backlog.set(deliveries)

@@ -100,6 +100,7 @@ async def fill_postgres(url: str, tables: list[Table]) -> None:
                     raise StartupError(f"{target.where} is being served. Stop its replicas first")
                 if await target.fetch(MAINTENANCE["anything"]):
                     raise StartupError(f"{target.where} already holds sessions or shared state")
+                await connection.execute(MAINTENANCE["forget_endings"])
                 for table in tables:
                     await connection.copy_records_to_table(
                         table.name, records=table.rows, columns=table.columns

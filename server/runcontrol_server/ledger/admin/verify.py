@@ -22,16 +22,21 @@ _FINDINGS: list[tuple[str, tuple[int, ...], str]] = [
     ("miscounted_sessions", (), "a part of its initial state is missing"),
     ("leftovers", (), "its {} were left behind"),
 ]
+_NO_SESSION = -1
 # Where a row has its session's key, if not first.
-_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "memories": 4, "erasures": 2}
+_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "memories": 4, "erasures": 2, "endings": 2}
 
 
 async def _name_of(connection: AdminConnection, key: int) -> str:
+    if key == _NO_SESSION:
+        return "In the order of endings"
     found = await connection.fetch(MAINTENANCE["session_name"], key)
     return f"In {rows.session_name(*found[0])}" if found else "In a deleted session"
 
 
 async def _keys_of(connection: AdminConnection, table: str, row: Row) -> set[int]:
+    if table in ("ending_rounds", "webhook", "deliveries"):
+        return {_NO_SESSION}
     if table != "blobs":
         return {row[_KEY_INDEX.get(table, 0)]}
     return {key for (key,) in await connection.fetch(MAINTENANCE["sessions_of_blob"], row[0])} or {0}

@@ -16,7 +16,15 @@ from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.backends.sqlite_scrub import Scrubber
-from runcontrol_server.ledger.database import FORMAT, WRITES, Conflict, LedgerFailed, Row, Statements
+from runcontrol_server.ledger.database import (
+    FORMAT,
+    WRITES,
+    Conflict,
+    LedgerFailed,
+    Row,
+    Statements,
+    expanded,
+)
 from runcontrol_server.ledger.writer import Unstorable
 
 _BUSY_SECONDS = 5
@@ -33,6 +41,8 @@ _DIALECT = {
     "$": "?",
     " FOR KEY SHARE": "",
     " FOR SHARE": "",
+    " FOR UPDATE SKIP LOCKED": "",
+    expanded("@rounds_lock"): "TRUE",
     "nextval(pg_get_serial_sequence('writes', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM writes)",
     "nextval(pg_get_serial_sequence('memories', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM memories)",
     "string_agg(": "group_concat(",

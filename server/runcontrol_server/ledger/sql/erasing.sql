@@ -32,6 +32,9 @@ SELECT size FROM memories WHERE session = $1 ORDER BY number LIMIT $2;
 -- name: memory_vectors
 SELECT length(data) FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2;
 
+-- name: endings
+SELECT 0 FROM endings WHERE session = $1 ORDER BY id LIMIT $2;
+
 -- name: writes
 -- A page of the session's, past the write $3 of run $2.
 SELECT run, id, live, scope, key, coalesce(length(value), 0) FROM writes

@@ -6,7 +6,12 @@ SELECT 1 FROM replicas WHERE expires > extract(epoch FROM clock_timestamp()) LIM
 
 -- name: continue_writes
 SELECT setval(pg_get_serial_sequence('writes', 'id'), (SELECT max(id) FROM writes)),
+    setval(pg_get_serial_sequence('endings', 'id'), (SELECT max(id) FROM endings)),
     setval(pg_get_serial_sequence('memories', 'id'), (SELECT max(id) FROM memories));
+
+-- name: forget_endings
+-- A server makes these rows even in a ledger that has no sessions.
+TRUNCATE ending_rounds, webhook, deliveries;
 
 -- name: format
 SELECT version FROM runcontrol_format;
@@ -100,6 +105,7 @@ SELECT session, name FROM (
     UNION ALL SELECT DISTINCT session, 'messages' FROM messages
     UNION ALL SELECT DISTINCT session, 'private records' FROM records
     UNION ALL SELECT DISTINCT session, 'receipts' FROM receipts
+    UNION ALL SELECT DISTINCT session, 'endings' FROM endings
     UNION ALL SELECT DISTINCT session, 'memories' FROM memories
     UNION ALL SELECT DISTINCT session, 'vectors' FROM memory_vectors
     UNION ALL SELECT DISTINCT session, 'writes' FROM writes WHERE scope NOT LIKE '[%'

@@ -95,6 +95,9 @@ INSERT INTO blobs (blob_id, part, checksum, data) VALUES ($1, $2, $3, $4);
 INSERT INTO receipts (session, name, alias, checksum, data)
 VALUES ((SELECT key FROM sessions WHERE key = $1 FOR KEY SHARE), $2, $3, $4, $5);
 
+-- name: insert_ending
+INSERT INTO endings (position, session, run, tenant, user_id, checksum) VALUES ($1, $2, $3, $4, $5, $6);
+
 -- name: insert_caller
 INSERT INTO callers (session, run, replica)
 SELECT session, number, $3 FROM runs WHERE session = $1 AND number = $2 AND status <= 3
@@ -150,6 +153,9 @@ DELETE FROM memories WHERE id IN (SELECT id FROM memories WHERE session = $1 ORD
 DELETE FROM memory_vectors WHERE session = $1
     AND vectors_key IN (SELECT vectors_key FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2);
 
+-- name: erase_endings
+DELETE FROM endings WHERE id IN (SELECT id FROM endings WHERE session = $1 ORDER BY id LIMIT $2);
+
 -- name: erase_blob_part
 DELETE FROM blobs WHERE blob_id = $1 AND part = $2;
 
@@ -167,6 +173,50 @@ INSERT INTO mail (id, recipient, sender, data) VALUES ($1, $2, $3, $4);
 
 -- name: delete_mail
 DELETE FROM mail WHERE recipient = $1 AND id = $2;
+
+-- name: insert_ending_round
+-- It does nothing unless it follows the newest round. None of the statements about rounds waits for a lock,
+-- since the commit that it is in may also have the events of runs.
+INSERT INTO ending_rounds (ledger, previous, first, last, checksum)
+SELECT $1, $2, $3, $4, $5 WHERE @rounds_lock AND $2 = (SELECT coalesce(max(last), 0) FROM ending_rounds)
+ON CONFLICT DO NOTHING;
+
+-- name: number_ending
+-- Only if round $5 was made. A row that is locked is being erased. SQLite can give its id to another.
+UPDATE endings SET position = $3, checksum = $4
+WHERE id = (SELECT id FROM endings WHERE id = $1 AND session + 0 = $2 FOR UPDATE SKIP LOCKED)
+    AND EXISTS (SELECT 1 FROM ending_rounds WHERE last = $5);
+
+-- name: expire_ending_rounds
+-- The newest round before position $1 stays, since a cursor in it has missed nothing that is older.
+DELETE FROM ending_rounds WHERE @rounds_lock AND last IN (
+    SELECT last FROM ending_rounds WHERE last < (SELECT max(last) FROM ending_rounds WHERE last < $1)
+    ORDER BY last LIMIT $2
+);
+
+-- name: expire_endings
+DELETE FROM endings WHERE id IN (
+    SELECT id FROM endings WHERE position > 0 AND position < (SELECT first FROM ending_rounds ORDER BY last LIMIT 1)
+    ORDER BY position LIMIT $1 FOR UPDATE SKIP LOCKED
+);
+
+-- name: claim_webhook
+INSERT INTO webhook (id, sender, position, checksum) VALUES (1, $1, $2, $3)
+ON CONFLICT (id) DO UPDATE SET sender = excluded.sender WHERE webhook.sender NOT IN (SELECT id FROM replicas);
+
+-- name: advance_webhook
+-- Not to a position that a fail-over has lost since it was read.
+UPDATE webhook SET position = $2, checksum = $3
+WHERE sender = $1 AND $2 >= (SELECT first FROM ending_rounds WHERE last >= $2 ORDER BY last LIMIT 1);
+
+-- name: insert_delivery
+INSERT INTO deliveries (position, failures, due, checksum) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING;
+
+-- name: postpone_delivery
+UPDATE deliveries SET failures = $2, due = $3, checksum = $4 WHERE position = $1 AND $5 = (SELECT sender FROM webhook);
+
+-- name: delete_delivery
+DELETE FROM deliveries WHERE position = $1 AND $2 = (SELECT sender FROM webhook);
 
 -- name: notify
 SELECT pg_notify($1, $2);

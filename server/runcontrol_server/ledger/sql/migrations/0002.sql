@@ -225,6 +225,53 @@ CREATE TABLE erasures (
     checksum BIGINT NOT NULL
 );
 
+-- The runs that have ended here lately, for WatchEndings. endings.py says how they are put in order.
+CREATE TABLE endings (
+    -- Orders the endings of one session until they have their positions.
+    id {serial},
+    -- 0 until a round gives it one.
+    position BIGINT NOT NULL,
+    session BIGINT NOT NULL,
+    run BIGINT NOT NULL,
+    tenant {name} NOT NULL,
+    user_id {name} NOT NULL,
+    checksum BIGINT NOT NULL
+);
+CREATE INDEX endings_in_order ON endings (position, id);
+CREATE INDEX endings_by_session ON endings (session, id);
+CREATE INDEX endings_by_tenant ON endings (tenant, position) WHERE position > 0;
+CREATE INDEX endings_by_user ON endings (tenant, user_id, position) WHERE position > 0 AND user_id <> '';
+
+-- The ranges of positions that have been given out. A cursor is good for as long as one of them has it.
+CREATE TABLE ending_rounds (
+    -- The same random number in every row, and in every cursor.
+    ledger BIGINT NOT NULL,
+    -- The `last` of the round before, which can have only one after it.
+    previous BIGINT NOT NULL UNIQUE,
+    first BIGINT NOT NULL,
+    last BIGINT NOT NULL PRIMARY KEY,
+    checksum BIGINT NOT NULL
+);
+
+-- It has one row, once a server has had --webhook.
+CREATE TABLE webhook (
+    id INTEGER NOT NULL PRIMARY KEY CHECK (id = 1),
+    -- The replica that delivers. If it is not in `replicas`, another takes its place.
+    sender {name} NOT NULL,
+    -- The endings up to here have been put in `deliveries`.
+    position BIGINT NOT NULL,
+    checksum BIGINT NOT NULL
+);
+
+-- What the webhook has yet to deliver. A row has nothing of a session, and finds nothing once that is erased.
+CREATE TABLE deliveries (
+    position BIGINT NOT NULL PRIMARY KEY,
+    failures BIGINT NOT NULL,
+    due BIGINT NOT NULL,
+    checksum BIGINT NOT NULL
+);
+CREATE INDEX deliveries_by_time ON deliveries (due, position);
+
 -- A replica of an earlier release cannot fill in `format`, so it can neither take a lease nor write.
 DROP TABLE commits;
 DROP TABLE replicas;

@@ -1,0 +1,195 @@
+import base64
+import os
+import signal
+import sqlite3
+import threading
+from contextlib import closing
+
+import httpx
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from runcontrol_server.edges.webhook.sender import delay_after
+from tests.agents.scripted import script
+from tests.auth.support import replace, startup_error
+from tests.endings.support import AGENT, DETACHED, SECRET, Backend, Follower, ended_since, ids
+from tests.harness import eventually, free_port, new_id, refused
+from tests.ledger.commands import fails
+from tests.robustness.cluster import replicas
+from tests.telemetry.support import records
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with closing(Backend()) as backend:
+        yield backend
+
+
+@pytest.fixture(scope="module")
+def secrets(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("webhook") / "secrets").write_text(f"{SECRET}\r\n")
+    return file
+
+
+@pytest.fixture(scope="module")
+def metrics():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def replica(backend, secrets, metrics):
+    options = "--webhook", backend.url, "--webhook-secret-file", secrets, "--metrics", metrics
+    with replicas(1, AGENT, *options) as (replica,):
+        yield replica
+
+
+def sql(replica, statement):
+    with closing(sqlite3.connect(replica.server.db, timeout=30)) as connection, connection:
+        return connection.execute(statement).fetchall()
+
+
+def drained(replica):
+    return eventually(lambda: not sql(replica, "SELECT * FROM deliveries"))
+
+
+def run_with(replica, backend, answer, session=None):
+    backend.answers[run_id := new_id()] = answer
+    replica.api.run(session or new_id(), "hi", run_id=run_id)
+    return run_id
+
+
+def test_a_delivery_is_signed_and_names_the_run_without_quoting_it(replica, backend, session):
+    steps = script(["say", "private"], ["output", "private"])
+    run = replica.api.run(session, steps, user_id="ada", labels={"job": 'é"7'}).run
+    delivery = backend.wait_for(run.run_id)
+    assert delivery.headers["content-type"] == "application/json"
+    assert Webhook(SECRET).verify(delivery.body, delivery.headers) == {
+        "type": "run.completed",
+        "timestamp": run.end_time.ToJsonString(),
+        "data": {
+            "tenant": "", "session_id": session, "run_id": run.run_id, "agent": "agent", "user_id": "ada",
+            "status": "completed", "labels": {"job": "é\"7"},
+        },
+    }  # fmt: skip
+    failed = backend.wait_for(replica.api.run(session, script(["fail"])).run_id)
+    assert (failed.type, failed.data["failure_code"]) == ("run.failed", "AGENT_ERROR")
+    replica.api.start(session, script(["say", "x"], ["hang"])).until("text_delta")
+    stopped = backend.wait_for(replica.api.Cancel(session_id=session, reason="private").run.run_id)
+    assert (stopped.type, stopped.data["stop_cause"]) == ("run.cancelled", "requested")
+    asks = backend.wait_for(replica.api.run(session, script(["gate", os.devnull])).run_id)
+    assert (asks.type, asks.data.keys()) == ("run.input_required", delivery.data.keys())
+    assert not any(b"private" in each.body for each in backend.deliveries)
+
+
+def test_deliveries_that_are_refused_or_hang_hold_up_no_other(replica, backend, metrics, session):
+    go = threading.Event()
+    hanging = run_with(replica, backend, lambda: (go.wait(), (204, {}))[1])
+    moved = run_with(replica, backend, lambda: (307, {"location": "/elsewhere"}), session)
+    backend.wait_for(hanging)
+    backend.wait_for(replica.api.run(new_id(), "hi").run_id)
+    go.set()
+    first, second = backend.wait_for(moved), backend.wait_for(moved, 2)
+    assert (first.headers["webhook-id"], first.body) == (second.headers["webhook-id"], second.body)
+    Webhook(SECRET).verify(second.body, second.headers)
+    assert {each.path for each in backend.deliveries} == {"/hook?token=in-the-address"}
+
+    logged = eventually(lambda: records(replica.server, run_id=moved, attempt=2))[0]
+    assert (logged["why"], logged["webhook_id"]) == (
+        "status 307, and redirects are not followed", first.headers["webhook-id"],
+    )  # fmt: skip
+    assert "in-the-address" not in replica.server.log and SECRET[6:] not in replica.server.log
+
+    def scrape():
+        return httpx.get(f"http://127.0.0.1:{metrics}/metrics", trust_env=False).text
+
+    eventually(lambda: "runcontrol_webhook_backlog 1.0" in scrape())
+    assert 'runcontrol_webhook_attempts_total{outcome="failed"} 0.0' not in scrape()
+    assert 'runcontrol_webhook_attempts_total{outcome="given_up"} 0.0' in scrape()
+
+    # Nothing more is sent about a session once it is deleted.
+    replica.api.DeleteSession(session_id=session)
+    attempts = len(backend.of(moved))
+    drained(replica)
+    assert len(backend.of(moved)) == attempts
+
+
+def test_a_crash_loses_no_delivery_and_repeats_none_that_was_settled(replica, backend):
+    backend.wait_for(settled := replica.api.run(new_id(), "hi").run_id)
+    drained(replica)
+    go = threading.Event()
+    backend.wait_for(cut_off := run_with(replica, backend, lambda: (go.wait(), (204, {}))[1]))
+    lost = replica.api.start(new_id(), script(["tool", "pay", 1, ["hang"]]), **DETACHED)
+    lost.until("tool_call")
+    replica.kill()
+    go.set()
+    replica.start()
+    backend.wait_for(cut_off, 2)
+    assert backend.wait_for(lost.run_id).data["failure_code"] == "SERVER_LOST"
+    assert len(backend.of(settled)) == 1
+
+
+def test_secrets_rotate_while_it_runs(replica, backend, secrets):
+    new = "whsec_" + base64.b64encode(os.urandom(24)).decode()
+
+    def signed_with(count):
+        delivery = backend.wait_for(replica.api.run(new_id(), "hi").run_id)
+        return delivery if len(delivery.headers["webhook-signature"].split()) == count else None
+
+    replace(secrets, f"{new}\n{SECRET}\n")
+    both = eventually(lambda: signed_with(2))
+    assert Webhook(new).verify(both.body, both.headers) == Webhook(SECRET).verify(both.body, both.headers)
+    replace(secrets, new)
+    last = eventually(lambda: signed_with(1))
+    Webhook(new).verify(last.body, last.headers)
+    with pytest.raises(WebhookVerificationError):
+        Webhook(SECRET).verify(last.body, last.headers)
+
+
+def test_a_damaged_ending_is_an_error_that_can_be_stepped_over(replica, backend, session):
+    cursor = Follower(replica.api).cursor
+    backend.wait_for(run_with(replica, backend, lambda: (500, {}), session))
+    sql(replica, "UPDATE endings SET checksum = checksum + 1 WHERE id = (SELECT max(id) FROM endings)")
+    after = replica.api.run(new_id(), "hi").run_id
+    error = refused(ended_since, replica.api, cursor=cursor)
+    assert error.reason == "SESSION_DAMAGED"
+    assert ids(ended_since(replica.api, cursor=error.metadata["cursor"]))[0] == after
+    assert f"In session '{session}': wrong checksums in the table endings" in fails(
+        "verify", "--db", replica.server.db
+    )
+    eventually(lambda: records(replica.server, message="Webhook delivery given up"))
+    drained(replica)
+
+
+def test_a_delivery_is_given_up_in_the_end_and_agents_never_see_the_secret(backend, tmp_path):
+    (tmp_path / "spy.py").write_text("import os\ndef agent(run): return str(os.environ)")
+    env = {"RUNCONTROL_WEBHOOK_SECRET": SECRET, "RUNCONTROL_WEBHOOK": backend.url}
+    with replicas(1, f"{tmp_path}/spy.py:agent", "--keep-endings", "600", env=env) as (replica,):
+        said = replica.api.run(new_id(), "hi").text
+        assert "RUNCONTROL_WORKERS" in said and "RUNCONTROL_WEBHOOK" not in said
+        run_id = run_with(replica, backend, lambda: (429, {"retry-after": "3000"}))
+        (logged,) = eventually(lambda: records(replica.server, message="Webhook delivery given up"))
+        assert (logged["run_id"], logged["why"], logged["level"]) == (run_id, "status 429", "ERROR")
+        drained(replica)
+        assert replica.server.stop(signal.SIGTERM) == 0
+        assert not records(replica.server, logger="asyncio")
+
+
+def test_delays_grow_to_an_hour_and_heed_the_receiver():
+    for failures, longest in enumerate([1, 4, 16, 64, 256, 1024, 3600, 3600], 1):
+        assert 0.8 * longest <= delay_after(failures, 0) <= longest
+    assert (delay_after(1, 90), delay_after(1, float("inf"))) == (90, 3600)
+    assert delay_after(10**6, -5) <= 3600
+
+
+@pytest.mark.parametrize(
+    ("url", "secret", "problem"),
+    [
+        ("http://127.0.0.1:1/", None, "needs a secret"),
+        ("http://127.0.0.1:1/", "hunter2", "24 to 64 random bytes"),
+        ("http://127.0.0.1:99999/", SECRET, "no valid host and port"),
+    ],
+)
+def test_a_webhook_that_cannot_work_stops_the_start(tmp_path, url, secret, problem):
+    (file := tmp_path / "secret").write_text(secret or "")
+    said = startup_error(tmp_path, "--webhook", url, *(["--webhook-secret-file", file] if secret else []))
+    assert problem in said and "hunter2" not in said
