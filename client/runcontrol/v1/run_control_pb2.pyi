@@ -626,6 +626,77 @@ class WatchResponse(google.protobuf.message.Message):
 global___WatchResponse = WatchResponse
 
 @typing.final
+class WatchEndingsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    FROM_START_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """Goes on after this cursor, which any replica may have given. Empty means from now on."""
+    from_start: builtins.bool
+    """In place of a cursor: begins with the oldest ending that is kept."""
+    user_id: builtins.str
+    """Only this end user's runs. A caller that is tied to a user gets only that user's in any case."""
+    def __init__(
+        self,
+        *,
+        cursor: builtins.str = ...,
+        from_start: builtins.bool = ...,
+        user_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "from_start", b"from_start", "user_id", b"user_id"]) -> None: ...
+
+global___WatchEndingsRequest = WatchEndingsRequest
+
+@typing.final
+class WatchEndingsResponse(google.protobuf.message.Message):
+    """A response with no endings is a heartbeat."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDINGS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """Resumes after this response. Store a heartbeat's too, so that a quiet tenant's cursor does not expire."""
+    @property
+    def endings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ending]:
+        """Every stream has the same order, and the runs of one session are in the order in which they ended."""
+
+    def __init__(
+        self,
+        *,
+        endings: collections.abc.Iterable[global___Ending] | None = ...,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "endings", b"endings"]) -> None: ...
+
+global___WatchEndingsResponse = WatchEndingsResponse
+
+@typing.final
+class Ending(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.str
+    """Resumes after this ending."""
+    @property
+    def run(self) -> runcontrol.v1.ledger_pb2.Run:
+        """As GetRun gives it when this is sent, so it may have been rewound or answered since it ended."""
+
+    def __init__(
+        self,
+        *,
+        run: runcontrol.v1.ledger_pb2.Run | None = ...,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "run", b"run"]) -> None: ...
+
+global___Ending = Ending
+
+@typing.final
 class ReleaseQueueRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -79,6 +79,11 @@ class RunControlStub(object):
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.WatchRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.WatchEndings = channel.unary_stream(
+                '/runcontrol.v1.RunControl/WatchEndings',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsResponse.FromString,
+                _registered_method=True)
         self.ReleaseQueue = channel.unary_unary(
                 '/runcontrol.v1.RunControl/ReleaseQueue',
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ReleaseQueueRequest.SerializeToString,
@@ -242,6 +247,17 @@ class RunControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchEndings(self, request, context):
+        """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
+        From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+        Forked and imported runs are left out. The first response comes at once, and has only a cursor.
+
+        FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReleaseQueue(self, request, context):
         """Lets a queue that Cancel or Rewind put on hold go on.
         """
@@ -391,6 +407,11 @@ def add_RunControlServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.WatchRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.WatchResponse.SerializeToString,
+            ),
+            'WatchEndings': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEndings,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsResponse.SerializeToString,
             ),
             'ReleaseQueue': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseQueue,
@@ -639,6 +660,33 @@ class RunControl(object):
             '/runcontrol.v1.RunControl/Watch',
             runcontrol_dot_v1_dot_run__control__pb2.WatchRequest.SerializeToString,
             runcontrol_dot_v1_dot_run__control__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEndings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/WatchEndings',
+            runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.WatchEndingsResponse.FromString,
             options,
             channel_credentials,
             insecure,

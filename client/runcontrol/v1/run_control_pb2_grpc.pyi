@@ -108,6 +108,17 @@ class RunControlStub:
     ]
     """Replays the ledger from a cursor, then follows it. Closing this call never stops a run."""
 
+    WatchEndings: grpc.UnaryStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.WatchEndingsRequest,
+        runcontrol.v1.run_control_pb2.WatchEndingsResponse,
+    ]
+    """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
+    From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+    Forked and imported runs are left out. The first response comes at once, and has only a cursor.
+
+    FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
+    """
+
     ReleaseQueue: grpc.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.ReleaseQueueRequest,
         runcontrol.v1.run_control_pb2.ReleaseQueueResponse,
@@ -307,6 +318,17 @@ class RunControlAsyncStub:
         runcontrol.v1.run_control_pb2.WatchResponse,
     ]
     """Replays the ledger from a cursor, then follows it. Closing this call never stops a run."""
+
+    WatchEndings: grpc.aio.UnaryStreamMultiCallable[
+        runcontrol.v1.run_control_pb2.WatchEndingsRequest,
+        runcontrol.v1.run_control_pb2.WatchEndingsResponse,
+    ]
+    """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
+    From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+    Forked and imported runs are left out. The first response comes at once, and has only a cursor.
+
+    FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
+    """
 
     ReleaseQueue: grpc.aio.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.ReleaseQueueRequest,
@@ -519,6 +541,19 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[runcontrol.v1.run_control_pb2.WatchResponse], collections.abc.AsyncIterator[runcontrol.v1.run_control_pb2.WatchResponse]]:
         """Replays the ledger from a cursor, then follows it. Closing this call never stops a run."""
+
+    @abc.abstractmethod
+    def WatchEndings(
+        self,
+        request: runcontrol.v1.run_control_pb2.WatchEndingsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[runcontrol.v1.run_control_pb2.WatchEndingsResponse], collections.abc.AsyncIterator[runcontrol.v1.run_control_pb2.WatchEndingsResponse]]:
+        """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
+        From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+        Forked and imported runs are left out. The first response comes at once, and has only a cursor.
+
+        FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
+        """
 
     @abc.abstractmethod
     def ReleaseQueue(
