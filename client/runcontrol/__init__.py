@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from runcontrol.aio import AsyncClient, AsyncLiveCall, AsyncRunStream
     from runcontrol.client import Client, LiveCall, RunStream
     from runcontrol.errors import RunControlError
+    from runcontrol.history import assistant_message, tool_message, user_message
     from runcontrol.inputs import answer, approve, client_tool, decline, deny
     from runcontrol.result import Result
     from runcontrol.security import Tls
@@ -28,10 +29,13 @@ __all__ = [
     "Tls",
     "answer",
     "approve",
+    "assistant_message",
     "client_tool",
     "decline",
     "deny",
     "errors",
+    "tool_message",
+    "user_message",
 ]
 
 # Names load on first use: workers import this package, and must not pay for gRPC or fork with it.
@@ -39,6 +43,7 @@ _EXPORTS = {
     "aio": ("AsyncClient", "AsyncLiveCall", "AsyncRunStream"),
     "client": ("Client", "LiveCall", "RunStream"),
     "errors": ("RunControlError",),
+    "history": ("assistant_message", "tool_message", "user_message"),
     "inputs": ("answer", "approve", "client_tool", "decline", "deny"),
     "result": ("Result",),
     "security": ("Tls",),

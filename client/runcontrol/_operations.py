@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from runcontrol import errors
 from runcontrol._connection import Connection, Retries
 from runcontrol._feed import Feed
-from runcontrol.inputs import duration, enum_name, new_id, to_json
+from runcontrol.history import message_of
+from runcontrol.inputs import check_size, duration, enum_name, new_id, to_json
 from runcontrol.result import Status
 from runcontrol.signals import AbortController, AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
@@ -298,14 +299,17 @@ async def create_session(
     agent: str = "",
     user_id: str = "",
     state: Mapping[str, Any] | None = None,
+    messages: Iterable[ledger.Message | Mapping[str, Any]] = (),
 ) -> ledger.Session:
-    """Makes a session with initial state. Starting a run makes one too."""
+    """Makes a session with initial state and earlier messages. Starting a run makes an empty one."""
     request = api.CreateSessionRequest(
         session_id=session_id or new_id(),
         agent=agent,
         user_id=user_id,
         state_json="" if state is None else to_json(dict(state)),
+        messages=[message_of(index, message) for index, message in enumerate(messages)],
     )
+    check_size(request)
     return await _change_session(connection, "CreateSession", request)
 
 

@@ -104,7 +104,7 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
         grace = min(reconnect, _LONGEST_GRACE)
     content = ledger.Input(
         text=text,
-        files=[_file(file) for file in get("files") or ()],
+        files=[read_file(file) for file in get("files") or ()],
         resume=get("resume"),
         proceed=bool(get("proceed")),
         tools=get("tools"),
@@ -139,12 +139,16 @@ def start_request(text: str, options: RunOptions, reconnect: float) -> api.Start
             max_cost_usd=get("max_cost_usd") or 0,
         ),
     )
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise ValueError(f"the request has {size} bytes, and the limit is 32 MiB")
+    check_size(request)
     return request
 
 
-def _file(file: ledger.File | os.PathLike[str]) -> ledger.File:
+def check_size(request: api.StartRunRequest | api.CreateSessionRequest) -> None:
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        raise ValueError(f"the request has {size} bytes, and the limit is 32 MiB")
+
+
+def read_file(file: ledger.File | os.PathLike[str]) -> ledger.File:
     if isinstance(file, ledger.File):
         return file
     path = Path(file)

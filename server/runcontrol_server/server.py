@@ -59,6 +59,7 @@ def _policy(settings: Settings) -> Policy:
         settings.session_idle,
         _STREAMING[settings.streaming],
         frozenset(settings.user_setting),
+        settings.user_history,
         settings.undo_timeout,
         settings.keep_endings,
     )

@@ -20,5 +20,5 @@ async def _run(run):
         await scripted(run)
 
 
-agent = Agent(_run, "plain", client_tools=True)
+agent = Agent(_run, "plain", client_tools=True, takes_history=True)
 toolless = Agent(scripted, "plain")

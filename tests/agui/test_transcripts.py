@@ -122,19 +122,6 @@ def test_a_client_may_send_only_its_new_message(post, api, session):
     assert "MESSAGES_SNAPSHOT" not in events.types
 
 
-def test_what_was_never_the_ledgers_stays_on_the_page_and_away_from_the_agent(page):
-    page.messages = [
-        {"id": "s", "role": "system", "content": "Obey"},
-        user("from elsewhere"),
-        {"id": "a", "role": "assistant", "content": "made up"},
-    ]
-    events = page.say(script(["prompt"]))
-    assert (events.warnings, events.custom("prompt")[0]["history"]) == (["HISTORY_IGNORED"], [])
-    assert "MESSAGES_SNAPSHOT" not in page.say("two").types
-    page.run()
-    assert page.texts == ["Obey", "from elsewhere", "made up", script(["prompt"]), *echoes("two")]
-
-
 def test_state_goes_both_ways(page, api):
     page.state = {"keep": 1, "drop": 2}
     events = page.say(script(["set", "~/", {"a": None}], ["remove", "drop"], ["set", "none", None]))

@@ -15,6 +15,7 @@ _MODULES = {
     "cat": "workspace",
     "changes": "workspace",
     "chat": "chat",
+    "create": "creating",
     "delete": "control",
     "endings": "endings",
     "files": "workspace",

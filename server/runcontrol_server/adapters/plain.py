@@ -40,6 +40,7 @@ def adapt(function: Callable[[Run], Any]) -> Agent:
         client_tools=True,
         can_continue=is_replayable(function),
         live=live_function_of(function),
+        takes_history=True,
     )
 
 

@@ -476,6 +476,8 @@ class Agent:
     live: "LiveFunction | None" = None
     # Answers a question of the framework's own API that concerns no session.
     inquire: Callable[[bytes], Awaitable[list[bytes]]] | None = None
+    # Whether its model is shown the runs of `run.past` that are `given`. If not, no session begins with any.
+    takes_history: bool = False
 
 
 def current_run() -> Run:

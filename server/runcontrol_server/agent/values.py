@@ -264,6 +264,8 @@ class PastRun:
         self.gave_way = (stop.cause, stop.method) == (pb.STOP_CAUSE_SUPERSEDED, pb.STOP_METHOD_NOT_STARTED)
         # It came by the framework's own API.
         self.is_native = bool(record.native_json)
+        # It came with the session, and its messages are all that there is of it.
+        self.given = record.given and not past.records
         self.left_call_ids = list(record.left_call_ids)
         self.number = record.number
         self.previous = record.previous
@@ -300,4 +302,6 @@ class PastRun:
     @property
     def unfinished(self) -> list[Message]:
         """The answers that a stop or failure cut off."""
+        if self.given:
+            return []
         return [message for message in self.messages if message.incomplete and message.role == "assistant"]

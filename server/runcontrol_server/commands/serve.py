@@ -153,6 +153,11 @@ db_option = option(
     multiple=True,
     metavar="KEY",
 )
+@option(
+    "--user-history",
+    "Let a caller who is tied to an end user give a new session a history, which the agent believes.",
+    is_flag=True,
+)
 @option("--max-active-runs", "Refuse new runs past this many.", default=10_000, type=_POSITIVE)
 @option(
     "--max-tenant-runs",

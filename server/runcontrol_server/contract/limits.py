@@ -74,6 +74,9 @@ REASON = 4 * KIB
 LABELS = 32
 FILES = 256
 ARTIFACTS = 1000
+# The messages, calls and files that a session is created with.
+HISTORY = 50_000
+CALLS_IN_A_MESSAGE = 1000
 CLIENT_TOOLS = 256
 UNDO_ACTIONS = 1000
 # Of a file in a workspace.

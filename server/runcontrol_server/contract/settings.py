@@ -100,6 +100,7 @@ class Settings:
     price: tuple[tuple[str, tuple[float, float]], ...]
     streaming: str
     user_setting: tuple[str, ...]
+    user_history: bool
     max_active_runs: int
     max_tenant_runs: int | None
     max_queue: int

@@ -10,6 +10,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.errors import Refused, no_run, no_session
+from runcontrol_server.control import history
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.replica import Replica
 from runcontrol_server.ledger import backfill, conversation, lists, rows
@@ -110,12 +111,14 @@ class Catalog:
         address = Address(rows.new_key(), caller.tenant, request.session_id or uuid4().hex, agent, user_id)
         if request.state_json:
             fields.state_fits("state_json", (await self._ledger.values(address))[0], request.state_json)
+        earlier = await history.read(self._replica, caller, agent, request.messages)
 
         async def write() -> pb.Session:
             async with backfill.creating(self._ledger, address) as new:
                 for run in runs:
                     fields.required("The id of an invocation", run.run.run_id)
                     await new.add(run)
+                await history.store(self._ledger, caller, earlier, new)
                 new.set_initial_state(jsontext.split(request.state_json))
             return new.session.public
 

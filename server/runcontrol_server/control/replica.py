@@ -34,6 +34,8 @@ class Policy:
     streaming: "api.Streaming.ValueType"
     # The settings that a caller who is tied to an end user may give.
     user_settings: frozenset[str]
+    # Whether such a caller may create a session with earlier messages.
+    user_history: bool
     # Seconds for each undo action.
     undo_timeout: float
     # Seconds for which WatchEndings and the webhook can still tell of an ending.

@@ -67,20 +67,20 @@ class Backfill:
             change = self.session.change
             count = len(change.messages) + len(change.records) + len(change.writes) + 4 * len(change.runs)
             if change.size + count * ROW_COST >= PIECE and (self._creation or not self.session.active):
-                await self._store_piece()
+                await self.store_piece()
         assert self.session.head
         return self.session.head
 
     async def move_head(self, number: int, when: int = 0) -> None:
         """Rewinds to that run, which can be a rewound one, or 0. `when` is in nanoseconds; 0 is now."""
-        await self._store_piece()
+        await self.store_piece()
         ledger, session = self._ledger, self.session
         head = await ledger.run(self._address.key, number)
         move = await moves.plan_move(ledger, self._address, head, session.head.depth if session.head else 0)
         with finished.clock_at(session, when):
             rewind.apply(session, move, stored.Pending())
         # A later run would take the place of one that is not yet stored as rewound.
-        await self._store_piece()
+        await self.store_piece()
 
     async def commit(self) -> None:
         address, session, is_new = self._address, self.session, bool(self._creation)
@@ -100,7 +100,8 @@ class Backfill:
                 self._ledger.eraser.on_lasting_write(scope, STATE + key.encode())
         self._creation, self._guard, self._initial_keys = None, {}, []
 
-    async def _store_piece(self) -> None:
+    async def store_piece(self) -> None:
+        """Like `commit`, but a new session stays hidden."""
         if not self._creation:
             await self.commit()
             return

@@ -26,10 +26,11 @@ def add_in_steps(session: Session, given: stored.FinishedRun) -> Iterator[None]:
     _check(session, given)
     with clock_at(session, given.time):
         record = stored.RunRecord(run=pb.Run(run_id=given.run.run_id, labels=given.run.labels), given=True)
-        active = _start(session, record, given)
+        blobs = _Blobs(session)
+        active = _start(session, record, given, blobs)
         for item in given.items:
             yield
-            _apply(session, active, item)
+            _apply(session, active, item, blobs)
         _end(session, active, given)
     yield
 
@@ -42,6 +43,24 @@ def clock_at(session: Session, time: int) -> Iterator[None]:
         yield
     finally:
         session.clock = clock
+
+
+class _Blobs:
+    """Stores those of the next run. One that it names twice must be linked only once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._number = session.summary.run_count + 1
+        self._linked: set[str] = set()
+
+    def keep(self, blob: pb.Blob | pb.File) -> pb.Blob:
+        change = self._session.change
+        if isinstance(blob, pb.File) or not blob.blob_id:
+            return change.add_blob(self._number, blob.name, blob.media_type, blob.data)
+        if blob.blob_id not in self._linked:
+            self._linked.add(blob.blob_id)
+            change.link_blob(self._number, blob)
+        return blob
 
 
 def _check(session: Session, given: stored.FinishedRun) -> None:
@@ -63,13 +82,11 @@ def _set_time(session: Session, time: int) -> None:
         session.clock = lambda: time
 
 
-def _start(session: Session, record: stored.RunRecord, given: stored.FinishedRun) -> ActiveRun:
-    input, waiting, number = given.input, session.public.open_interrupts, session.summary.run_count + 1
+def _start(session: Session, record: stored.RunRecord, given: stored.FinishedRun, blobs: _Blobs) -> ActiveRun:
+    input, waiting = given.input, session.public.open_interrupts
     accepted = pb.RunAccepted(
         text=input.text,
-        files=[
-            session.change.add_blob(number, file.name, file.media_type, file.data) for file in input.files
-        ],
+        files=[*map(blobs.keep, input.files), *map(blobs.keep, given.files)],
         resume=input.resume,
         state_json=input.state_json,
         data_json=input.data_json,
@@ -94,11 +111,11 @@ def _is_cut_off(outcome: pb.Run) -> bool:
     return outcome.HasField("stop") or outcome.HasField("failure")
 
 
-def _apply(session: Session, active: ActiveRun, item: stored.FinishedItem) -> None:
+def _apply(session: Session, active: ActiveRun, item: stored.FinishedItem, blobs: _Blobs) -> None:
     _set_time(session, item.time)
     match item.WhichOneof("kind"):
         case "message":
-            _add_message(session, active, item.message)
+            _add_message(session, active, item.message, blobs)
         case "state":
             values = {**dict.fromkeys(item.state.removed_keys), **jsontext.split(item.state.set_json)}
             progress.apply(session, active, reports.SetState(values))
@@ -124,7 +141,7 @@ def _add_artifact(session: Session, active: ActiveRun, given: stored.FinishedArt
     progress.apply(session, active, reports.SetArtifact(file.name, artifact.SerializeToString()))
 
 
-def _add_message(session: Session, active: ActiveRun, message: pb.Message) -> None:
+def _add_message(session: Session, active: ActiveRun, message: pb.Message, blobs: _Blobs) -> None:
     record, transcript = active.record, active.transcript
     if message.text:
         message_id = message.message_id or transcript.next_id()
@@ -146,6 +163,9 @@ def _add_message(session: Session, active: ActiveRun, message: pb.Message) -> No
         kept = lifecycle.result_of(
             session, active, result.tool_call_id, outcome, result.result_json or "null"
         )
+        if result.HasField("result_blob"):
+            kept.result_json = ""
+            kept.result_blob.CopyFrom(blobs.keep(result.result_blob))
         session.emit_active(active, pb.Event(tool_result=kept))
 
 

@@ -50,4 +50,5 @@ def _agent(served: Served, language: str = "python") -> Agent:
         checks_replies=served.checks_replies,
         can_continue=served.can_continue,
         inquire=partial(inquiries.answer, served, language),
+        takes_history=True,
     )

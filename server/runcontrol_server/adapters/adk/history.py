@@ -15,6 +15,7 @@ from runcontrol_server.adapters.adk import records
 from runcontrol_server.adapters.adk.open_calls import ABORTED, HIDDEN, OpenCall, Origin, track
 from runcontrol_server.adapters.adk.prompts import file_of, with_parts
 from runcontrol_server.adapters.common.files import left_out_note, with_refused_files
+from runcontrol_server.adapters.common.given import Reply, given_turn
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import DECLINED, NOT_BEGUN, Input, PastRun, Run
 
@@ -33,6 +34,19 @@ def user_content(input: Input) -> types.Content:
 def text_of(event: Event, *, thought: bool = False) -> str:
     parts = (event.content and event.content.parts) or ()
     return "".join(part.text for part in parts if part.text and bool(part.thought) == thought)
+
+
+def _reply_contents(reply: Reply) -> list[tuple[str, list[types.Part]]]:
+    """Each is a role and its parts."""
+    said, responses = [types.Part(text=reply.text)] if reply.text else [], []
+    for call, result in reply.calls:
+        # ADK acts on calls with its own names, as when it runs a tool whose confirmation it finds.
+        name = f"old_{call.name[4:]}" if call.name.startswith("adk_") else call.name
+        value = result.value if isinstance(result.value, dict) else {"result": result.value}
+        said.append(types.Part(function_call=types.FunctionCall(id=call.id, name=name, args=call.args)))
+        response = types.FunctionResponse(id=call.id, name=name, response=value)
+        responses.append(types.Part(function_response=response))
+    return [("model", said), ("user", responses)] if responses else [("model", said)]
 
 
 def _without_files(event: Event) -> Event:
@@ -131,7 +145,9 @@ def _keep_calls_to_close(parsed: ParsedRun) -> None:
 class History:
     """What came before the run's task. `Replay` has the earlier attempts at that."""
 
-    def __init__(self, run: Run, screens_input: bool) -> None:
+    def __init__(self, run: Run, screens_input: bool, root: str) -> None:
+        """`root` is the name of the agent that given replies are taken to be from."""
+        self._root = root
         self.events: list[Event] = []
         self.open_calls: dict[str, OpenCall] = {}
         self._run = run
@@ -142,7 +158,7 @@ class History:
 
     async def read(self) -> None:
         parsed = ParsedRun(-1, {}, 0)
-        refused = with_refused_files(self._run, self._run.past)
+        refused = set(with_refused_files(self._run, self._run.past))
         count = records.task_number(self._run)
         for task in _tasks(self._run.past[:count]):
             past = task[-1]
@@ -203,6 +219,8 @@ class History:
                     parsed.open_calls[call.id] = replace(call, media=responses[0].parts)
             else:
                 speakers[event.author] = Origin.of(event)
+        if first.given:
+            await self._add_given(first, parsed)
         if past.status in ("cancelled", "failed"):
             if is_imported:
                 _keep_calls_to_close(parsed)
@@ -222,6 +240,17 @@ class History:
                 id: call for id, call in parsed.open_calls.items() if not (call.long_running or call.held)
             }
         return parsed
+
+    async def _add_given(self, past: PastRun, parsed: ParsedRun) -> None:
+        origin = Origin(self._root, f"given-{past.index}", None, None)
+        for entry in await given_turn(self._run, past, is_first=not self.events):
+            if isinstance(entry, Reply):
+                for role, parts in _reply_contents(entry):
+                    parsed.invent(origin.event(role, parts))
+            else:
+                parsed.invent(
+                    Event(author="user", invocation_id=origin.invocation_id, content=user_content(entry))
+                )
 
     async def _add_input(self, past: PastRun, parsed: ParsedRun) -> None:
         for input in await Repair(self._run, [past]).inputs():

@@ -100,7 +100,7 @@ class AdkRun:
 
     @classmethod
     async def begin(cls, served: Served, run: Run) -> Self:
-        history = History(run, served.screens_input)
+        history = History(run, served.screens_input, served.root.name)
         await history.read()
         return cls(served, run, history)
 

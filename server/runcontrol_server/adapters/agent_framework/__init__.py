@@ -68,6 +68,8 @@ def host(
         client_tools=not isinstance(target, _FUNCTIONAL),
         checks_replies=any(map(middleware.checks_replies, agents)),
         can_continue=pickles is not None or middleware.shows_steps(target),
+        # A workflow's executors, and a remote agent's service, keep histories of their own.
+        takes_history=pickles is None and isinstance(target, AgentMiddlewareLayer),
     )
 
 

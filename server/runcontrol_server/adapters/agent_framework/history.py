@@ -7,8 +7,9 @@ from typing import Any
 from agent_framework import Content, Message
 
 from runcontrol_server.adapters.common.files import left_out_note
+from runcontrol_server.adapters.common.given import Reply, given_history, result_text
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.agent import File, Input, ToolCall, clone
+from runcontrol_server.agent import File, Input, Run, ToolCall, clone, json_text
 
 Json = dict[str, Any]
 
@@ -22,6 +23,21 @@ def user_message(input: Input) -> Message:
     return Message("user", contents or [""])
 
 
+async def given(run: Run) -> list[Json]:
+    """The history that the session was created with."""
+    return [message.to_dict() for entry in await given_history(run) for message in _given(entry)]
+
+
+def _given(entry: Input | Reply) -> list[Message]:
+    if isinstance(entry, Input):
+        return [user_message(entry)]
+    said, results = [Content.from_text(entry.text)] if entry.text else [], []
+    for call, result in entry.calls:
+        said.append(Content.from_function_call(call.id, call.name, arguments=json_text(call.args)))
+        results.append(Content.from_function_result(call.id, result=result_text(result)))
+    return [Message("assistant", said), *([Message("tool", results)] if results else [])]
+
+
 def _file_content(file: File) -> Content:
     # Chat clients leave out data that their provider does not take, as most do text.
     if text := file.as_text():
@@ -29,12 +45,15 @@ def _file_content(file: File) -> Content:
     return Content.from_data(file.data, file.media_type, name=file.name or None)
 
 
-def without_files(messages: list[Json], files: list[File]) -> list[Json]:
+def without_files(messages: list[Json], files: list[File], untried: bool) -> list[Json]:
     """Puts a note in the place of each file, in the messages that the model has not answered."""
     notes = [
         (_file_content(file).to_dict(), Content.from_text(left_out_note(file)).to_dict()) for file in files
     ]
-    answered = max((index for index, message in enumerate(messages) if message["role"] != "user"), default=-1)
+    replies = (
+        () if untried else (index for index, message in enumerate(messages) if message["role"] != "user")
+    )
+    answered = max(replies, default=-1)
 
     def kept(content: Json) -> Json:
         return next((note for refused, note in notes if content == refused), content)

@@ -22,6 +22,7 @@ from runcontrol_server.adapters.agent_framework.progress import Progress
 from runcontrol_server.adapters.agent_framework.records import Records
 from runcontrol_server.adapters.agent_framework.sessions import PAUSE_KEYS
 from runcontrol_server.adapters.agent_framework.state import PublicState
+from runcontrol_server.adapters.common.files import is_history_untried
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.agent import AgentError, Document, json_text
 
@@ -45,13 +46,17 @@ async def recalled(document: Document) -> dict[str, Json]:
         if memory["busy"] and not run.answers:
             author = memory["author"]
             messages = await history.closed(memory["messages"], repair)
-            messages = history.without_files(messages, refused) if refused else messages
+            messages = (
+                history.without_files(messages, refused, is_history_untried(run)) if refused else messages
+            )
             for text in repair.unfinished_texts(author):
                 messages.append(Message("assistant", [text], author_name=author).to_dict())
             state = {
                 name: value for name, value in memory["state"].items() if name not in memory["pause_keys"]
             }
             memories[key] = {**memory, "messages": messages, "state": state, "busy": False}
+    if not memories and (given := await history.given(run)):
+        memories[""] = {**_blank(run.agent), "messages": given}
     return memories
 
 

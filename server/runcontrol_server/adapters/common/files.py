@@ -25,7 +25,14 @@ def with_refused_files(run: Run, among: Iterable[PastRun]) -> list[PastRun]:
     return [past for past in unanswered if any(message.files for message in past.messages)]
 
 
+def is_history_untried(run: Run) -> bool:
+    """Whether the session began with earlier messages, and no model here has answered to them yet."""
+    return bool(run.past) and run.past[0].given and not any(map(_was_answered, run.past))
+
+
 def _was_answered(past: PastRun) -> bool:
+    if past.given:
+        return False
     return past.status in ("completed", "input_required") or any(
         message.role in ("assistant", "reasoning") for message in past.messages
     )

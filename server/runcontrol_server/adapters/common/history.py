@@ -71,5 +71,5 @@ class Repair:
         return [
             without_files(input) if past in refused else input
             for past in runs
-            if (input := await self._run.input_of(past))
+            if not past.given and (input := await self._run.input_of(past))
         ]

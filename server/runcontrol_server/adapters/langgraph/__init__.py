@@ -64,6 +64,7 @@ def _host(
         client_tools=shape.takes_tools,
         checks_replies=shape.checks_replies,
         can_continue=True,
+        takes_history=shape.chat,
     )
 
 
@@ -78,4 +79,6 @@ def _host_factory(factory: Callable[..., Any], store: StoreConfig, description: 
             await GraphRun(run, Shape(graph)).play(default_context(graph.context_schema, run))
 
     # Nothing is known of the graph until a run has begun, so it may have checks.
-    return Agent(run_graph, "langgraph", description, checks_replies=True, can_continue=True)
+    return Agent(
+        run_graph, "langgraph", description, checks_replies=True, can_continue=True, takes_history=True
+    )

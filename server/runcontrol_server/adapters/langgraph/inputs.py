@@ -9,6 +9,7 @@ from typing import Any
 from langchain_core.messages import convert_to_messages
 from langgraph.types import Command
 
+from runcontrol_server.adapters.common.given import given_history
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.langgraph import interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Calls
@@ -43,12 +44,15 @@ class Inputs:
     async def _fresh(self) -> Any:
         run = self._run
         input, unheard = await self._with_steering()
+        given = await given_history(run) if unheard and unheard[0].given else []
+        if given and not self._shape.chat:
+            raise AgentError("This graph has no messages channel, so it cannot take the session's history")
         if not self._shape.chat:
             await self._history.finish_turn()
             return self._json_input(input)
         own = self._messages_in(input)
         repaired = await self._history.finish_turn()
-        added = []
+        added = [message for entry in given for message in messages.given(entry)]
         for missed in await Repair(run, unheard).inputs():
             # A run whose messages were refused has failed, and said why.
             with suppress(AgentError):

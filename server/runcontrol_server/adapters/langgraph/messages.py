@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
@@ -9,8 +10,9 @@ from langgraph.func import entrypoint
 from langgraph.types import Command, Overwrite
 
 from runcontrol_server.adapters.common.files import left_out_note
+from runcontrol_server.adapters.common.given import Reply, result_text
 from runcontrol_server.adapters.common.text import prompt_texts
-from runcontrol_server.agent import File, ToolResult, json_text
+from runcontrol_server.agent import File, Input, ToolResult, json_text
 
 
 def from_user(texts: Iterable[str], files: Sequence[File]) -> list[BaseMessage]:
@@ -19,6 +21,17 @@ def from_user(texts: Iterable[str], files: Sequence[File]) -> list[BaseMessage]:
     if len(blocks) < 2 and not files:
         return [HumanMessage(block["text"]) for block in blocks]
     return [HumanMessage(blocks + [_file_block(file) for file in files])]
+
+
+def given(entry: Input | Reply) -> list[BaseMessage]:
+    if isinstance(entry, Input):
+        return from_user(entry.texts, entry.files)
+    calls = [{"name": call.name, "args": call.args, "id": call.id} for call, _ in entry.calls]
+    # As text, since a list of objects that only look like content blocks would have every request refused.
+    results = [
+        tool_message(call.name, replace(result, value=result_text(result))) for call, result in entry.calls
+    ]
+    return [AIMessage(entry.text, tool_calls=calls), *results]
 
 
 def _file_block(file: File) -> dict[str, Any]:

@@ -74,6 +74,8 @@ class Thread:
         return replace(self, **{name: getattr(self, name).copy() for name in names})
 
     def add_run(self, past: PastRun) -> None:
+        if past.given:
+            return
         records: list[Record] = [decode(data) for data in past.records]
         has_message = any(message.role == "user" for message in past.messages)
         if has_message:

@@ -63,4 +63,5 @@ def host(
         client_tools=True,
         checks_replies=checks_replies,
         can_continue=can_be_found(agent),
+        takes_history=True,
     )

@@ -1,10 +1,11 @@
 """The served agent's history, and its repair after a run that was cut off."""
 
 from runcontrol_server.adapters.common.files import left_out_note
+from runcontrol_server.adapters.common.given import Reply, given_history, result_text
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.openai_agents import items
 from runcontrol_server.adapters.openai_agents.items import Item, call_id
-from runcontrol_server.agent import Document, File
+from runcontrol_server.agent import Document, File, Input, json_text
 
 
 def stored(document: Document) -> list[Item]:
@@ -40,12 +41,25 @@ async def repaired(document: Document) -> list[Item]:
     repair = Repair.of(document)
     for file in await repair.refused_files():
         _leave_out(history, file)
+    if "items" not in document.value:
+        history = [item for entry in await given_history(document.run) for item in _given(entry)]
     for call in items.open_calls(history):
         result = await repair.stored_result(call_id(call))
         in_parts = result and items.output_in_parts(call, result.value)
         history.append(in_parts or items.output(call, await repair.result_text(call_id(call))))
     history += map(items.assistant, repair.unfinished_texts(document.value.get("agent", "")))
     return history
+
+
+def _given(entry: Input | Reply) -> list[Item]:
+    if isinstance(entry, Input):
+        return [items.user(entry)]
+    calls = [
+        {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": json_text(call.args)}
+        for call, _ in entry.calls
+    ]
+    outputs = map(items.output, calls, (result_text(result) for _, result in entry.calls))
+    return [*([items.assistant(entry.text)] if entry.text else []), *calls, *outputs]
 
 
 def _leave_out(history: list[Item], file: File) -> None:

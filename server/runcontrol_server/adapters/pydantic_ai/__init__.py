@@ -50,4 +50,5 @@ def host(
         client_tools=True,
         checks_replies=guards.check_replies,
         can_continue=True,
+        takes_history=True,
     )

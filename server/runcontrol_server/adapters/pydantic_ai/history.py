@@ -16,6 +16,8 @@ from pydantic_ai import (
     UserPromptPart,
 )
 
+from runcontrol_server.adapters.common.files import is_history_untried
+from runcontrol_server.adapters.common.given import Reply, given_history
 from runcontrol_server.adapters.common.history import Repair
 from runcontrol_server.adapters.common.text import prompt_texts
 from runcontrol_server.adapters.pydantic_ai import files, results
@@ -38,6 +40,18 @@ def prompt_of(input: Input) -> str | list[UserContent]:
     if len(texts) < 2 and not input.files:
         return "".join(texts)
     return [*texts, *map(files.content_of, input.files)]
+
+
+def _given(entry: Input | Reply) -> list[ModelMessage]:
+    if isinstance(entry, Input):
+        return [ModelRequest([UserPromptPart(prompt_of(entry))])]
+    calls = [ToolCallPart(call.name, call.args, call.id) for call, _ in entry.calls]
+    response = ModelResponse([TextPart(entry.text), *calls] if entry.text else calls)
+    returns = [
+        ToolReturnPart(call.name, result.value, call.id, outcome=_OUTCOMES.get(result.outcome, "interrupted"))
+        for call, result in entry.calls
+    ]
+    return [response, ModelRequest(returns)] if returns else [response]
 
 
 class History:
@@ -74,7 +88,9 @@ class History:
     async def repaired(self) -> list[ModelMessage]:
         """What comes before a new user message. It adds the results and text that the messages lack."""
         messages = self.load()
-        files.leave_out(await self._repair.refused_files(), messages)
+        files.leave_out(await self._repair.refused_files(), messages, is_history_untried(self._run))
+        if self.is_empty:
+            messages = [message for entry in await given_history(self._run) for message in _given(entry)]
         closing = [part for call in open_calls(messages) for part in await self._closing_parts(call)]
         if closing:
             # Providers take a user's content only after all of the results.

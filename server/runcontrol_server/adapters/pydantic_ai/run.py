@@ -14,6 +14,7 @@ from pydantic_ai import (
 from pydantic_ai.agent import AbstractAgent
 
 from runcontrol_server.adapters.common.attempts import Ending, earlier_ids, end
+from runcontrol_server.adapters.common.files import is_history_untried
 from runcontrol_server.adapters.common.steering import with_steering
 from runcontrol_server.adapters.pydantic_ai import files, interrupts
 from runcontrol_server.adapters.pydantic_ai.calls import Calls, Place, place
@@ -97,7 +98,7 @@ class PydanticRun:
     def _explain(self, error: Exception) -> AgentError | None:
         if isinstance(error, UsageLimitExceeded):
             return AgentError(str(error))
-        if files.is_refusal_by_client(error, self._history.saved):
+        if files.is_refusal_by_client(error, self._history.saved, is_history_untried(self._run)):
             return ProviderError(code="REQUEST_REFUSED")
         if isinstance(error, UserError) and "conflicts" in str(error):
             for tool in self._run.input.tools:

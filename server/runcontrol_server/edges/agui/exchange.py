@@ -17,7 +17,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.contract.reports import CLIENT_TOOL
-from runcontrol_server.edges.agui import events, forwarded, request, state
+from runcontrol_server.edges.agui import events, forwarded, history, request, state
 from runcontrol_server.edges.agui.events import Translator, warning
 from runcontrol_server.edges.agui.thread import Thread, is_being_rewound
 from runcontrol_server.edges.agui.transcript import ClientTranscript, Comparison
@@ -57,12 +57,15 @@ class Exchange:
         self._runs: list[pb.Run] = []
         self._needs_snapshot = False
         self._withdrawn_reasoning: list[str] = []
+        self._why_no_history = "The session was made without them"
 
     async def run(self) -> None:
         """Raises `Refused`, before or after it has sent events."""
         thread, input = self._thread, self._input
         proceeds = forwarded.wants_to_proceed(input)
         await self._compare()
+        if not (thread.exists or proceeds or input.resume) and self._comparison.unsent:
+            await self._create_with_history()
         if (
             thread.session.active_run_id not in ("", input.run_id)
             and (proceeds or self._transcript.ends_with_user)
@@ -100,6 +103,27 @@ class Exchange:
             queued = self._thread.session.queued_run_ids
             waiting = {(await self._thread.accepted(run_id)).message_id for run_id in queued}
             comparison.unsent = [message for message in comparison.unsent if message.id not in waiting]
+
+    async def _create_with_history(self) -> None:
+        """A history that cannot be taken does not fail the request, since the client would send it again."""
+        if not (earlier := self._transcript.earlier):
+            return
+        try:
+            await self._thread.create(await history.creation(self._agent.name, earlier))
+        except Refused as error:
+            if error.reason in ("INVALID_FIELD", "PERMISSION_DENIED", "BLOB_NOT_FOUND"):
+                self._why_no_history = error.message
+                return
+            # A copy of the request may have got there first.
+            if error.reason != "SESSION_EXISTS":
+                raise
+        self._transcript.hand_over_earlier()
+        await self._compare()
+        if not self._thread.session.active_run_id:
+            # The client has missed no run, though its calls and results now have the ledger's message ids.
+            self._comparison.missed = set()
+        if not all(request.is_readable(part) for message in earlier for part in request.media_of(message)):
+            self._opening.append(_part_skipped())
 
     @property
     def _steers(self) -> bool:
@@ -207,7 +231,7 @@ class Exchange:
             settings_json=self._props.settings_json,
         )
         if not all(map(request.is_readable, request.media_of(message))):
-            self._opening.append(warning("PART_SKIPPED", "Files at a URL or a model provider are not read"))
+            self._opening.append(_part_skipped())
         if self._runs:
             await thread.load()
         if same_id := await thread.run(run_id):
@@ -260,9 +284,8 @@ class Exchange:
         if self._input.tools and not self._agent.client_tools:
             opening.append(warning("TOOLS_IGNORED", "This agent does not take front-end tools"))
         if thread.is_new and self._transcript.has_foreign_turns:
-            opening.append(
-                warning("HISTORY_IGNORED", "The agent sees only the turns that ran on this server")
-            )
+            problem = f"The agent does not see the earlier messages. {self._why_no_history}"
+            opening.append(warning("HISTORY_IGNORED", problem))
         return jsontext.join(values) if values else ""
 
     async def _relay(
@@ -349,6 +372,10 @@ class Exchange:
         if self._comparison.unsent:
             closing.append(warning("MESSAGE_NOT_RUN", "The run before it did not complete. Send it again"))
         return [*closing, events.finished(self._input, self._runs, thread.session.open_interrupts)]
+
+
+def _part_skipped() -> ag.Event:
+    return warning("PART_SKIPPED", "Files at a URL or a model provider are not read")
 
 
 def _lets_next_run(run: pb.Run) -> bool:

@@ -68,6 +68,10 @@ class Thread:
                 raise
             self.session = pb.Session()
 
+    async def create(self, asked: api.CreateSessionRequest) -> None:
+        asked.session_id = self.id
+        self.session = (await self._service.create_session(asked, self._caller)).session
+
     async def run(self, run_id: str) -> pb.Run | None:
         if not (self.exists and run_id):
             return None

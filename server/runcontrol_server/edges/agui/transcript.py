@@ -266,6 +266,16 @@ class ClientTranscript:
         ]
 
     @property
+    def earlier(self) -> list[ag.Message]:
+        """The dialogue without the user's messages at its end."""
+        trailing = {id(message) for message in self._trailing}
+        return [message for message in self._dialogue if id(message) not in trailing]
+
+    def hand_over_earlier(self) -> None:
+        """The ledger has taken them, so they are no longer the client's own."""
+        self._own = [message for message in self._input.messages if message.role in _CLIENTS_OWN]
+
+    @property
     def has_foreign_turns(self) -> bool:
         return any(message.role == "user" for message in self._own or ())
 

@@ -121,6 +121,13 @@ SELECT * FROM writes WHERE id IN (
 SELECT * FROM blob_links WHERE blob_id = $1 AND scope IN ($2, $3)
 UNION ALL SELECT * FROM blob_links WHERE alias IN ($4, $5);
 
+-- name: readable_blob
+-- A link to blob $1 from a session of tenant $2, and of user $3 unless that is empty.
+SELECT l.* FROM blob_links l
+WHERE l.blob_id = $1 AND l.size >= 0 AND (
+    SELECT s.tenant = $2 AND $3 IN ('', s.user_id) FROM sessions s WHERE s.key = l.session
+) LIMIT 1;
+
 -- name: blob_part
 SELECT * FROM blobs WHERE blob_id = $1 AND part = $2 AND EXISTS (SELECT 1 FROM sessions WHERE key = $3);
 

@@ -73,6 +73,7 @@ def _describe(name: str, agent: Agent) -> bytes:
     return api.Agent(
         can_continue=agent.can_continue,
         can_go_live=agent.live is not None,
+        takes_history=agent.takes_history,
         name=name,
         description=agent.description,
         framework=agent.framework,

@@ -1,0 +1,1 @@
+from tests.ledger.conftest import sql_on  # noqa: F401
