@@ -1,7 +1,6 @@
 """CreateSession with earlier messages. tests/conformance has what each adapter makes of them."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from runcontrol import AsyncClient, Client, assistant_message, errors, tool_mess
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from tests.auth.support import token_of, write_callers
+from tests.client.support import environment
 from tests.harness import eventually, new_id
 from tests.ledger.commands import succeeds
 
@@ -151,9 +151,9 @@ async def test_the_async_client_takes_mappings(server):
 
 def test_the_commands_copy_a_conversation(client, server):
     def command(*arguments, input=""):
-        variables = {"RUNCONTROL_": server.address, "RUNCONTROL_TOKEN": token_of("backend")}
+        variables = environment(server, RUNCONTROL_TOKEN=token_of("backend"))
         line = [sys.executable, "-m", "runcontrol", *arguments]
-        return subprocess.run(line, input=input, capture_output=True, text=True, env=os.environ | variables)
+        return subprocess.run(line, input=input, capture_output=True, text=True, env=variables)
 
     source, copy = create(client, [user_message("a\u2028b", [FILE]), CALL, tool_message("c", 1)]), new_id()
     listed = command("messages", source, "--json").stdout
