@@ -686,10 +686,13 @@ class Blob(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     MEDIA_TYPE_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
     blob_id: builtins.str
     name: builtins.str
     media_type: builtins.str
     size: builtins.int
+    data: builtins.bytes
+    """The bytes themselves, in place of `blob_id`. Only CreateSession takes this, and no response has it."""
     def __init__(
         self,
         *,
@@ -697,8 +700,9 @@ class Blob(google.protobuf.message.Message):
         name: builtins.str = ...,
         media_type: builtins.str = ...,
         size: builtins.int = ...,
+        data: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "media_type", b"media_type", "name", b"name", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob_id", b"blob_id", "data", b"data", "media_type", b"media_type", "name", b"name", "size", b"size"]) -> None: ...
 
 global___Blob = Blob
 

@@ -899,11 +899,19 @@ class CreateSessionRequest(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     USER_ID_FIELD_NUMBER: builtins.int
     STATE_JSON_FIELD_NUMBER: builtins.int
+    MESSAGES_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     agent: builtins.str
     user_id: builtins.str
     state_json: builtins.str
     """A JSON object. Rewinding the first run comes back to it."""
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Message]:
+        """Earlier messages, oldest first, such as those that ListMessages gives for another session. Each user
+        message begins a turn, which is stored as a completed run. No tool runs, and a call with no result gets
+        the outcome UNKNOWN. A caller that is tied to an end user may give them only with --user-history.
+        """
+
     def __init__(
         self,
         *,
@@ -911,8 +919,9 @@ class CreateSessionRequest(google.protobuf.message.Message):
         agent: builtins.str = ...,
         user_id: builtins.str = ...,
         state_json: builtins.str = ...,
+        messages: collections.abc.Iterable[runcontrol.v1.ledger_pb2.Message] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "session_id", b"session_id", "state_json", b"state_json", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "messages", b"messages", "session_id", b"session_id", "state_json", b"state_json", "user_id", b"user_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -1287,6 +1296,7 @@ class Agent(google.protobuf.message.Message):
     DEFAULT_STREAMING_FIELD_NUMBER: builtins.int
     CAN_CONTINUE_FIELD_NUMBER: builtins.int
     CAN_GO_LIVE_FIELD_NUMBER: builtins.int
+    TAKES_HISTORY_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     framework: builtins.str
@@ -1300,6 +1310,8 @@ class Agent(google.protobuf.message.Message):
     """Whether its runs can go on from their last finished step: after a hand-over, a crash or `Input.proceed`."""
     can_go_live: builtins.bool
     """Whether it takes LiveRun."""
+    takes_history: builtins.bool
+    """Whether its sessions can be created with earlier messages."""
     def __init__(
         self,
         *,
@@ -1310,7 +1322,8 @@ class Agent(google.protobuf.message.Message):
         default_streaming: global___Streaming.ValueType = ...,
         can_continue: builtins.bool = ...,
         can_go_live: builtins.bool = ...,
+        takes_history: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["can_continue", b"can_continue", "can_go_live", b"can_go_live", "client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_continue", b"can_continue", "can_go_live", b"can_go_live", "client_tools", b"client_tools", "default_streaming", b"default_streaming", "description", b"description", "framework", b"framework", "name", b"name", "takes_history", b"takes_history"]) -> None: ...
 
 global___Agent = Agent

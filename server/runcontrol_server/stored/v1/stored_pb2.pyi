@@ -376,6 +376,7 @@ class FinishedRun(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     CONTEXTS_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     time: builtins.int
     """In nanoseconds since the epoch; 0 is now. The run ends at the time of its last item."""
     @property
@@ -396,6 +397,10 @@ class FinishedRun(google.protobuf.message.Message):
     def contexts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The adapter's note on each interrupt, as JSON."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Blob]:
+        """More files of its message. Each has `data`, or is a blob that the ledger has, as a `result_blob` may be too."""
+
     def __init__(
         self,
         *,
@@ -404,9 +409,10 @@ class FinishedRun(google.protobuf.message.Message):
         run: runcontrol.v1.ledger_pb2.Run | None = ...,
         contexts: collections.abc.Iterable[builtins.bytes] | None = ...,
         time: builtins.int = ...,
+        files: collections.abc.Iterable[runcontrol.v1.ledger_pb2.Blob] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "input", b"input", "items", b"items", "run", b"run", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contexts", b"contexts", "files", b"files", "input", b"input", "items", b"items", "run", b"run", "time", b"time"]) -> None: ...
 
 global___FinishedRun = FinishedRun
 
