@@ -41,7 +41,7 @@ def adk(provider):
 
 @pytest.fixture(scope="session")
 def shop_server(provider, tmp_path_factory):
-    callers = {name: {"tenant": name, "access": "write"} for name in _TENANTS}
+    callers = {name: {"tenant": name} for name in _TENANTS}
     auth = write_callers(tmp_path_factory.mktemp("auth") / "callers.toml", **callers)
     with Server(HERE / "apps", "--auth-file", auth, "--http", "127.0.0.1:0", env=provider.env) as server:
         yield server
@@ -63,15 +63,18 @@ class Tenant(Api):
         self.stub = RunControlStub(grpc.intercept_channel(self.channel, _Token(name)))
         self.server, self.name = server, name
 
+    def attempt(self, uri, *options):
+        return ledger_command("import-adk", uri, "--db", self.server.db, "--tenant", self.name, *options)
+
     def take(self, uri, *options, status=0):
         """Imports into the ledger of the running server, and gives what the command says."""
-        result = ledger_command("import-adk", uri, "--db", self.server.db, "--tenant", self.name, *options)
+        result = self.attempt(uri, *options)
         assert result.exit_code == status, result.output
         return result.stdout
 
     def runs(self, session_id):
         """Oldest first."""
-        return list(self.ListRuns(session_id=session_id, page_size=1000).runs)[::-1]
+        return list(self.ListRuns(session_id=session_id, page_size=1000, include_rewound=True).runs)[::-1]
 
 
 @pytest.fixture

@@ -22,11 +22,11 @@ from tests.providers import StandIn
 
 HERE = Path(__file__).parent
 # For each dump: ADK's service, and the scheme that the release needs for it. Until 1.21, `database` has the
-# schema with pickles, and 1.4 lacks some of its columns.
+# schema with pickles, and these releases lack some of its columns.
 STORES = {
     "1.4.2-database": ("database", "sqlite"),
     "1.18.0-database": ("database", "sqlite"),
-    "1.18.0-postgres": ("database", "postgresql"),
+    "1.18.0-postgres": ("database", "postgresql+psycopg2"),
     "1.40.0-sqlite": ("sqlite", ""),
     "1.40.0-database": ("database", "sqlite+aiosqlite"),
     "1.40.0-postgres": ("database", "postgresql+asyncpg"),

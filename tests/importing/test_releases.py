@@ -19,15 +19,19 @@ ANSWERS = {
     "waiting": ("adk_request_confirmation", {"confirmed": True}, YES),
     "ordering": ("order", {"status": "shipped"}, {"status": "shipped"}),
 }
+# Today's ADK cannot read a store until it has these columns.
+MISSING = {"1.18.0": ["input_transcription", "output_transcription"]}
+MISSING["1.4.2"] = [*MISSING["1.18.0"], "custom_metadata", "usage_metadata", "citation_metadata"]
 
 
-def for_adk(name, uri):
-    if name.startswith("1.4."):
-        # Today's ADK cannot read the store without these.
-        with closing(sqlite3.connect(uri.removeprefix("sqlite:///"))) as connection:
-            for column in "custom_metadata usage_metadata citation_metadata input_transcription".split():  # noqa: SIM905
-                connection.execute(f"ALTER TABLE events ADD {column}")
-            connection.execute("ALTER TABLE events ADD output_transcription")
+def for_adk(name, uri, postgres):
+    statements = [f"ALTER TABLE events ADD {column} JSON" for column in MISSING.get(name.split("-")[0], ())]
+    for statement in statements:
+        if postgres:
+            postgres.sql(uri, statement)
+        else:
+            with closing(sqlite3.connect(uri.removeprefix("sqlite:///"))) as connection:
+                connection.execute(statement)
     if name.endswith("database"):
         return uri.replace("sqlite:", "sqlite+aiosqlite:")
     return uri.replace("postgresql:", "postgresql+asyncpg:")
@@ -47,7 +51,7 @@ def checksum(uri, folder, postgres):
 def test_the_next_prompt_is_the_one_that_adk_sends(name, tenant, adk, provider, tmp_path, request):
     postgres = request.getfixturevalue("postgres") if name.endswith("postgres") else None
     source = restore(name, tmp_path / "source", postgres)
-    twin = for_adk(name, restore(name, tmp_path / "twin", postgres))
+    twin = for_adk(name, restore(name, tmp_path / "twin", postgres), postgres)
     before = checksum(source, tmp_path / "source", postgres)
     assert "0 skipped" in tenant.take(source)
     assert checksum(source, tmp_path / "source", postgres) == before

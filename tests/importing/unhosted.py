@@ -1,4 +1,4 @@
-"""What ADK itself makes of a store. It runs in a process of its own, which has none of the adapter's patches."""
+"""What ADK itself makes of a store. It runs in a process that has none of the adapter's patches."""
 
 import asyncio
 import os

@@ -56,6 +56,8 @@ class Shared:
 
     async def settle(self, owner: Owner, artifacts: Artifacts, dry_run: bool) -> AsyncIterator[str]:
         """Gives the keys and names for which RunControl has a value of its own."""
+        if owner.user is not None:
+            fields.required("its user's id", owner.user)
         address = Address(_NO_SESSION, self._tenant, "", owner.app, owner.user or "")
         state = texts(Scrubber().values(owner.state()))
         fields.state("its state", jsontext.join(state))
