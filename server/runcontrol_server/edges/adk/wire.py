@@ -53,14 +53,17 @@ def _field(name: str, value: Any) -> Any:
     return in_camel_case(value)
 
 
+def _is_auth_type(value: Any) -> bool:
+    return isinstance(value, str) and value.replace("_", "").lower() in _AUTH_TYPES
+
+
 def redacted(value: Any, in_credential: bool = False) -> Any:
     """Without the secret fields of the credentials in it, by ADK's rules."""
     if isinstance(value, list):
         return [redacted(item, in_credential) for item in value]
     if not isinstance(value, dict):
         return value
-    kind = value.get("authType") or value.get("auth_type")
-    if in_credential or (isinstance(kind, str) and kind.replace("_", "").lower() in _AUTH_TYPES):
+    if in_credential or _is_auth_type(value.get("authType")) or _is_auth_type(value.get("auth_type")):
         return {key: redacted(item, True) for key, item in value.items() if key not in SECRET_KEYS}
     is_request = value.get("name") == _CREDENTIAL_CALL
     return {

@@ -1,5 +1,6 @@
 """One agent, with a tool for each of ADK's services and pauses."""
 
+import os
 import time
 from pathlib import Path
 
@@ -81,6 +82,11 @@ def tick(path: str) -> dict:
     return {"ticked": True}
 
 
+def process() -> dict:
+    """Tells which process runs the agent."""
+    return {"id": os.getpid()}
+
+
 def large(size: int) -> dict:
     """Gives so much text."""
     return {"text": 'é"' * (size // 2)}
@@ -93,7 +99,7 @@ root_agent = LlmAgent(
     instruction="Serve the customer.",
     output_key="last_answer",
     tools=[
-        *(note, where, save, load, recall, sign_in, crash, tick, large),
+        *(note, where, save, load, recall, sign_in, crash, tick, process, large),
         FunctionTool(pay, require_confirmation=True),
         LongRunningFunctionTool(order),
     ],
