@@ -10,11 +10,9 @@ from runcontrol._feed import Feed
 from runcontrol.history import message_of
 from runcontrol.inputs import check_size, duration, enum_name, new_id, to_json
 from runcontrol.result import Status
-from runcontrol.signals import AbortController, AbortSignal
+from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
-
-_CANCELS_AT_ONCE = 64
 
 
 class Transcript(NamedTuple):
@@ -55,73 +53,6 @@ async def cancel(
     timeout = None if is_open_ended else connection.timeout + (grace or 0)
     response: api.CancelResponse = await connection.call_until("Cancel", request, timeout)
     return response
-
-
-async def cancel_matching(
-    connection: Connection,
-    *,
-    agent: str | None = None,
-    user_id: str | None = None,
-    labels: Mapping[str, str] | None = None,
-    rewind: bool = False,
-    keep_effects: bool = False,
-    after_step: bool = False,
-    grace: float | None = None,
-    reason: str = "",
-    dry_run: bool = False,
-) -> list[ledger.Run]:
-    """Stops every queued or active run that matches all the filters, and returns those runs.
-
-    If some cannot be stopped, the others still are, and then the first error is raised.
-    """
-    if not (agent or user_id or labels):
-        raise ValueError("name an agent, a user or a label")
-    if "" in (agent, user_id):  # On the wire it would match everyone's runs.
-        raise ValueError("the agent or the user is empty")
-    agent, user_id = agent or "", user_id or ""
-    found: dict[tuple[str, str], ledger.Run] = {}
-    # In the order that runs pass through, so that none slips between two listings.
-    statuses: tuple[Status, ...] = ("queued", "running", "stopping")
-    for status in statuses:
-        async for page in list_runs(connection, status=status, agent=agent, user_id=user_id, labels=labels):
-            found |= {(run.session_id, run.run_id): run for run in page}
-    if dry_run:
-        return list(found.values())
-
-    waiting = list(reversed(found))
-    stopped: list[ledger.Run] = []
-    failures: list[errors.RunControlError] = []
-    interrupted = AbortController()
-
-    async def work() -> None:
-        while not interrupted.signal.aborted:
-            try:
-                ids = waiting.pop()
-            except IndexError:
-                return
-            try:
-                response = await cancel(
-                    connection,
-                    *ids,
-                    rewind=rewind,
-                    keep_effects=keep_effects,
-                    after_step=after_step,
-                    grace=grace,
-                    reason=reason,
-                )
-            except (errors.NotFound, errors.RunNotLatest):
-                continue  # It has been deleted, or has ended, since it was listed.
-            except errors.RunControlError as error:
-                failures.append(error)
-                continue
-            if response.stopped or response.HasField("rewound"):
-                stopped.append(response.run)
-
-    await connection.together([work] * min(len(waiting), _CANCELS_AT_ONCE), interrupted)
-    if failures:
-        failures[0].add_note(f"{len(stopped)} runs were stopped, and {len(failures)} may not have been.")
-        raise failures[0]
-    return stopped
 
 
 async def rewind(
@@ -253,9 +184,16 @@ async def list_runs(
     user_id: str = "",
     labels: Mapping[str, str] | None = None,
     include_rewound: bool = False,
+    ended: bool = False,
+    waiting: bool = False,
+    with_sessions: bool = False,
     page_size: int = 0,
 ) -> AsyncGenerator[Iterable[ledger.Run], None]:
-    """The runs of one session or of all, newest first."""
+    """The runs of one session or of all, newest first.
+
+    `ended` gives those that have ended, the latest to end first, and `waiting` those that still wait.
+    `with_sessions` fills in each run's `session_title`, `queue_held` and `waiting`.
+    """
     request = api.ListRunsRequest(
         session_id=session_id,
         status=enum_name("status", status, ledger.RunStatus.keys(), "RUN_STATUS_"),
@@ -263,6 +201,9 @@ async def list_runs(
         user_id=user_id,
         labels=labels,
         include_rewound=include_rewound,
+        ended=ended,
+        waiting=waiting,
+        with_sessions=with_sessions,
         page_size=page_size,
     )
     async for page in pages_of(connection, "ListRuns", request):
@@ -300,6 +241,7 @@ async def create_session(
     user_id: str = "",
     state: Mapping[str, Any] | None = None,
     messages: Iterable[ledger.Message | Mapping[str, Any]] = (),
+    title: str = "",
 ) -> ledger.Session:
     """Makes a session with initial state and earlier messages. Starting a run makes an empty one."""
     request = api.CreateSessionRequest(
@@ -308,6 +250,7 @@ async def create_session(
         user_id=user_id,
         state_json="" if state is None else to_json(dict(state)),
         messages=[message_of(index, message) for index, message in enumerate(messages)],
+        title=title,
     )
     check_size(request)
     return await _change_session(connection, "CreateSession", request)

@@ -12,7 +12,7 @@ import anyio
 import grpc
 from google.protobuf.message import Message
 
-from runcontrol import _endings, _files, _live, _run, errors
+from runcontrol import _endings, _files, _finding, _live, _run, errors
 from runcontrol import _operations as operations
 from runcontrol._connection import BaseClient, Connection, Headers, Job, translate
 from runcontrol.inputs import RunOptions
@@ -232,7 +232,8 @@ class AsyncClient(BaseClient):
     race = _method(_run.race)
     execute = _method(_run.execute)
     cancel = _method(operations.cancel)
-    cancel_matching = _method(operations.cancel_matching)
+    cancel_runs = _method(_finding.cancel_runs)
+    cancel_matching = _method(_finding.cancel_matching)
     rewind = _method(operations.rewind)
     rewinds_before = _method(operations.rewinds_before)
     watch = _iterator(operations.watch)
@@ -246,6 +247,10 @@ class AsyncClient(BaseClient):
     create_session = _method(operations.create_session)
     get_session = _method(operations.get_session)
     list_sessions = _iterator(operations.list_sessions)
+    search_sessions = _iterator(_finding.search_sessions)
+    list_inbox = _iterator(_finding.list_inbox)
+    count_inbox = _method(_finding.count_inbox)
+    set_title = _method(_finding.set_title)
     fork_session = _method(operations.fork_session)
     delete_session = _method(operations.delete_session)
     iter_blob = _iterator(operations.iter_blob)
@@ -255,6 +260,7 @@ class AsyncClient(BaseClient):
     iter_file = _iterator(_files.iter_file)
     read_file = _method(_files.read_file)
     list_agents = _method(operations.list_agents)
+    get_caller = _method(_finding.get_caller)
 
     async def close(self) -> None:
         """Drops the connection. Runs that are still streaming do what their `on_disconnect` says."""

@@ -59,6 +59,15 @@ def from_status(code: str, message: str, details: bytes | None) -> RunControlErr
     return error
 
 
+def of_reason(reason: str, message: str) -> RunControlError:
+    """The exception for an error that a response reports by its reason alone."""
+    error = next((kind for (_, known), kind in _BY_REASON.items() if known == reason), RunControlError)(
+        message
+    )
+    error.reason = reason
+    return error
+
+
 class InvalidArgument(RunControlError):
     code = "INVALID_ARGUMENT"
     exit_code = 2

@@ -28,6 +28,9 @@ READS = {
     "ReadFile",
     "ListFileChanges",
     "ListAgents",
+    "SearchSessions",
+    "ListInbox",
+    "GetCaller",
 }
 # These make the session if there is none.
 MAKERS = {"StartRun", "ExecuteRun", "CreateSession"}
@@ -83,7 +86,7 @@ def request_for(method, target, session_id=None):
     if method.name in ("StartRun", "ExecuteRun"):
         return start if method.name == "StartRun" else api.ExecuteRunRequest(start=start)
     values = {"session_id": session_id, "blob_id": target.blob_id, "before_run_id": target.run_id}
-    values["path"] = "note"
+    values |= {"path": "note", "query": "private", "title": "taken", "all": True}
     if method.name != "Cancel":
         values["run_id"] = target.run_id
     known = method.input_type.fields_by_name

@@ -138,6 +138,8 @@ def make(db):
     ):
         calls = populate(replica.api)
         backend.wait_for("last")
+        # A search brings the index up to date.
+        replica.api.SearchSessions(query="bye")
         seen = views(replica.api)
     del calls
     return seen

@@ -6,7 +6,7 @@ from contextlib import closing
 from runcontrol_server.ledger import tables
 
 # For each table, the index of the first column that its checksum covers.
-_FIRST_COVERED = {"sessions": 2, "runs": 9, "writes": 4, "batches": 0, "blob_links": 0}
+_FIRST_COVERED = {"sessions": 3, "runs": 9, "writes": 4, "batches": 0, "blob_links": 0}
 
 
 def forge(file, *statements):

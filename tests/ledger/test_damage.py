@@ -35,6 +35,7 @@ ROWS = {
     "blobs": "data = CAST('two' AS BLOB)",
     "memories": f"session = {TALK}",
     "memory_vectors": f"session = {TALK}",
+    "search_documents": f"session = {TALK}",
     "receipts": f"session = {TALK} AND name = 'cancel:stop'",
 }
 # An owner that no replica answers to is recovered from, and a wrong size only changes how reads are paged.

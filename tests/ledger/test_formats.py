@@ -152,7 +152,21 @@ def test_it_opens_whole_and_its_sessions_go_on(version, new_ledger, tmp_path):
     seen = json.loads(gzip.decompress((sample.FORMATS / f"{version}.json.gz").read_bytes()))
     with sample.serving(db) as (replica,):
         api = replica.api
-        assert with_state_parsed(sample.views(api)) == with_state_parsed(seen)
+        views = sample.views(api)
+        if version == 1:
+            assert views["waiting"]["session"].pop("waitTime")
+            titles = {name: view["session"].pop("title", "")[:9] for name, view in views.items()}
+            assert titles["talk"] == titles["forked"] == '[["think"' and not titles["empty"]
+        assert with_state_parsed(views) == with_state_parsed(seen)
+        assert [session.session_id for session in api.ListInbox().sessions] == ["waiting"]
+        assert [match.session.session_id for match in api.SearchSessions(query="Hello bye").matches] == [
+            "forked",
+            "talk",
+        ]
+        assert [run.run_id for run in api.ListRuns(session_id="held", ended=True).runs] == [
+            "stopped",
+            "dropped",
+        ]
         assert [run.session_id for run in api.ListRuns(labels={"team": "a"}).runs] == ["forked", "talk"]
 
         assert api.watch("active", "lost").finish().failure.code == "SERVER_LOST"

@@ -20,6 +20,7 @@ _MODULES = {
     "endings": "endings",
     "files": "workspace",
     "fork": "control",
+    "inbox": "finding",
     "messages": "listing",
     "proceed": "running",
     "protos": "files",
@@ -28,8 +29,11 @@ _MODULES = {
     "rewind": "control",
     "run": "running",
     "runs": "listing",
+    "search": "finding",
     "sessions": "listing",
+    "title": "finding",
     "watch": "running",
+    "whoami": "finding",
 }
 _PLUGINS = "runcontrol.commands"
 

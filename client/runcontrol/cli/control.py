@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from runcontrol._finding import raise_if_failed
 from runcontrol.cli import describe, effects, terminal
 from runcontrol.cli.options import EXIT_CODES, SECONDS, connected, json_option, label_option
 from runcontrol.cli.parameters import identifier
@@ -20,6 +21,24 @@ _reason = click.option("--reason", default="", help="Why, for the ledger.")
 
 def _stopped(run: ledger.Run) -> None:
     terminal.say(f"Run {run.run_id} of session {run.session_id} {describe.ending(run)}")
+
+
+def _print_stopped_runs(response: api.CancelRunsResponse, dry_run: bool, as_json: bool) -> None:
+    for run in response.runs:
+        if as_json:
+            terminal.emit(run)
+        elif run.status == ledger.RUN_STATUS_INPUT_REQUIRED and not dry_run:
+            terminal.say(f"Declined the interrupts of run {run.run_id} of session {run.session_id}.")
+        else:
+            _stopped(run)
+    count = response.queued_count + response.active_count + response.waiting_count
+    if response.truncated or not as_json:
+        shown = f" The first {len(response.runs)} are shown." if response.truncated else ""
+        terminal.note(f"{'Would stop' if dry_run else 'Stopped'} {describe.count(count, 'run')}.{shown}")
+    if left := response.left_waiting_count:
+        terminal.note(
+            f"Left waiting for input: {describe.count(left, 'run')}. --include-waiting declines those."
+        )
 
 
 def _held(session: ledger.Session) -> None:
@@ -39,6 +58,8 @@ def _held(session: ledger.Session) -> None:
 @click.option("--agent", metavar="NAME", help="Stop every run of this agent.")
 @click.option("--user", "user_id", metavar="ID", help="Stop every run of this end user.")
 @label_option("Stop every run with this label.")
+@click.option("--all", "everything", is_flag=True, help="Stop every run that you can reach.")
+@click.option("--include-waiting", is_flag=True, help="Also decline the matching runs that wait for input.")
 @click.option("--dry-run", is_flag=True, help="Only list the runs that match.")
 @json_option
 @connected
@@ -49,6 +70,8 @@ def cancel(
     agent: str | None,
     user_id: str | None,
     labels: dict[str, str],
+    everything: bool,
+    include_waiting: bool,
     dry_run: bool,
     as_json: bool,
     **how: Any,
@@ -58,19 +81,20 @@ def cancel(
     With no RUN, it stops whatever SESSION is doing. With no SESSION, it stops the queued and active
     runs that match all of --agent, --user and --label. It returns once they have stopped.
     """
-    if (session_id is not None) == bool(agent or user_id or labels):
-        raise click.UsageError("give either SESSION, or some of --agent, --user and --label")
+    if [session_id is not None, bool(agent or user_id or labels), everything].count(True) != 1:
+        raise click.UsageError("give either SESSION, or some of --agent, --user and --label, or --all")
     if how["keep_effects"] and not how["rewind"]:
         raise click.UsageError("--keep-effects goes with --rewind")
     if session_id is None:
-        runs = client.cancel_matching(agent=agent, user_id=user_id, labels=labels, dry_run=dry_run, **how)
-        for run in runs:
-            (terminal.emit if as_json else _stopped)(run)
-        if not as_json:
-            terminal.note(f"{'Would stop' if dry_run else 'Stopped'} {describe.count(len(runs), 'run')}.")
+        stopped = client.cancel_runs(
+            agent=agent, user_id=user_id, labels=labels, all=everything, include_waiting=include_waiting,
+            dry_run=dry_run, **how,
+        )  # fmt: skip
+        _print_stopped_runs(stopped, dry_run, as_json)
+        raise_if_failed(stopped)
         return
-    if dry_run:
-        raise click.UsageError("--dry-run goes with --agent, --user or --label")
+    if dry_run or include_waiting:
+        raise click.UsageError("--dry-run and --include-waiting go with --agent, --user, --label or --all")
 
     response = client.cancel(session_id, run_id or "", **how)
     if as_json:

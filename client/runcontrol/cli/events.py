@@ -60,6 +60,8 @@ class EventPrinter:
                 self._note(describe.effect(event.undo_changed))
             case "queue_changed":
                 self._note("The queue is held." if event.queue_changed.held else "The queue goes on.")
+            case "title_set":
+                self._note(f"The title is now: {event.title_set.title}")
             case "interrupts_declined":
                 declined = event.interrupts_declined
                 self._note(f"Declined {describe.count(len(declined.interrupt_ids), 'interrupt')}.")

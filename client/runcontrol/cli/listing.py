@@ -18,8 +18,8 @@ from runcontrol.v1 import run_control_pb2 as api
 T = TypeVar("T")
 
 _LARGEST_PAGE = 1000
-_agent = click.option("--agent", default="", metavar="NAME", help="Only this agent's.")
-_user = click.option("--user", "user_id", default="", metavar="ID", help="Only this end user's.")
+agent_option = click.option("--agent", default="", metavar="NAME", help="Only this agent's.")
+user_option = click.option("--user", "user_id", default="", metavar="ID", help="Only this end user's.")
 
 
 def _limit(default: int) -> Decorator:
@@ -29,7 +29,7 @@ def _limit(default: int) -> Decorator:
     )
 
 
-def _page_size(limit: int) -> int:
+def page_size(limit: int) -> int:
     return min(limit + 1 if limit else _LARGEST_PAGE, _LARGEST_PAGE)
 
 
@@ -39,7 +39,7 @@ def _newest(items: Iterator[T], limit: int) -> Iterator[T]:
         terminal.note(f"Showing the newest {limit}. --limit 0 shows all.")
 
 
-def _emit_all(messages: Iterable[Message]) -> None:
+def emit_all(messages: Iterable[Message]) -> None:
     for message in messages:
         terminal.emit(message)
 
@@ -47,8 +47,10 @@ def _emit_all(messages: Iterable[Message]) -> None:
 @click.command()
 @click.argument("session_id", metavar="[SESSION]", default="")
 @click.option("--status", type=click.Choice(get_args(Status)[1:]), help="Only those with this status.")
-@_agent
-@_user
+@click.option("--ended", is_flag=True, help="Only those that have ended, the latest to end first.")
+@click.option("--waiting", is_flag=True, help="Only those that still wait for input.")
+@agent_option
+@user_option
 @label_option("Only those with this label.")
 @_limit(30)
 @json_option
@@ -59,10 +61,10 @@ def runs(client: Client, session_id: str, limit: int, as_json: bool, **filters: 
     Rewound runs are included.
     """
     found = _newest(
-        client.list_runs(session_id, include_rewound=True, page_size=_page_size(limit), **filters), limit
+        client.list_runs(session_id, include_rewound=True, page_size=page_size(limit), **filters), limit
     )
     if as_json:
-        _emit_all(found)
+        emit_all(found)
     elif session_id and not any(filters.values()):
         terminal.table(
             ["RUN", "STATUS", "CREATED", "INPUT"],
@@ -104,8 +106,8 @@ def _input(client: Client, run: ledger.Run) -> str:
 
 @click.command()
 @click.argument("session_id", metavar="[SESSION]", default="")
-@_agent
-@_user
+@agent_option
+@user_option
 @_limit(30)
 @json_option
 @connected
@@ -116,13 +118,23 @@ def sessions(client: Client, session_id: str, agent: str, user_id: str, limit: i
             raise click.UsageError("give either SESSION or filters")
         (terminal.emit if as_json else _show)(client.get_session(session_id))
         return
-    found = _newest(client.list_sessions(agent=agent, user_id=user_id, page_size=_page_size(limit)), limit)
+    found = _newest(client.list_sessions(agent=agent, user_id=user_id, page_size=page_size(limit)), limit)
     if as_json:
-        _emit_all(found)
+        emit_all(found)
     else:
         terminal.table(
-            ["SESSION", "AGENT", "USER", "DOING", "CHANGED"],
-            ([s.session_id, s.agent, s.user_id, _doing(s), describe.when(s.update_time)] for s in found),
+            ["SESSION", "AGENT", "USER", "DOING", "CHANGED", "TITLE"],
+            (
+                [
+                    s.session_id,
+                    s.agent,
+                    s.user_id,
+                    _doing(s),
+                    describe.when(s.update_time),
+                    describe.short(s.title, 50),
+                ]
+                for s in found
+            ),
         )
 
 
@@ -135,6 +147,7 @@ def _doing(session: ledger.Session) -> str:
 def _show(session: ledger.Session) -> None:
     rows = [
         ("Session", session.session_id),
+        ("Title", session.title),
         ("Agent", session.agent),
         ("User", session.user_id),
         ("Doing", _doing(session)),
@@ -158,7 +171,7 @@ def _show(session: ledger.Session) -> None:
 @connected
 def messages(client: Client, session_id: str, run_id: str, limit: int, as_json: bool) -> None:
     """Print a conversation, or one run's part of it."""
-    found = client.list_messages(session_id, run_id, newest_first=bool(limit), page_size=_page_size(limit))
+    found = client.list_messages(session_id, run_id, newest_first=bool(limit), page_size=page_size(limit))
     for message in reversed(list(_newest(found, limit))) if limit else found:
         (terminal.emit if as_json else print_message)(message)
 
@@ -185,7 +198,7 @@ def agents(client: Client, as_json: bool) -> None:
     """List the agents that the server hosts."""
     hosted = client.list_agents()
     if as_json:
-        _emit_all(hosted)
+        emit_all(hosted)
     else:
         terminal.table(
             ["AGENT", "FRAMEWORK", "STREAMING", "CONTINUES", "DESCRIPTION"], map(_agent_row, hosted)

@@ -71,6 +71,11 @@ STATE_KEY = KIB
 STATE_KEYS = 10_000
 MEDIA_TYPE = 128
 REASON = 4 * KIB
+# In characters.
+TITLE = 200
+QUERY = KIB
+# The distinct words that one session is found by. PostgreSQL's tsvector holds less than 1 MiB.
+SEARCH_WORDS = 768 * KIB
 LABELS = 32
 FILES = 256
 ARTIFACTS = 1000

@@ -9,7 +9,7 @@ from uuid import uuid4
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.errors import Refused, no_run, no_session
+from runcontrol_server.contract.errors import Refused, invalid, no_run, no_session
 from runcontrol_server.control import history
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.replica import Replica
@@ -18,11 +18,18 @@ from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.fork import fork
 from runcontrol_server.ledger.ledger import StoredSession
 from runcontrol_server.ledger.rows import Address
-from runcontrol_server.rules import fields
+from runcontrol_server.rules import fields, titles
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
 
 T = TypeVar("T")
+Filter = (
+    api.ListRunsRequest
+    | api.ListSessionsRequest
+    | api.SearchSessionsRequest
+    | api.ListInboxRequest
+    | api.CancelRunsRequest
+)
 _STATUSES = frozenset(pb.RunStatus.values())
 
 
@@ -58,14 +65,16 @@ class Catalog:
     async def list_runs(self, request: api.ListRunsRequest, caller: Caller) -> api.ListRunsResponse:
         fields.choice("status", request.status, _STATUSES)
         fields.labels(request.labels)
-        _check_filter(request, caller)
+        if request.ended and request.waiting:
+            raise invalid("waiting", "cannot come with ended")
+        check_filter(request, caller)
         key = (await self._find(caller, request.session_id)).address.key if request.session_id else None
         return await lists.runs(self._ledger, caller.tenant, key, request)
 
     async def list_sessions(
         self, request: api.ListSessionsRequest, caller: Caller
     ) -> api.ListSessionsResponse:
-        _check_filter(request, caller)
+        check_filter(request, caller)
         return await lists.sessions(self._ledger, caller.tenant, request)
 
     async def list_messages(
@@ -107,6 +116,7 @@ class Catalog:
             fields.name(field, getattr(request, field))
         fields.state("state_json", request.state_json)
         caller.must_own("state_json", request.state_json)
+        title = titles.checked(request.title)
         agent, user_id = self._replica.agent(request.agent), caller.user(request.user_id)
         address = Address(rows.new_key(), caller.tenant, request.session_id or uuid4().hex, agent, user_id)
         if request.state_json:
@@ -119,6 +129,7 @@ class Catalog:
                     fields.required("The id of an invocation", run.run.run_id)
                     await new.add(run)
                 await history.store(self._ledger, caller, earlier, new)
+                titles.set_own(new.session.summary, title)
                 new.set_initial_state(jsontext.split(request.state_json))
             return new.session.public
 
@@ -142,7 +153,9 @@ class Catalog:
                 head = await self._ledger.run(source.key, head.previous)
         target = replace(source, key=rows.new_key(), session_id=request.new_session_id or uuid4().hex)
         return api.ForkSessionResponse(
-            session=await self._create(target, fork(self._ledger, source, head, target))
+            session=await self._create(
+                target, fork(self._ledger, source, head, target, titles.own(found.summary.session))
+            )
         )
 
     async def _create(self, address: Address, write: Coroutine[Any, Any, T]) -> T:
@@ -157,7 +170,7 @@ class Catalog:
         return await asyncio.shield(spawn(create()))
 
 
-def _check_filter(request: api.ListRunsRequest | api.ListSessionsRequest, caller: Caller) -> None:
+def check_filter(request: Filter, caller: Caller) -> None:
     fields.name("agent", request.agent)
     fields.name("user_id", request.user_id)
     request.user_id = caller.user(request.user_id)

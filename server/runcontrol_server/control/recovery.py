@@ -35,6 +35,7 @@ async def _active_run(ledger: Ledger, key: int, session: Session, record: stored
     def store_if_new(position: int, message: pb.Message) -> None:
         if position not in positions:
             session.change.add_message(record, position, message.SerializeToString())
+            session.draw_title(record, message)
 
     transcript = await ledger.transcript(key, record, session.public.last_sequence, store_if_new)
     loss = continuing.server_lost(record, maybe_frozen=ledger.database.shared)

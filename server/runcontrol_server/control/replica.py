@@ -14,6 +14,7 @@ from runcontrol_server.control.workspaces import Workspaces
 from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.ledger.ledger import Ledger
 from runcontrol_server.ledger.rows import Address
+from runcontrol_server.ledger.search.indexer import Indexer
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.supervisor.retiring import Retirement
 
@@ -59,6 +60,7 @@ class Replica:
         self.holdings = Holdings(ledger, Retirement(pool), policy.session_idle)
         self.feed = Feed(ledger, policy.heartbeat)
         self.endings = EndingFeed(ledger.endings, policy.heartbeat, policy.keep_endings)
+        self.indexer = Indexer(ledger)
         self.running: set[RunDriver] = set()
         # The live calls, by the id of each one's line.
         self.lines: dict[str, Line] = {}

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, no_session
-from runcontrol_server.control.commands import append, start, stop
+from runcontrol_server.control.commands import append, start, stop, title
 from runcontrol_server.control.live.call import open_call
 from runcontrol_server.control.locks import SessionLock
 from runcontrol_server.control.owner import Owner
@@ -21,12 +21,13 @@ from runcontrol_server.rules import admission, live, stopping
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
-_STOP_COMMANDS = {
+_COMMANDS = {
     "cancel": stop.cancel,
     "rewind": stop.rewind,
     "release_queue": stop.release_queue,
     "abandon": stop.abandon,
     "recover": stop.recover,
+    "set_title": title.set_title,
 }
 _MOST_ATTEMPTS = 100
 
@@ -116,7 +117,7 @@ class Router:
         elif kind == "append":
             outcome = await append.append(owner, command)
         elif kind != "delete":
-            outcome = await _STOP_COMMANDS[kind](owner, command)
+            outcome = await _COMMANDS[kind](owner, command)
         elif pending := stopping.stop_for_deletion(owner.session, command):
             outcome = owner.answers.expect(pending)
         else:

@@ -16,8 +16,9 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits, storage
 from runcontrol_server.contract.errors import Refused, invalid
-from runcontrol_server.control.browsing import FileBrowser
+from runcontrol_server.control import mass_cancel
 from runcontrol_server.control.caller import Caller
+from runcontrol_server.control.finding import Finder
 from runcontrol_server.control.live import stream
 from runcontrol_server.control.native import NativeOperations
 from runcontrol_server.control.routing import Router
@@ -25,7 +26,7 @@ from runcontrol_server.control.streams.presence import Presence, Presences
 from runcontrol_server.control.streams.reader import Reader
 from runcontrol_server.ledger import conversation
 from runcontrol_server.ledger.rows import topic
-from runcontrol_server.rules import fields, lifecycle
+from runcontrol_server.rules import fields, lifecycle, titles
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
@@ -36,7 +37,7 @@ log = logging.getLogger("runcontrol.control")
 _DEADLINE_SLACK = 0.03
 
 
-class Service(NativeOperations, FileBrowser):
+class Service(NativeOperations, Finder):
     def __init__(self, router: Router, presences: Presences) -> None:
         super().__init__(router.replica)
         self._router = router
@@ -190,6 +191,16 @@ class Service(NativeOperations, FileBrowser):
         if answer.stopped:
             observer.cancelled(time.monotonic() - began)
         return answer
+
+    async def cancel_runs(self, request: api.CancelRunsRequest, caller: Caller) -> api.CancelRunsResponse:
+        mass_cancel.check(request, caller)
+        return await asyncio.shield(spawn(mass_cancel.MassCancel(self._router, request, caller).run()))
+
+    async def set_title(self, request: api.SetTitleRequest, caller: Caller) -> api.SetTitleResponse:
+        command = caller.command(request.session_id)
+        fields.required("session_id", request.session_id)
+        command.set_title.title = titles.checked(request.title)
+        return api.SetTitleResponse(session=(await self._execute(command)).session)
 
     async def rewind(self, request: api.RewindRequest, caller: Caller) -> api.RewindResponse:
         command = (replace(caller, read_only=False) if request.dry_run else caller).command(

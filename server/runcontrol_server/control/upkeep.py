@@ -61,6 +61,7 @@ class Upkeep:
         for work in self._sweep_forever, self._check_holdings_forever, self._probe_forever:
             self._tasks.append(spawn(work()))
         self._tasks.append(spawn(self._replica.holdings.retirement.sweep_forever()))
+        self._tasks.append(spawn(self._replica.indexer.work_forever()))
 
     def hold_lease(self) -> None:
         """Comes before `start`, since importing the agents can take longer than a lease lasts."""

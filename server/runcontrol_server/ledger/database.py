@@ -18,11 +18,13 @@ _SQL = files(__package__) / "sql"
 _FRAGMENTS = {
     "run": "r.message_count, r.record_count, r.write_count, r.blob_count, r.size, r.place, r.created,"
     " r.place_checksum, r.effects_checksum, r.session, r.number, r.run_id, r.previous, r.depth, r.status,"
-    " r.tenant, r.agent, r.user_id, r.alias, r.checksum",
+    " r.tenant, r.agent, r.user_id, r.alias, r.ended, r.checksum",
     # A session's row follows the columns of its last batch, which `last_batch` joins to it.
-    "session": "b.session, b.first, b.last, b.run, b.final, b.checksum, s.*",
     # Never waits, and lasts until the commit.
     "rounds_lock": "pg_try_advisory_xact_lock(1919905380)",
+    "session": "b.session, b.first, b.last, b.run, b.final, b.checksum, s.owner, s.write_count, s.key,"
+    " s.tenant, s.session_id, s.agent, s.user_id, s.alias, s.updated, s.sequence, s.waiting,"
+    " s.checksum, s.summary",
     "last_batch": "b.session = s.key"
     " AND b.first = (SELECT first FROM batches WHERE session = s.key ORDER BY first DESC LIMIT 1)",
 }
@@ -47,6 +49,7 @@ WRITES = named("writes.sql")
 ERASING = named("erasing.sql")
 REPLICAS = named("replicas.sql")
 MAINTENANCE = named("maintenance.sql")
+SEARCH = named("search/shared.sql")
 FORMAT = 2
 
 

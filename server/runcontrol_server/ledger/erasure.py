@@ -25,6 +25,7 @@ _PLAIN_TABLES = (
     "memories",
     "memory_vectors",
     "endings",
+    "search_documents",
 )
 # Sessions that are deleted in quick succession share their commits, and the scrub that follows.
 _REST_SECONDS = 0.25

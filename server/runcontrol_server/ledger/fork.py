@@ -19,18 +19,20 @@ from runcontrol_server.ledger.pieces import Pieces
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.ledger.tables import ROW_OVERHEAD, Counts, RunColumns, RunTable, StoredWrite
 from runcontrol_server.ledger.writer import Transaction
-from runcontrol_server.rules import progress
+from runcontrol_server.rules import progress, titles
 from runcontrol_server.rules.session import Session
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
-async def fork(ledger: Ledger, source: Address, head: stored.RunRecord | None, target: Address) -> pb.Session:
+async def fork(
+    ledger: Ledger, source: Address, head: stored.RunRecord | None, target: Address, title: str
+) -> pb.Session:
     """Runs keep their ids and numbers. Their events are numbered anew, so the new ledger has no gaps.
 
     It raises Conflict if the target's id is taken.
     """
     async with hidden_session(ledger, target) as guard:
-        return await _Fork(ledger, Pieces(ledger.writer, guard), source, target).make(head)
+        return await _Fork(ledger, Pieces(ledger.writer, guard), source, target).make(head, title)
 
 
 @asynccontextmanager
@@ -59,12 +61,14 @@ class _Fork:
         self._target = target
         self._session = Session.new(target.session_id, target.agent, target.user_id, time.time_ns)
 
-    async def make(self, head: stored.RunRecord | None) -> pb.Session:
+    async def make(self, head: stored.RunRecord | None, title: str) -> pb.Session:
         ledger, session, source = self._ledger, self._session, self._source
         runs: list[Ancestor] = []
         if head:
             session.summary.head, session.public.head_run_id = head.number, head.run.run_id
             runs = [run async for run in ledger.ancestors(source.key, head.number, head.depth)][::-1]
+        titles.set_drawn(session.summary, await history.drawn_title(ledger, source.key, head))
+        titles.set_own(session.summary, title)
         initial_writes = await self._copy_initial_state()
         for group in history.groups(runs):
             await self._copy_group(group)

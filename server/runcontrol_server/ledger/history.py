@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.storage import PastPage, PastPiece, ReadPast, Rest
 from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.database import READS, Damaged, Row
 from runcontrol_server.ledger.ledger import RUNS_AT_ONCE, Ancestor, Ledger
 from runcontrol_server.ledger.tables import LOWEST, MESSAGES, RECORDS, ROW_OVERHEAD, RunTable
+from runcontrol_server.rules import titles
+from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 PAGE = 2 * limits.MIB
 
@@ -65,6 +68,16 @@ async def page_of_run(ledger: Ledger, key: int, table: RunTable, run: int, after
     if len(rows) < taken:
         raise await ledger.absence(key, table.noun)
     return [table.check(row) for row in rows]
+
+
+async def drawn_title(ledger: Ledger, key: int, head: stored.RunRecord | None) -> str:
+    """The title that the conversation up to `head` gives."""
+    opening = await ledger.lineage(key, head.number, 1, min(head.depth, titles.OPENING_RUNS)) if head else []
+    for run in opening:
+        for row in await page_of_run(ledger, key, MESSAGES, run.columns.number, LOWEST):
+            if title := titles.drawn_from(pb.Message.FromString(row[-1])):
+                return title
+    return ""
 
 
 async def past(ledger: Ledger, key: int, question: ReadPast) -> PastPage:

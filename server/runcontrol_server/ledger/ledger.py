@@ -19,6 +19,8 @@ from runcontrol_server.ledger.endings import Endings
 from runcontrol_server.ledger.erasure import Eraser
 from runcontrol_server.ledger.memories import Memories
 from runcontrol_server.ledger.rows import Address, Batch
+from runcontrol_server.ledger.search.documents import WordIndex
+from runcontrol_server.ledger.search.sqlite import SqliteWords
 from runcontrol_server.ledger.tables import ARTIFACT, LOWEST, REWOUND, STATE, RunColumns, StoredWrite
 from runcontrol_server.ledger.writer import Writer
 from runcontrol_server.rules.transcript import Keep, Transcript
@@ -55,7 +57,7 @@ class Ancestor:
 
 def session_of(row: Row) -> StoredSession:
     """For the columns that the SQL calls @session."""
-    batch, (owner, _, key, tenant, session_id, agent, user_id, _, _, sequence, _, data) = row[:6], row[6:]
+    batch, (owner, _, key, tenant, session_id, agent, user_id, _, _, sequence, _, _, data) = row[:6], row[6:]
     address, last = Address(key, tenant, session_id, agent, user_id), batch[2] or 0
     has_sound_batch = batch[0] is None or tables.has_sound_columns(batch)
     if not (tables.is_sound(row[8:]) and has_sound_batch and last >= sequence):
@@ -91,6 +93,9 @@ def is_postgres(location: str) -> bool:
 
 
 class Ledger:
+    # `open` sets it.
+    word_index: WordIndex
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self.writer = Writer(database)
@@ -102,11 +107,15 @@ class Ledger:
     async def open(cls, location: str) -> Self:
         if is_postgres(location):
             from runcontrol_server.ledger.backends.postgres import Postgres
+            from runcontrol_server.ledger.search.postgres import PostgresWords
 
-            return cls(await Postgres.open(location))
+            self = cls(postgres := await Postgres.open(location))
+            self.word_index = PostgresWords(postgres)
+            return self
         sqlite = await Sqlite.open(Path(location))
         self = cls(sqlite)
         self.eraser.scrub = sqlite.scrubber.scrub
+        self.word_index = SqliteWords(sqlite)
         return self
 
     async def close(self) -> None:

@@ -4,11 +4,12 @@ import asyncio
 from typing import NamedTuple
 
 from runcontrol_server.contract import limits
-from runcontrol_server.ledger import tables
+from runcontrol_server.ledger import history, tables
 from runcontrol_server.ledger.database import Conflict
 from runcontrol_server.ledger.ledger import RUNS_AT_ONCE, Ledger
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.ledger.tables import REWOUND, STATE, RunColumns
+from runcontrol_server.rules import titles
 from runcontrol_server.rules.rewind import Move, MovedRun
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
@@ -35,6 +36,8 @@ async def plan_move(ledger: Ledger, address: Address, head: stored.RunRecord | N
         undone = [ancestor.columns async for ancestor in ledger.ancestors(key, found[0][0], depth, kept + 1)]
     facts = await _facts_of_moved(ledger, key, [*undone, *restored])
     move = Move(head, restored=[MovedRun(run.number, run.run_id, b"") for run in reversed(restored)])
+    if kept < titles.OPENING_RUNS:
+        move.drawn_title = await history.drawn_title(ledger, key, head)
     # A rewind lists only so many effects, so the rest are not read.
     room = limits.PAGE
     for run in reversed(undone):

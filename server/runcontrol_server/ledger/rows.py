@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import groupby
 
 import msgspec
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.ledger import tables
@@ -31,6 +32,11 @@ def new_key() -> int:
     global _last_key
     _last_key = max(_last_key + 1, key_at(time.time_ns()) | random.getrandbits(10))
     return _last_key
+
+
+def place_in_time(when: Timestamp, number: int) -> int:
+    """Orders rows by a time, or is 0 if that is unset. `number` tells those of one microsecond apart."""
+    return key_at(when.ToNanoseconds()) | number % 1024 if when.seconds else 0
 
 
 def session_name(tenant: str, session_id: str) -> str:
@@ -110,7 +116,8 @@ def run_row(address: Address, record: stored.RunRecord, effects: bytes, counts: 
         address.tenant, address.agent, address.user_id,
     )  # fmt: skip
     place = tables.IN_CONVERSATION if record.depth else tables.NEVER_STARTED
-    return tables.run_row(counts, place, new_key(), columns, record.SerializeToString(), effects)
+    ended = place_in_time(record.run.end_time, address.key + record.number)
+    return tables.run_row(counts, place, new_key(), columns, ended, record.SerializeToString(), effects)
 
 
 def label_rows(key: int, record: stored.RunRecord) -> list[Row]:
@@ -120,7 +127,8 @@ def label_rows(key: int, record: stored.RunRecord) -> list[Row]:
 def session_row(address: Address, summary: stored.Summary) -> Row:
     names = address.tenant, address.session_id, address.agent, address.user_id
     sequence = summary.session.last_sequence
-    return tables.session_row(address.key, *names, new_key(), sequence, summary.SerializeToString())
+    waiting = place_in_time(summary.session.wait_time, address.key)
+    return tables.session_row(address.key, *names, new_key(), sequence, waiting, summary.SerializeToString())
 
 
 def transaction_of(
@@ -139,7 +147,7 @@ def transaction_of(
     if new:
         rows["insert_session"] = [(owner, initial_writes, *session_row(address, summary))]
     elif change.summary_changed:
-        rows["update_session"] = [(key, owner, *session_row(address, summary)[-4:])]
+        rows["update_session"] = [(key, owner, *session_row(address, summary)[-5:])]
     if change.runs:
         effects = {ending.record.number: ending.effects.SerializeToString() for ending in change.endings}
         rows["put_run"] = [

@@ -71,11 +71,19 @@ def alias_in(session: int, name: str) -> int:
 
 
 def session_row(
-    key: int, tenant: str, session_id: str, agent: str, user_id: str, updated: int, sequence: int, data: bytes
+    key: int,
+    tenant: str,
+    session_id: str,
+    agent: str,
+    user_id: str,
+    updated: int,
+    sequence: int,
+    waiting: int,
+    data: bytes,
 ) -> tuple[Any, ...]:
-    """All but its first two columns."""
+    """All but its first three columns."""
     names = tenant, session_id, agent, user_id
-    return sealed(key, *names, alias(tenant, session_id), updated, sequence, data=data)
+    return sealed(key, *names, alias(tenant, session_id), updated, sequence, waiting, data=data)
 
 
 # Runs
@@ -111,16 +119,19 @@ class RunColumns(msgspec.Struct, gc=False):
     agent: str
     user_id: str
     alias: int
+    ended: int
     checksum: int
 
 
-def run_row(counts: Counts, place: int, created: int, columns: Row, record: bytes, effects: bytes) -> Row:
+def run_row(
+    counts: Counts, place: int, created: int, columns: Row, ended: int, record: bytes, effects: bytes
+) -> Row:
     """`columns` are those from `session` to `user_id`."""
     session, number, run_id = columns[:3]
     return (
         *msgspec.structs.astuple(counts), place, created, place + created,
-        checksum((session, number), effects), *sealed(*columns, alias_in(session, run_id), data=record),
-        effects,
+        checksum((session, number), effects),
+        *sealed(*columns, alias_in(session, run_id), ended, data=record), effects,
     )  # fmt: skip
 
 
@@ -259,7 +270,7 @@ BLOB_LINKS = RunTable("blob_links", "a link to a blob", "blob_id", 2, "", "0")
 
 # Whether a whole row is sound, by its table.
 CHECKS: dict[str, Callable[[Row], bool]] = {
-    "sessions": lambda row: is_sound(row[2:]),
+    "sessions": lambda row: row[0] in (0, 1) and is_sound(row[3:]),
     "batches": is_sound,
     "runs": lambda row: is_sound_run(row[:-1]) and are_sound_effects(row[9], row[10], row[8], row[-1]),
     "labels": lambda row: is_sound_without_data(row[1:]),
@@ -275,5 +286,6 @@ CHECKS: dict[str, Callable[[Row], bool]] = {
     "ending_rounds": is_sound_without_data,
     "webhook": lambda row: is_sound_without_data(row[2:]),
     "deliveries": is_sound_without_data,
+    "search_documents": lambda row: isinstance(row[-1], str) and is_sound((*row[:-1], row[-1].encode())),
     "erasures": lambda row: is_sound_without_data(row[2:]),
 }

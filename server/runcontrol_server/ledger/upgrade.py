@@ -4,14 +4,22 @@ import asyncio
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
+from google.protobuf.message import DecodeError
+
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import storage
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger import scanning, tables
 from runcontrol_server.ledger.database import FORMAT, MAINTENANCE, Row, expanded, named, sql_file
+from runcontrol_server.ledger.rows import place_in_time
 from runcontrol_server.ledger.scanning import Cursor
+from runcontrol_server.ledger.search import shards
 from runcontrol_server.ledger.tables import Counts, sealed
+from runcontrol_server.rules import titles
+from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 log = logging.getLogger("runcontrol.ledger")
 
@@ -32,6 +40,8 @@ class _Upgrading(Protocol):
     async def insert(self, table: str, rows: list[Row]) -> None: ...
 
     async def close_cursors(self) -> None: ...
+
+    async def add_full_text_index(self) -> None: ...
 
 
 class _OnSqlite:
@@ -56,6 +66,9 @@ class _OnSqlite:
     async def close_cursors(self) -> None:
         """One that has given its last row is closed."""
 
+    async def add_full_text_index(self) -> None:
+        shards.create(self._connection)
+
 
 class _OnPostgres:
     def __init__(self, connection: Any) -> None:
@@ -75,6 +88,9 @@ class _OnPostgres:
 
     async def close_cursors(self) -> None:
         await self._connection.execute("CLOSE ALL")
+
+    async def add_full_text_index(self) -> None:
+        await self._connection.execute(named("search/postgres.sql")["schema"])
 
 
 def _checked(where: str, names: set[str], version: int) -> int:
@@ -164,6 +180,7 @@ async def _migrate(database: _Upgrading, where: str, version: int, to: int) -> N
             if table in _BULKY:
                 await run(f"DROP TABLE old_{table}")
         await run(_TO_FORMAT_2["finish"])
+        await database.add_full_text_index()
     await run(f"DELETE FROM runcontrol_format; INSERT INTO runcontrol_format VALUES ({to})")
 
 
@@ -183,11 +200,25 @@ def _in_pieces(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def _session(owner: str | None, write_count: int, *columns: Any) -> Iterator[Row]:
-    yield owner, write_count, *tables.session_row(*columns)
+    *names, data, first_message = columns
+    waiting = 0
+    # Format 1 had no checksums. A row that cannot be read is carried over as it is.
+    with suppress(DecodeError):
+        summary = stored.Summary.FromString(data)
+        if summary.session.open_interrupts:
+            summary.session.wait_time.CopyFrom(summary.session.update_time)
+        titles.set_drawn(summary, titles.drawn_from(pb.Message.FromString(first_message or b"")))
+        data, waiting = summary.SerializeToString(), place_in_time(summary.session.wait_time, names[0])
+    key, tenant, session_id, agent, user_id, updated, sequence = names
+    row = tables.session_row(key, tenant, session_id, agent, user_id, updated, sequence, waiting, data)
+    yield 1, owner, write_count, *row
 
 
 def _run(*row: Any) -> Iterator[Row]:
-    yield tables.run_row(Counts(*map(int, row[:5])), row[5], row[6], row[7:-2], row[-2], row[-1])
+    ended = 0
+    with suppress(DecodeError):
+        ended = place_in_time(stored.RunRecord.FromString(row[-2]).run.end_time, row[7] + row[8])
+    yield tables.run_row(Counts(*map(int, row[:5])), row[5], row[6], row[7:-2], ended, row[-2], row[-1])
 
 
 def _label(created: int, *columns: Any) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.contract.reports import CLIENT_TOOL, Done
 from runcontrol_server.rules import status
 from runcontrol_server.rules.change import Ending, Write
-from runcontrol_server.rules.resume import denies, refusal
+from runcontrol_server.rules.resume import denies, outcome_of, refusal
 from runcontrol_server.rules.session import ActiveRun, Session
 from runcontrol_server.rules.transcript import abandoned, closed, has_message
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -100,7 +100,8 @@ def _consume(session: Session, active: ActiveRun, resume: Iterable[pb.ResumeEntr
         else:
             continue
         session.emit_active(active, pb.Event(tool_result=result))
-    del session.public.open_interrupts[:]
+    run = active.record.run
+    session.close_interrupts(lambda asked: outcome_of(asked, entries[asked.id]), run.requested_by, run.run_id)
 
 
 def result_of(
@@ -156,7 +157,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
         ids = [interrupt.id for interrupt in session.public.open_interrupts]
         declined = pb.InterruptsDeclined(run_id=run.run_id, interrupt_ids=ids, stop=why)
         session.emit(None, pb.Event(interrupts_declined=declined))
-        del session.public.open_interrupts[:]
+        session.close_interrupts(lambda _: "declined", why.requested_by)
         record.declined_sequence = session.public.last_sequence
         session.touch(record)
     else:

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import denials, jsontext
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.rules.session import Session
+from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 def _refuse(reason: str, interrupt_id: str, problem: str) -> Refused:
@@ -28,6 +31,28 @@ def not_open(interrupt_id: str, once_open: bool) -> Refused:
             "INTERRUPT_ALREADY_ANSWERED", interrupt_id, "was already answered, declined or rewound"
         )
     return _refuse("INTERRUPT_UNKNOWN", interrupt_id, "is not one of this session's")
+
+
+def too_late(interrupt_id: str, closing: stored.Closing) -> Refused:
+    when, by = Timestamp(), f" by {closing.requested_by!r}" if closing.requested_by else ""
+    when.FromNanoseconds(closing.time)
+    return Refused(
+        "INTERRUPT_ALREADY_ANSWERED",
+        f"The interrupt {interrupt_id!r} was already {closing.outcome}{by}",
+        interrupt_id=interrupt_id,
+        outcome=closing.outcome,
+        requested_by=closing.requested_by,
+        run_id=closing.run_id,
+        time=when.ToJsonString(),
+    )
+
+
+def outcome_of(interrupt: pb.Interrupt, entry: pb.ResumeEntry) -> str:
+    if entry.status == pb.RESUME_STATUS_CANCELLED:
+        return "cancelled"
+    if interrupt.reason != "tool_call":
+        return "answered"
+    return "denied" if denies(interrupt, entry) else "approved"
 
 
 def pair(session: Session, entries: Sequence[pb.ResumeEntry]) -> list[tuple[pb.Interrupt, pb.ResumeEntry]]:

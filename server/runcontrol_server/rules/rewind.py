@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import limits
-from runcontrol_server.rules import files, progress, undoing
+from runcontrol_server.rules import files, progress, titles, undoing
 from runcontrol_server.rules.session import Session
 from runcontrol_server.rules.transcript import add_effect
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -34,6 +34,8 @@ class Move:
     # What it does to the session's files, and whether this server has a folder to do that in.
     file_moves: list[stored.FileMove] = field(default_factory=list)
     has_folder: bool = False
+    # The title that the conversation gives afterwards; None if the move leaves it as it is.
+    drawn_title: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self.undone or self.restored)
@@ -82,6 +84,9 @@ def apply(session: Session, move: Move, pending: stored.Pending) -> pb.Rewound:
     session.summary.head = head.number if head else 0
     session.public.head_run_id = rewound.head_run_id
     waiting = pb.Run(interrupts=head.run.interrupts if head and not head.declined_sequence else [])
+    if move.drawn_title is not None:
+        titles.set_drawn(session.summary, move.drawn_title)
+    session.close_interrupts(lambda _: "rewound", pending.requested_by)
     session.open_interrupts(list(waiting.interrupts))
     rewound.reopened_interrupts.extend(session.public.open_interrupts)
     if move.artifacts is not None:

@@ -10,6 +10,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.reports import Done
+from runcontrol_server.rules import titles
 from runcontrol_server.rules.change import Change, Segment
 from runcontrol_server.rules.transcript import Transcript
 from runcontrol_server.stored.v1 import stored_pb2 as stored
@@ -41,6 +42,10 @@ class ActiveRun:
 
 def interrupt_receipt(interrupt_id: str) -> str:
     return f"interrupt:{interrupt_id}"
+
+
+def closing_receipt(interrupt_id: str) -> str:
+    return f"closing:{interrupt_id}"
 
 
 class Session:
@@ -117,6 +122,13 @@ class Session:
         self.change.add_message(self.active.record, position, data)
         if self.active.messages is not None:
             self.active.messages.append((position, data))
+        self.draw_title(self.active.record, message)
+
+    def draw_title(self, record: stored.RunRecord, message: pb.Message) -> None:
+        may_give_title = not self.summary.drawn_title and record.depth <= titles.OPENING_RUNS
+        if may_give_title and (title := titles.drawn_from(message)):
+            titles.set_drawn(self.summary, title)
+            self.touch()
 
     def take_change(self) -> Change:
         change, self.change = self.change, Change()
@@ -160,6 +172,20 @@ class Session:
             self.change.receipts.append((interrupt_receipt(interrupt.id), b""))
         del self.public.open_interrupts[:]
         self.public.open_interrupts.extend(interrupts)
+        if interrupts:
+            self.stamp(self.public.wait_time)
+
+    def close_interrupts(
+        self, outcome: Callable[[pb.Interrupt], str], requested_by: str, run_id: str = ""
+    ) -> None:
+        """Notes what became of each, for whoever answers it too late."""
+        for interrupt in self.public.open_interrupts:
+            closing = stored.Closing(
+                outcome=outcome(interrupt), requested_by=requested_by, run_id=run_id, time=self.clock()
+            )
+            self.change.receipts.append((closing_receipt(interrupt.id), closing.SerializeToString()))
+        del self.public.open_interrupts[:]
+        self.public.ClearField("wait_time")
 
     def segment(self, record: stored.RunRecord | None, size: int) -> Segment:
         """The segment that takes `size` more bytes of events of `record`'s run."""

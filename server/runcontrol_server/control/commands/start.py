@@ -7,7 +7,7 @@ from runcontrol_server.control.owner import Owner
 from runcontrol_server.rules import admission, continuing, fields, lifecycle, live, resume, stopping
 from runcontrol_server.rules.admission import Admission
 from runcontrol_server.rules.rewind import Move
-from runcontrol_server.rules.session import interrupt_receipt
+from runcontrol_server.rules.session import closing_receipt, interrupt_receipt
 from runcontrol_server.rules.transcript import has_message
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.telemetry import observer
@@ -68,6 +68,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     record.streaming = request.streaming or replica.default_streaming(agent)
     regenerated = replaced if fields.regenerates(request.input) else None
     record.native_json = (regenerated or command).native_json
+    record.run.requested_by = command.requested_by
     record.trace.update(observer.trace_of_run(command.trace))
     accepted = pb.RunAccepted(
         text=input.text,
@@ -100,6 +101,8 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
 
 async def _check_resume(owner: Owner, input: pb.Input) -> _Pairs:
     if stranger := resume.first_stranger(owner.session, input.resume):
+        if closing := await owner.ledger.receipt(owner.address.key, closing_receipt(stranger)):
+            raise resume.too_late(stranger, stored.Closing.FromString(closing))
         receipt = await owner.ledger.receipt(owner.address.key, interrupt_receipt(stranger))
         raise resume.not_open(stranger, once_open=receipt is not None)
     pairs = resume.pair(owner.session, input.resume)

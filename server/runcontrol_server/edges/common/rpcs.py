@@ -49,7 +49,7 @@ class Rpc:
     async def answer(self, request: Message, caller: Caller) -> Any:
         """The response of a unary RPC, which the call then holds in the budget."""
         share = caller.call.response
-        if self.name.startswith(("Get", "List")):
+        if self.name.startswith(("Get", "List", "Search")):
             while True:
                 response = await self.call(request, caller)
                 if share.try_hold(size := response.ByteSize()):

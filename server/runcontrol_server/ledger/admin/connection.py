@@ -16,6 +16,7 @@ _DATA = {
     "sessions": ["summary"],
     "runs": ["record", "effects"],
     "writes": ["value"],
+    "search_documents": ["words"],
     "memories": ["sketches", "words", "value", "extra"],
     **{
         table: ["data"] for table in ("batches", "messages", "records", "blobs", "receipts", "memory_vectors")

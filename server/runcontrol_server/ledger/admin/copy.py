@@ -14,6 +14,8 @@ from runcontrol_server.ledger.ledger import is_postgres
 
 # Without its replicas, a copy's busy sessions are recovered as after a crash.
 _LEFT_OUT = {"runcontrol_format", "replicas", "commits", "mail"}
+# Each back end makes its own from `search_documents`.
+_FULL_TEXT_INDEX = "search_shards", "search_words_"
 
 
 async def columns_by_table(version: int) -> dict[str, list[str]]:
@@ -24,7 +26,7 @@ async def columns_by_table(version: int) -> dict[str, list[str]]:
         return {
             name: [column for (column,) in fresh.execute("SELECT name FROM pragma_table_info(?)", [name])]
             for (name,) in names
-            if name not in _LEFT_OUT
+            if name not in _LEFT_OUT and not name.startswith(_FULL_TEXT_INDEX)
         }
 
 

@@ -15,6 +15,7 @@ from runcontrol_server.ledger.admin.connection import AdminConnection, Cursor, T
 from runcontrol_server.ledger.backends.sqlite import connect, failure_of, in_dialect
 from runcontrol_server.ledger.backends.sqlite_scrub import Scrubber
 from runcontrol_server.ledger.database import WRITES, Row, Statements
+from runcontrol_server.ledger.search import shards
 
 _BUSY_SECONDS = 30
 
@@ -78,6 +79,8 @@ class SqliteAdmin(AdminConnection):
 
     async def corruption(self) -> list[str]:
         found = [text for (text,) in await self.fetch("PRAGMA integrity_check") if text != "ok"]
+        with _translated():
+            found += shards.faults(self._connection)
         tables = await self.fetch('SELECT DISTINCT "table" FROM pragma_foreign_key_check')
         return found + [f"{table} has rows of a session that does not exist" for (table,) in tables]
 
@@ -112,6 +115,8 @@ async def fill_sqlite(path: Path, tables: list[Table], version: int) -> None:
                 insert = f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({marks})"
                 async for row in table.rows:
                     connection.execute(insert, tuple(row))
+            if version > 1:
+                shards.refill(connection, 0)
             connection.commit()
         partial.rename(path)
     directory = os.open(path.parent, os.O_RDONLY)

@@ -9,6 +9,7 @@ from runcontrol_server.contract.storage import PART
 from runcontrol_server.ledger import rows, tables
 from runcontrol_server.ledger.admin.connection import AdminConnection
 from runcontrol_server.ledger.admin.replay import Disagreement, Replay
+from runcontrol_server.ledger.admin.search import check_document
 from runcontrol_server.ledger.database import MAINTENANCE, Damaged, Row
 from runcontrol_server.ledger.ledger import session_of
 
@@ -24,7 +25,7 @@ _FINDINGS: list[tuple[str, tuple[int, ...], str]] = [
 ]
 _NO_SESSION = -1
 # Where a row has its session's key, if not first.
-_KEY_INDEX = {"sessions": 2, "runs": 9, "labels": 1, "writes": 4, "memories": 4, "erasures": 2, "endings": 2}
+_KEY_INDEX = {"sessions": 3, "runs": 9, "labels": 1, "writes": 4, "memories": 4, "erasures": 2, "endings": 2}
 
 
 async def _name_of(connection: AdminConnection, key: int) -> str:
@@ -76,6 +77,7 @@ async def _replay(connection: AdminConnection, key: int, runs: int, checked: Cou
         replay = Replay(connection, session.address)
         await replay.play()
         await replay.compare(session.summary, session.owner, runs)
+        await check_document(connection, session)
     except Disagreement as disagreement:
         return str(disagreement)
     except Damaged as damage:

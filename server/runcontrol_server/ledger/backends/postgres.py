@@ -170,6 +170,15 @@ class Postgres:
         if replica == lease.replica:
             lease.committed = number
 
+    async def commit_aside(self, statements: list[tuple[str, list[Row]]]) -> None:
+        """A transaction of SQL texts, which needs no lease and does not hold up the writer's."""
+        try:
+            async with self._long_reads, _borrowed(self._readers) as connection, connection.transaction():
+                for sql, rows in statements:
+                    await connection.executemany(sql, rows)
+        except ERRORS as error:
+            raise _failure(error) from error
+
     async def watch(
         self,
         on_notice: Callable[[str], None],

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from uuid import uuid4
 
 from runcontrol_server.contract import limits
@@ -27,6 +27,8 @@ from runcontrol_server.ledger.database import (
 )
 from runcontrol_server.ledger.writer import Unstorable
 
+T = TypeVar("T")
+
 _BUSY_SECONDS = 5
 # Commits wait for as long as a scrub waits for readers.
 _SCRUB_PATIENCE_MILLISECONDS = 20
@@ -39,9 +41,11 @@ _CHECKPOINT_PAGES_IN_BULK = 1000
 # What the shared SQL says in PostgreSQL's words. With one writer, SQLite needs no locks on rows.
 _DIALECT = {
     "$": "?",
+    " SKIP LOCKED": "",
+    " FOR NO KEY UPDATE": "",
     " FOR KEY SHARE": "",
     " FOR SHARE": "",
-    " FOR UPDATE SKIP LOCKED": "",
+    " FOR UPDATE": "",
     expanded("@rounds_lock"): "TRUE",
     "nextval(pg_get_serial_sequence('writes', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM writes)",
     "nextval(pg_get_serial_sequence('memories', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM memories)",
@@ -87,7 +91,7 @@ class Sqlite:
         self._lock = os.open(f"{path}-lock", os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._writer, self._reader, self._long_reader = (connect(path, 1) for _ in range(3))
-        self.scrubber = Scrubber(path, self._between_commits)
+        self.scrubber = Scrubber(path, self.between_commits)
         self._writing = asyncio.Lock()
         self._write_thread = ThreadPoolExecutor(1, "runcontrol-commit")
         self._read_thread = ThreadPoolExecutor(1, "runcontrol-read")
@@ -148,7 +152,36 @@ class Sqlite:
                     self._writer.rollback()
                 raise failure_of(error) from error
 
-    async def _between_commits(self, work: Callable[[sqlite3.Connection], bool]) -> bool:
+    async def commit_aside(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """A short transaction that a crash may take back, so commits do not wait for the disk behind it."""
+        async with self._writing:
+            self._writer.execute("PRAGMA synchronous = NORMAL")
+            try:
+                await self._begin()
+                result = work(self._writer)
+                await asyncio.get_running_loop().run_in_executor(self._write_thread, self._writer.commit)
+                return result
+            except sqlite3.Error as error:
+                raise failure_of(error) from error
+            finally:
+                with suppress(sqlite3.Error):
+                    self._writer.rollback()
+                self._writer.execute("PRAGMA synchronous = FULL")
+
+    async def in_snapshot(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        """For a long read of several statements."""
+
+        def in_transaction() -> T:
+            with self._long_reader:
+                self._long_reader.execute("BEGIN")
+                return read(self._long_reader)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._read_thread, in_transaction)
+        except sqlite3.Error as error:
+            raise LedgerFailed(str(error)) from error
+
+    async def between_commits(self, work: Callable[[sqlite3.Connection], bool]) -> bool:
         def patiently() -> bool:
             self._writer.execute(f"PRAGMA busy_timeout = {_SCRUB_PATIENCE_MILLISECONDS}")
             try:

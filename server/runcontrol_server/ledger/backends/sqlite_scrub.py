@@ -13,11 +13,13 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from runcontrol_server.contract import limits
+from runcontrol_server.ledger.search import shards
 
 # Calls a function with the connection that writes, while no commit is under way.
-BetweenCommits = Callable[[Callable[[sqlite3.Connection], bool]], Awaitable[bool]]
+BetweenCommits = Callable[[Callable[[sqlite3.Connection], Any]], Awaitable[Any]]
 
 # The size of a b-tree page's header, by its first byte.
 _HEADERS = {2: 12, 5: 12, 10: 8, 13: 8}
@@ -60,7 +62,9 @@ class Scrubber:
 
     async def scrub(self) -> bool:
         """Tells whether all that was erased before the call is gone. If not, call it again later."""
-        if not await self._between_commits(_empty_the_log) or time.monotonic() < self._rests_until:
+        if not (is_resting := time.monotonic() < self._rests_until):
+            await self._drop_erased_words()
+        if not await self._between_commits(_empty_the_log) or is_resting:
             return False
         if self._file is None:
             self._file = os.open(self._path, os.O_RDWR)
@@ -79,6 +83,13 @@ class Scrubber:
             ):
                 return False
         return True
+
+    async def _drop_erased_words(self) -> None:
+        for first in await self._between_commits(shards.with_erased_words):
+            began = time.monotonic()
+            await self._between_commits(partial(shards.commit_refill, key=first))
+            # Commits have waited meanwhile.
+            await asyncio.sleep(_REST_FOR_EACH_SECOND * (time.monotonic() - began))
 
     def _dirty_pages(self, file: int, offset: int) -> list[int]:
         data, size = os.pread(file, _READ_AT_ONCE, offset), self._page_size

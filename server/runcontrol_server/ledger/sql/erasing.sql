@@ -35,6 +35,9 @@ SELECT length(data) FROM memory_vectors WHERE session = $1 ORDER BY vectors_key 
 -- name: endings
 SELECT 0 FROM endings WHERE session = $1 ORDER BY id LIMIT $2;
 
+-- name: search_documents
+SELECT length(words) FROM search_documents WHERE session = $1 LIMIT $2;
+
 -- name: writes
 -- A page of the session's, past the write $3 of run $2.
 SELECT run, id, live, scope, key, coalesce(length(value), 0) FROM writes

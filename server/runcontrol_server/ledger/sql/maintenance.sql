@@ -108,6 +108,7 @@ SELECT session, name FROM (
     UNION ALL SELECT DISTINCT session, 'endings' FROM endings
     UNION ALL SELECT DISTINCT session, 'memories' FROM memories
     UNION ALL SELECT DISTINCT session, 'vectors' FROM memory_vectors
+    UNION ALL SELECT session, 'words' FROM search_documents
     UNION ALL SELECT DISTINCT session, 'writes' FROM writes WHERE scope NOT LIKE '[%'
     UNION ALL SELECT DISTINCT session, 'blobs' FROM blob_links WHERE scope NOT LIKE '[%'
     UNION ALL SELECT DISTINCT 0, 'blobs' FROM blobs b

@@ -14,6 +14,9 @@ FROM sessions WHERE key = $1;
 -- name: existing_sessions
 SELECT key FROM sessions WHERE key IN ({numbers});
 
+-- name: sessions_by_key
+SELECT @session FROM sessions s LEFT JOIN batches b ON @last_batch WHERE key IN ({numbers});
+
 -- name: initial_write_count
 SELECT write_count FROM sessions WHERE key = $1;
 

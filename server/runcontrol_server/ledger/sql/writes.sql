@@ -7,11 +7,11 @@ WHERE NOT EXISTS (SELECT 1 FROM erasures WHERE session = $1 AND replica = $2 AND
 
 -- name: insert_session
 INSERT INTO sessions (
-    owner, write_count, key, tenant, session_id, agent, user_id, alias, updated, sequence, checksum, summary
-) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12);
+    owner, write_count, key, tenant, session_id, agent, user_id, alias, updated, sequence, waiting, checksum, summary
+) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13);
 
 -- name: update_session
-UPDATE sessions SET owner = $2, updated = $3, sequence = $4, checksum = $5, summary = $6
+UPDATE sessions SET unindexed = 1, owner = $2, updated = $3, sequence = $4, waiting = $5, checksum = $6, summary = $7
 WHERE key = $1 AND sequence <= $4;
 
 -- name: insert_batch
@@ -54,8 +54,8 @@ WHERE session = $1 AND number BETWEEN $2 AND $3;
 -- The counts are those of the rows that this transaction adds.
 INSERT INTO runs (
     message_count, record_count, write_count, blob_count, size, place, created, place_checksum, effects_checksum,
-    session, number, run_id, previous, depth, status, tenant, agent, user_id, alias, checksum, record, effects
-) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)
+    session, number, run_id, previous, depth, status, tenant, agent, user_id, alias, ended, checksum, record, effects
+) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23)
 ON CONFLICT (session, number) DO UPDATE SET
     message_count = runs.message_count + excluded.message_count,
     record_count = runs.record_count + excluded.record_count,
@@ -63,7 +63,7 @@ ON CONFLICT (session, number) DO UPDATE SET
     blob_count = runs.blob_count + excluded.blob_count,
     size = runs.size + excluded.size,
     previous = excluded.previous, depth = excluded.depth, status = excluded.status,
-    checksum = excluded.checksum, record = excluded.record,
+    ended = excluded.ended, checksum = excluded.checksum, record = excluded.record,
     place = CASE WHEN runs.place = 0 THEN excluded.place ELSE runs.place END,
     place_checksum = runs.place_checksum + CASE WHEN runs.place = 0 THEN excluded.place ELSE 0 END,
     effects_checksum = CASE WHEN length(excluded.effects) > 0 THEN excluded.effects_checksum ELSE runs.effects_checksum END,
@@ -155,6 +155,9 @@ DELETE FROM memory_vectors WHERE session = $1
 
 -- name: erase_endings
 DELETE FROM endings WHERE id IN (SELECT id FROM endings WHERE session = $1 ORDER BY id LIMIT $2);
+
+-- name: erase_search_documents
+DELETE FROM search_documents WHERE session IN (SELECT session FROM search_documents WHERE session = $1 LIMIT $2);
 
 -- name: erase_blob_part
 DELETE FROM blobs WHERE blob_id = $1 AND part = $2;

@@ -17,6 +17,8 @@ CREATE INDEX old_blobs_by_id ON old_blobs (blob_id, part, scope);
 -- A session exists for as long as it has a row here. The rows of other tables come before it in a fork,
 -- and go after it in a deletion.
 CREATE TABLE sessions (
+    -- 1 from any change of its summary until `search_documents` has caught up.
+    unindexed INTEGER NOT NULL DEFAULT 1,
     -- The replica that runs it. One that is not in `replicas` leaves it for another to recover.
     owner {name},
     -- The writes of its initial state, which count as those of run 0.
@@ -30,6 +32,8 @@ CREATE TABLE sessions (
     updated BIGINT NOT NULL,
     -- The last event that `summary` reflects. An active run's progress comes after it.
     sequence BIGINT NOT NULL,
+    -- When its open interrupts were opened, or 0.
+    waiting BIGINT NOT NULL,
     checksum BIGINT NOT NULL,
     summary {bytes} NOT NULL,
     UNIQUE (tenant, session_id)
@@ -73,6 +77,8 @@ CREATE TABLE runs (
     agent {name} NOT NULL,
     user_id {name} NOT NULL,
     alias BIGINT NOT NULL,
+    -- When it ended, or 0.
+    ended BIGINT NOT NULL,
     checksum BIGINT NOT NULL,
     record {bytes} NOT NULL,
     effects {bytes} NOT NULL,
@@ -198,6 +204,24 @@ CREATE TABLE memory_vectors (
     PRIMARY KEY (session, vectors_key)
 );
 
+-- What each session is found by, as search/documents.py describes it. Each back end adds its full-text index.
+CREATE TABLE search_documents (
+    session BIGINT NOT NULL PRIMARY KEY,
+    -- The session's, when this was made.
+    updated BIGINT NOT NULL,
+    -- The last ended run that it covers.
+    run BIGINT NOT NULL,
+    depth BIGINT NOT NULL,
+    tenant {name} NOT NULL,
+    agent {name} NOT NULL,
+    user_id {name} NOT NULL,
+    -- The session's id and the last part of that. As bytes they sort by prefix, whatever the locale.
+    name {bytes} NOT NULL,
+    short_name {bytes} NOT NULL,
+    checksum BIGINT NOT NULL,
+    words {name} NOT NULL
+);
+
 -- The first answer to each request id, and the id of every interrupt that was ever open.
 CREATE TABLE receipts (
     session BIGINT NOT NULL,
@@ -293,8 +317,10 @@ CREATE TABLE commits (
 
 -- name: sessions
 SELECT owner, (SELECT count(*) FROM old_writes w WHERE w.session = s.key AND w.run = 0) AS write_count,
-    key, tenant, session_id, agent, user_id, updated, sequence, summary, length(summary) AS bytes
-FROM old_sessions s;
+    key, tenant, session_id, agent, user_id, updated, sequence, summary, m.data AS first_message,
+    length(summary) + coalesce(length(m.data), 0) AS bytes
+FROM old_sessions s LEFT JOIN old_messages m ON m.session = s.key AND m.position = 0
+    AND m.run = (SELECT number FROM old_runs r WHERE r.session = s.key AND r.place = 1 AND r.depth = 1);
 
 -- name: runs
 -- Records were numbered without gaps, so the count includes any that is missing.
@@ -363,6 +389,8 @@ CREATE INDEX sessions_by_alias ON sessions (alias);
 CREATE INDEX sessions_by_time ON sessions (tenant, updated);
 CREATE INDEX sessions_by_agent ON sessions (tenant, agent, updated);
 CREATE INDEX sessions_by_user ON sessions (tenant, user_id, updated) WHERE user_id <> '';
+CREATE INDEX sessions_unindexed ON sessions (tenant, updated) WHERE unindexed = 1;
+CREATE INDEX sessions_waiting ON sessions (tenant, waiting, agent, user_id) WHERE waiting > 0;
 CREATE INDEX sessions_by_owner ON sessions (owner) WHERE owner IS NOT NULL;
 -- The sum keeps PostgreSQL from mixing this index up with the primary key. While the table is small they cost
 -- the same to it, and a plan that it makes then would read all of a session's runs to find one.
@@ -374,6 +402,12 @@ CREATE INDEX runs_by_time ON runs (tenant, created);
 CREATE INDEX runs_by_status ON runs (tenant, status, created);
 CREATE INDEX runs_by_agent ON runs (tenant, agent, created);
 CREATE INDEX runs_by_user ON runs (tenant, user_id, created) WHERE user_id <> '';
+CREATE INDEX runs_by_end ON runs (tenant, ended, status, agent) WHERE ended > 0;
+CREATE INDEX search_by_name ON search_documents (tenant, name, session, agent);
+CREATE INDEX search_by_short_name ON search_documents (tenant, short_name, session, agent) WHERE length(short_name) > 0;
+CREATE INDEX search_by_users_name ON search_documents (tenant, user_id, name, session) WHERE user_id <> '';
+CREATE INDEX search_by_users_short_name ON search_documents (tenant, user_id, short_name, session)
+WHERE user_id <> '' AND length(short_name) > 0;
 CREATE INDEX labels_by_value ON labels (name, value, created);
 CREATE INDEX writes_live ON writes (scope, key, id) WHERE live = 1;
 CREATE INDEX writes_by_alias ON writes (scope_alias, key_alias, id_alias) WHERE scope_alias > 0;
