@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import compare, floor, histories, interfaces, remembering, scale, workers, workspaces
+from bench import compare, finding, floor, histories, interfaces, remembering, scale, workers, workspaces
 
 PEERS = {case.__name__: case for case in compare.CASES}
 CASES = {
@@ -15,6 +15,7 @@ CASES = {
         *interfaces.CASES,
         *remembering.CASES,
         workspaces.workspaces,
+        finding.finding,
         histories.histories,
     )
 }
