@@ -55,7 +55,7 @@ def test_a_title_that_is_set_stays_until_it_is_cleared(olga, otto, session, user
     told = next(event.title_set for _, event in olga.watch(session) if event.HasField("title_set"))
     assert (told.title, told.requested_by) == ("Escalated", "otto")
     assert otto.set_title(session, "").title == "goodbye" and not find("escalated")
-    with pytest.raises(errors.InvalidArgument, match="title.*200"):
+    with pytest.raises(errors.InvalidArgument, match=r"title.*200"):
         otto.set_title(session, "x" * 201)
 
 

@@ -45,19 +45,21 @@ class MassCancel:
         self._request = request
         self._caller = caller
         self._room = asyncio.Semaphore(_CANCELS_AT_ONCE)
+        self._under_way: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._response = api.CancelRunsResponse()
         self._listed_bytes = 0
 
     async def run(self) -> api.CancelRunsResponse:
-        """Runs are taken in the order in which they pass through these states, so that none slips by."""
         request, response = self._request, self._response
-        await self._stop_all(self._filter(status.QUEUED))
+        # Queued runs come first, so that none starts in a stopped one's place or slips between two listings.
         # Those that this call stops must not be listed again as stopping.
-        await self._stop_all(self._filter(status.STOPPING), self._filter(status.RUNNING))
+        for wanted in status.QUEUED, status.STOPPING, status.RUNNING:
+            await self._begin_to_stop(self._filter(wanted))
         waiting = self._filter(status.INPUT_REQUIRED)
         if request.include_waiting:
-            await self._stop_all(waiting)
-        else:
+            await self._begin_to_stop(waiting)
+        await asyncio.gather(*self._under_way.values())
+        if not request.include_waiting:
             response.left_waiting_count = await lists.count_runs(self._ledger, self._caller.tenant, waiting)
         if not request.dry_run:
             count = response.queued_count + response.active_count + response.waiting_count
@@ -88,17 +90,13 @@ class MassCancel:
                 return
             listing.page_token = page.next_page_token
 
-    async def _stop_all(self, *listings: api.ListRunsRequest) -> None:
-        under_way: set[asyncio.Task[None]] = set()
-        for listing in listings:
-            async for run in self._matching(listing):
-                if self._request.dry_run:
-                    self._note(run.status, run)
-                    continue
+    async def _begin_to_stop(self, listing: api.ListRunsRequest) -> None:
+        async for run in self._matching(listing):
+            if self._request.dry_run:
+                self._note(run.status, run)
+            elif (ids := (run.session_id, run.run_id)) not in self._under_way:
                 await self._room.acquire()
-                under_way.add(task := spawn(self._stop(run.session_id, run.run_id, run.status)))
-                task.add_done_callback(under_way.discard)
-        await asyncio.gather(*under_way)
+                self._under_way[ids] = spawn(self._stop(*ids, run.status))
 
     async def _stop(self, session_id: str, run_id: str, found_as: "pb.RunStatus.ValueType") -> None:
         request, response, command = self._request, self._response, self._caller.command(session_id)
@@ -123,6 +121,7 @@ class MassCancel:
                 if response.failed_count == 1:
                     response.failure_reason, response.failure_message = error.reason, error.message
         finally:
+            del self._under_way[session_id, run_id]
             self._room.release()
 
     def _note(self, found_as: "pb.RunStatus.ValueType", run: pb.Run) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from google.protobuf.message import DecodeError
+
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import adk_ids, jsontext, limits
 from runcontrol_server.ledger import tables
@@ -58,8 +60,12 @@ def short_name_of(address: Address) -> bytes:
     return name_of(adk_id if adk_id != address.session_id else adk_id.rpartition("/")[2])
 
 
-def said_in(message: pb.Message) -> str:
-    """Reasoning, and the calls and results of tools, are not said."""
+def said_in(row: Row) -> str:
+    """For a row of `messages`. Reasoning, the calls and results of tools, and a damaged row say nothing."""
+    message = pb.Message()
+    # An upgrade gives even a damaged row a sound checksum.
+    with suppress(DecodeError):
+        message = pb.Message.FromString(row[-1] if tables.is_sound(row) else b"")
     if message.role not in (pb.ROLE_USER, pb.ROLE_ASSISTANT):
         return ""
     texts = [message.text, *(file.name for file in message.files)]
@@ -100,7 +106,7 @@ class Document:
         self._known, self._size = set(kept.split()), len(kept.encode())
         self._fresh: list[str] = []
 
-    async def add(self, message: pb.Message) -> None:
+    async def add(self, message: Row) -> None:
         text, start = said_in(message), 0
         while start < len(text) and self._size < limits.SEARCH_WORDS:
             if start:

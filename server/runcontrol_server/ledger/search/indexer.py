@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NoReturn
 
-from runcontrol.v1 import ledger_pb2 as pb
+from google.protobuf.message import DecodeError
+
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.ledger import history, tables
 from runcontrol_server.ledger.database import SEARCH, Conflict, LedgerFailed, Row
 from runcontrol_server.ledger.ledger import Ancestor, DamagedSession, Ledger, session_of
 from runcontrol_server.ledger.lists import fitting
+from runcontrol_server.ledger.rows import Address
 from runcontrol_server.ledger.search.documents import Document, Revision
 from runcontrol_server.ledger.tables import LOWEST, MESSAGES, REWOUND, RunColumns
 from runcontrol_server.rules import titles
@@ -86,6 +88,8 @@ class Indexer:
                 address, title = stored.address, titles.own(stored.summary.session)
             except DamagedSession as error:
                 address, title = error.address, ""
+            except DecodeError:
+                address, title = Address(*session[8:13]), ""
             document = documents[address.key] = Document(address, old if old[0] is not None else None)
             facts[address.key] = title, session[14]
             if place == REWOUND:
@@ -124,8 +128,8 @@ class Indexer:
             messages[row[0], row[1]].append(row)
         for run in runs:
             document = documents[run.session]
-            for row in filter(tables.is_sound, messages[run.session, run.number]):
-                await document.add(pb.Message.FromString(row[-1]))
+            for row in messages[run.session, run.number]:
+                await document.add(row)
             document.end_line(run)
             # Turns go on meanwhile.
             await asyncio.sleep(0)
@@ -135,7 +139,7 @@ class Indexer:
         try:
             while page := await history.page_of_run(self._ledger, run.session, MESSAGES, run.number, after):
                 for row in page:
-                    await document.add(pb.Message.FromString(row[-1]))
+                    await document.add(row)
                 after = page[-1][2]
         except Refused:
             # It is damaged or deleted. That must not hold up the other sessions.

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import invalid
-from runcontrol_server.ledger import lists, tables
+from runcontrol_server.ledger import lists
 from runcontrol_server.ledger.database import READS, SEARCH
 from runcontrol_server.ledger.ledger import Ledger, session_of
 from runcontrol_server.ledger.rows import Address
@@ -149,9 +148,7 @@ class Search:
         for match.run_id, *row in await self._ledger.database.fetch(
             query, key, depth, _QUOTED_SIZE, _QUOTED_MESSAGES
         ):
-            if tables.is_sound(row) and (
-                text := words.excerpt(said_in(pb.Message.FromString(row[-1])), self._quoted)
-            ):
+            if text := words.excerpt(said_in(row), self._quoted):
                 match.excerpt = text
                 return
 

@@ -6,7 +6,6 @@ A term has no white space, and no ASCII character but lower-case letters and dig
 
 import re
 import unicodedata
-from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -113,6 +112,16 @@ def terms_to_find(query: str) -> list[Term]:
     return [Term(term[:_LONGEST_TERM], is_unfinished and term == last) for term in dict.fromkeys(found)]
 
 
+def _before_folding(text: str, place: int) -> int:
+    """About where a place in the folded text is in the text itself."""
+    for start in range(0, len(text), _EXCERPT):
+        piece = text[start : start + _EXCERPT]
+        if place < (length := len(folded(piece))):
+            return start + place * len(piece) // length
+        place -= length
+    return max(len(text) - 1, 0)
+
+
 def excerpt(text: str, term: Term) -> str:
     """The text around the term, on one line. Empty if it does not have the term."""
     plain = folded(text)
@@ -121,9 +130,7 @@ def excerpt(text: str, term: Term) -> str:
     whole = rf"(?<!\w){letters}" + ("" if term.is_prefix else r"(?!\w)")
     if not (found := re.search(whole, plain) or re.search(re.escape(term.text), plain)):
         return ""
-    place = found.start()
-    if len(plain) != len(text):
-        place = bisect_right(range(len(text)), place, key=lambda end: len(folded(text[:end]))) - 1
+    place = _before_folding(text, found.start())
     start = max(place - _BEFORE_MATCH, 0)
     if start:
         start = text.find(" ", start, place) + 1 or start
