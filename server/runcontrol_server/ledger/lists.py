@@ -13,7 +13,7 @@ from runcontrol_server.contract.errors import invalid
 from runcontrol_server.ledger.database import Damaged, Row, expanded
 from runcontrol_server.ledger.ledger import Ledger, record_of, session_of
 from runcontrol_server.ledger.tables import REWOUND, RunColumns
-from runcontrol_server.rules import fields
+from runcontrol_server.rules import fields, status
 
 T = TypeVar("T")
 log = logging.getLogger("runcontrol.ledger")
@@ -21,6 +21,7 @@ log = logging.getLogger("runcontrol.ledger")
 LAST = 2**62 + 2**61
 # In bytes, but for a page of one item.
 LARGEST_PAGE = 3 * limits.PAGE
+_UNDER_WAY = status.QUEUED, status.RUNNING, status.STOPPING
 _RUNS_WITH_SESSIONS = 200
 # Their summaries can be large.
 _SESSIONS_AT_ONCE = 16
@@ -141,6 +142,11 @@ def _query_of_runs(tenant: str, key: int | None, request: api.ListRunsRequest) -
         query.where("s.tenant = {} AND s.waiting > 0 AND r.session = s.key AND r.place = 1", tenant)
         query.where("r.depth = (SELECT max(depth) FROM runs h WHERE h.session = s.key AND h.place = 1)")
         query.narrow("s", agent, user_id)
+    elif key is None and request.status in _UNDER_WAY and not request.ended:
+        # Few runs have such a status, however many an agent or a label has had.
+        query = _Query("runs r", "created")
+        query.where("tenant = {}", tenant)
+        query.narrow("r", agent, user_id)
     elif key is not None or not (labels or request.ended):
         query = _Query("runs r", "r.ended" if request.ended else "created" if key is None else "number")
         query.whose(tenant, agent, user_id)

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 
 from runcontrol_server.contract import limits
 from runcontrol_server.ledger.database import named
+from runcontrol_server.ledger.search.words import Term
 
 SQL = named("search/sqlite.sql")
 # In bytes of words. Commits wait while a shard is filled, and a search for a rare word asks every shard.
 SIZE = limits.MIB
 _OVERGROWN = 3
+_FEW = 16
 _LAST = 2**63 - 1
 
 
@@ -79,14 +81,32 @@ def with_erased_words(connection: sqlite3.Connection) -> list[int]:
     return [first for first, has_erased in connection.execute(SQL["shards_below"], [_LAST]) if has_erased]
 
 
-def find(connection: sqlite3.Connection, match: str, before: int, most: int) -> list[int]:
+def find(connection: sqlite3.Connection, terms: list[Term], before: int, most: int) -> list[int]:
     found: list[int] = []
     for first, _ in connection.execute(SQL["shards_below"], [before]).fetchall():
-        rows = connection.execute(SQL["by_words"].format(first=first), [match, before, most - len(found)])
-        found += [key for (key,) in rows]
+        found += _find_in_shard(connection, first, terms, before, most - len(found))
         if len(found) == most:
             break
     return found
+
+
+def _find_in_shard(
+    connection: sqlite3.Connection, first: int, terms: list[Term], before: int, most: int
+) -> list[int]:
+    def matching(terms: list[Term], most: int) -> list[int]:
+        match = " ".join(f'"{term.text}"{"*" if term.is_prefix else ""}' for term in terms)
+        return [
+            key for (key,) in connection.execute(SQL["by_words"].format(first=first), [match, before, most])
+        ]
+
+    # For a prefix FTS5 gathers all matches first. If the other terms leave few documents, reading those is quicker.
+    if prefix := next((term for term in terms if term.is_prefix), None):
+        keys = matching([term for term in terms if term is not prefix], _FEW + 1)
+        if len(keys) <= _FEW:
+            return [
+                key for key in keys if connection.execute(SQL["has_term"], [key, prefix.needle]).fetchone()
+            ][:most]
+    return matching(terms, most)
 
 
 def faults(connection: sqlite3.Connection) -> Iterator[str]:

@@ -18,9 +18,8 @@ class SqliteWords:
             await self._database.between_commits(partial(shards.commit_refill, key=first))
 
     async def find(self, tenant: str, terms: list[Term], before: int, most: int) -> list[int]:
-        match = " ".join(f'"{term.text}"{"*" if term.is_prefix else ""}' for term in terms)
         return await self._database.in_snapshot(
-            lambda connection: shards.find(connection, match, before, most)
+            lambda connection: shards.find(connection, terms, before, most)
         )
 
 

@@ -36,6 +36,9 @@ DROP TABLE IF EXISTS search_words_{first};
 -- name: by_words
 SELECT rowid FROM search_words_{first} WHERE search_words_{first} MATCH ?1 AND rowid < ?2 ORDER BY rowid DESC LIMIT ?3;
 
+-- name: has_term
+SELECT 1 FROM search_documents WHERE session = ?1 AND instr(words, ?2) > 0;
+
 -- name: put_shard
 INSERT OR REPLACE INTO search_shards (first, size, has_erased) VALUES (?1, ?2, 0);
 
