@@ -25,7 +25,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 async def fork(
-    ledger: Ledger, source: Address, head: stored.RunRecord | None, target: Address, title: str
+    ledger: Ledger, source: Address, head: stored.RunRecord | None, target: Address, title: str = ""
 ) -> pb.Session:
     """Runs keep their ids and numbers. Their events are numbered anew, so the new ledger has no gaps.
 

@@ -14,12 +14,12 @@ async def check_document(connection: AdminConnection, session: StoredSession) ->
     ledger, key, summary = Ledger(connection), session.address.key, session.summary
     if summary.drawn_title != await history.drawn_title(ledger, key, await ledger.run(key, summary.head)):
         raise Disagreement("its title is not the one that its first message gives")
-    ((is_unindexed, updated, *stored),) = await connection.fetch(SEARCH["document_of_session"], key)
+    ((is_unindexed, *stored),) = await connection.fetch(SEARCH["document_of_session"], key)
     # An active run's messages are stored without a change of the summary.
     if is_unindexed or summary.session.active_run_id:
         return
     document = Document(session.address)
     while await Indexer(ledger).extend({key: document}):
         pass
-    if tuple(stored) != document.revision(titles.own(summary.session), updated, is_whole=True).row:
+    if tuple(stored) != document.revision(titles.own(summary.session), stored[1], is_whole=True).row:
         raise Disagreement("the words that it is found by are not those of its conversation")

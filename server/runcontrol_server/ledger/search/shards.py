@@ -99,7 +99,7 @@ def _find_in_shard(
             key for (key,) in connection.execute(SQL["by_words"].format(first=first), [match, before, most])
         ]
 
-    # For a prefix FTS5 gathers all matches first. If the other terms leave few documents, reading those is quicker.
+    # For a prefix FTS5 gathers all matches first, so where the other terms leave few, those are read.
     if prefix := next((term for term in terms if term.is_prefix), None):
         keys = matching([term for term in terms if term is not prefix], _FEW + 1)
         if len(keys) <= _FEW:

@@ -64,4 +64,4 @@ WHERE r.session = $1 AND r.place = 1 AND r.depth = $2 AND m.session = $1 AND m.r
 ORDER BY m.position LIMIT $4;
 
 -- name: document_of_session
-SELECT s.unindexed, s.updated, d.* FROM sessions s LEFT JOIN search_documents d ON d.session = s.key WHERE s.key = $1;
+SELECT s.unindexed, d.* FROM sessions s LEFT JOIN search_documents d ON d.session = s.key WHERE s.key = $1;
