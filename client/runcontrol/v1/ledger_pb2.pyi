@@ -317,6 +317,9 @@ class Session(google.protobuf.message.Message):
     CREATE_TIME_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
     LIVE_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
+    TITLE_IS_SET_FIELD_NUMBER: builtins.int
+    WAIT_TIME_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     agent: builtins.str
     user_id: builtins.str
@@ -330,6 +333,9 @@ class Session(google.protobuf.message.Message):
     last_sequence: builtins.int
     live: builtins.bool
     """A LiveRun call is open."""
+    title: builtins.str
+    """The title that was set, or else the beginning of the conversation's first user message."""
+    title_is_set: builtins.bool
     @property
     def queued_run_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -342,6 +348,10 @@ class Session(google.protobuf.message.Message):
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def wait_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When `open_interrupts` were opened. Unset if there are none."""
+
     def __init__(
         self,
         *,
@@ -359,9 +369,12 @@ class Session(google.protobuf.message.Message):
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         live: builtins.bool = ...,
+        title: builtins.str = ...,
+        title_is_set: builtins.bool = ...,
+        wait_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_run_id", b"active_run_id", "agent", b"agent", "artifacts", b"artifacts", "create_time", b"create_time", "head_run_id", b"head_run_id", "last_sequence", b"last_sequence", "live", b"live", "open_interrupts", b"open_interrupts", "queue_held", b"queue_held", "queued_run_ids", b"queued_run_ids", "session_id", b"session_id", "state_json", b"state_json", "update_time", b"update_time", "user_id", b"user_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time", "wait_time", b"wait_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_run_id", b"active_run_id", "agent", b"agent", "artifacts", b"artifacts", "create_time", b"create_time", "head_run_id", b"head_run_id", "last_sequence", b"last_sequence", "live", b"live", "open_interrupts", b"open_interrupts", "queue_held", b"queue_held", "queued_run_ids", b"queued_run_ids", "session_id", b"session_id", "state_json", b"state_json", "title", b"title", "title_is_set", b"title_is_set", "update_time", b"update_time", "user_id", b"user_id", "wait_time", b"wait_time"]) -> None: ...
 
 global___Session = Session
 
@@ -406,6 +419,10 @@ class Run(google.protobuf.message.Message):
     USER_ID_FIELD_NUMBER: builtins.int
     PROCEEDS_FIELD_NUMBER: builtins.int
     CONTINUATIONS_FIELD_NUMBER: builtins.int
+    REQUESTED_BY_FIELD_NUMBER: builtins.int
+    SESSION_TITLE_FIELD_NUMBER: builtins.int
+    QUEUE_HELD_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     run_id: builtins.str
     previous_run_id: builtins.str
@@ -424,6 +441,14 @@ class Run(google.protobuf.message.Message):
     """It was started with `Input.proceed`."""
     continuations: builtins.int
     """How many times it has gone on in another process."""
+    requested_by: builtins.str
+    """The authenticated caller that started it, if any. For a resume, that is who answered."""
+    session_title: builtins.str
+    """These three are set only by ListRuns, with `with_sessions`."""
+    queue_held: builtins.bool
+    """It is QUEUED, and its session's queue is held."""
+    waiting: builtins.bool
+    """Its interrupts are still open."""
     @property
     def stop(self) -> global___Stop:
         """Set when STOPPING or CANCELLED."""
@@ -468,9 +493,13 @@ class Run(google.protobuf.message.Message):
         user_id: builtins.str = ...,
         proceeds: builtins.bool = ...,
         continuations: builtins.int = ...,
+        requested_by: builtins.str = ...,
+        session_title: builtins.str = ...,
+        queue_held: builtins.bool = ...,
+        waiting: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "start_time", b"start_time", "stop", b"stop", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "continuations", b"continuations", "create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "interrupts", b"interrupts", "labels", b"labels", "output_json", b"output_json", "previous_run_id", b"previous_run_id", "proceeds", b"proceeds", "rewound", b"rewound", "run_id", b"run_id", "session_id", b"session_id", "start_time", b"start_time", "status", b"status", "stop", b"stop", "turn_run_id", b"turn_run_id", "usage", b"usage", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "continuations", b"continuations", "create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "interrupts", b"interrupts", "labels", b"labels", "output_json", b"output_json", "previous_run_id", b"previous_run_id", "proceeds", b"proceeds", "queue_held", b"queue_held", "requested_by", b"requested_by", "rewound", b"rewound", "run_id", b"run_id", "session_id", b"session_id", "session_title", b"session_title", "start_time", b"start_time", "status", b"status", "stop", b"stop", "turn_run_id", b"turn_run_id", "usage", b"usage", "user_id", b"user_id", "waiting", b"waiting"]) -> None: ...
 
 global___Run = Run
 
@@ -809,6 +838,7 @@ class Event(google.protobuf.message.Message):
     SETTLING_FILES_FIELD_NUMBER: builtins.int
     HEARD_FIELD_NUMBER: builtins.int
     LIVE_CHANGED_FIELD_NUMBER: builtins.int
+    TITLE_SET_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The position in the session's ledger, from 1, without gaps."""
     @property
@@ -867,6 +897,8 @@ class Event(google.protobuf.message.Message):
     def heard(self) -> global___Heard: ...
     @property
     def live_changed(self) -> global___LiveChanged: ...
+    @property
+    def title_set(self) -> global___TitleSet: ...
     def __init__(
         self,
         *,
@@ -892,10 +924,11 @@ class Event(google.protobuf.message.Message):
         settling_files: global___SettlingFiles | None = ...,
         heard: global___Heard | None = ...,
         live_changed: global___LiveChanged | None = ...,
+        title_set: global___TitleSet | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "settling_files", "heard", "live_changed"] | None: ...
+    def HasField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "title_set", b"title_set", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact_saved", b"artifact_saved", "custom", b"custom", "heard", b"heard", "interrupts_declined", b"interrupts_declined", "kind", b"kind", "live_changed", b"live_changed", "message_ended", b"message_ended", "queue_changed", b"queue_changed", "rewound", b"rewound", "run_accepted", b"run_accepted", "run_continued", b"run_continued", "run_ended", b"run_ended", "run_started", b"run_started", "run_stopping", b"run_stopping", "sequence", b"sequence", "settling_files", b"settling_files", "state_changed", b"state_changed", "text_delta", b"text_delta", "time", b"time", "title_set", b"title_set", "tool_call", b"tool_call", "tool_result", b"tool_result", "undo_changed", b"undo_changed", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text_delta", "message_ended", "tool_call", "tool_result", "state_changed", "artifact_saved", "usage", "custom", "run_accepted", "run_started", "run_stopping", "run_ended", "rewound", "queue_changed", "interrupts_declined", "run_continued", "undo_changed", "settling_files", "heard", "live_changed", "title_set"] | None: ...
 
 global___Event = Event
 
@@ -1384,6 +1417,27 @@ class InterruptsDeclined(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["interrupt_ids", b"interrupt_ids", "run_id", b"run_id", "stop", b"stop"]) -> None: ...
 
 global___InterruptsDeclined = InterruptsDeclined
+
+@typing.final
+class TitleSet(google.protobuf.message.Message):
+    """SetTitle was called."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TITLE_FIELD_NUMBER: builtins.int
+    REQUESTED_BY_FIELD_NUMBER: builtins.int
+    title: builtins.str
+    """The session's title from here on."""
+    requested_by: builtins.str
+    def __init__(
+        self,
+        *,
+        title: builtins.str = ...,
+        requested_by: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["requested_by", b"requested_by", "title", b"title"]) -> None: ...
+
+global___TitleSet = TitleSet
 
 @typing.final
 class QueueChanged(google.protobuf.message.Message):

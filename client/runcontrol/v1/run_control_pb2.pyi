@@ -378,6 +378,121 @@ class CancelResponse(google.protobuf.message.Message):
 global___CancelResponse = CancelResponse
 
 @typing.final
+class CancelRunsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    AGENT_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    INCLUDE_WAITING_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    REWIND_FIELD_NUMBER: builtins.int
+    GRACE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    AFTER_STEP_FIELD_NUMBER: builtins.int
+    KEEP_EFFECTS_FIELD_NUMBER: builtins.int
+    agent: builtins.str
+    """A run must match all of these that are set."""
+    user_id: builtins.str
+    all: builtins.bool
+    """Every run that the caller can reach. A request needs either this or a filter."""
+    include_waiting: builtins.bool
+    """Also declines the open interrupts of the matching runs that wait for input."""
+    dry_run: builtins.bool
+    """Reports what would be stopped and changes nothing. A read-only caller may ask for it."""
+    rewind: builtins.bool
+    """These five are as in CancelRequest."""
+    reason: builtins.str
+    after_step: builtins.bool
+    keep_effects: builtins.bool
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def grace(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        agent: builtins.str = ...,
+        user_id: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        all: builtins.bool = ...,
+        include_waiting: builtins.bool = ...,
+        dry_run: builtins.bool = ...,
+        rewind: builtins.bool = ...,
+        grace: google.protobuf.duration_pb2.Duration | None = ...,
+        reason: builtins.str = ...,
+        after_step: builtins.bool = ...,
+        keep_effects: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grace", b"grace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "agent", b"agent", "all", b"all", "dry_run", b"dry_run", "grace", b"grace", "include_waiting", b"include_waiting", "keep_effects", b"keep_effects", "labels", b"labels", "reason", b"reason", "rewind", b"rewind", "user_id", b"user_id"]) -> None: ...
+
+global___CancelRunsRequest = CancelRunsRequest
+
+@typing.final
+class CancelRunsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUED_COUNT_FIELD_NUMBER: builtins.int
+    ACTIVE_COUNT_FIELD_NUMBER: builtins.int
+    WAITING_COUNT_FIELD_NUMBER: builtins.int
+    LEFT_WAITING_COUNT_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    FAILED_COUNT_FIELD_NUMBER: builtins.int
+    FAILURE_REASON_FIELD_NUMBER: builtins.int
+    FAILURE_MESSAGE_FIELD_NUMBER: builtins.int
+    queued_count: builtins.int
+    """How many runs were stopped, or would be, by what they were doing when they were found."""
+    active_count: builtins.int
+    waiting_count: builtins.int
+    left_waiting_count: builtins.int
+    """Without `include_waiting`: how many matching runs still wait for input."""
+    truncated: builtins.bool
+    """`runs` was cut to fit the response. The counts are whole."""
+    failed_count: builtins.int
+    """How many runs may not have been stopped, and the reason and message of the first such error."""
+    failure_reason: builtins.str
+    failure_message: builtins.str
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Run]:
+        """The runs that were stopped, or would be."""
+
+    def __init__(
+        self,
+        *,
+        queued_count: builtins.int = ...,
+        active_count: builtins.int = ...,
+        waiting_count: builtins.int = ...,
+        left_waiting_count: builtins.int = ...,
+        runs: collections.abc.Iterable[runcontrol.v1.ledger_pb2.Run] | None = ...,
+        truncated: builtins.bool = ...,
+        failed_count: builtins.int = ...,
+        failure_reason: builtins.str = ...,
+        failure_message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_count", b"active_count", "failed_count", b"failed_count", "failure_message", b"failure_message", "failure_reason", b"failure_reason", "left_waiting_count", b"left_waiting_count", "queued_count", b"queued_count", "runs", b"runs", "truncated", b"truncated", "waiting_count", b"waiting_count"]) -> None: ...
+
+global___CancelRunsResponse = CancelRunsResponse
+
+@typing.final
 class RewindRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -791,6 +906,9 @@ class ListRunsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     USER_ID_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    WITH_SESSIONS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Empty lists across sessions."""
     status: runcontrol.v1.ledger_pb2.RunStatus.ValueType
@@ -799,6 +917,12 @@ class ListRunsRequest(google.protobuf.message.Message):
     page_size: builtins.int
     page_token: builtins.str
     user_id: builtins.str
+    ended: builtins.bool
+    """Only the runs that have ended, the latest to end first."""
+    waiting: builtins.bool
+    """Only the runs whose interrupts are still open. A run stays INPUT_REQUIRED after they are answered."""
+    with_sessions: builtins.bool
+    """Fills in each run's `session_title`, `queue_held` and `waiting`. A page then has at most 200 runs."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
@@ -812,8 +936,11 @@ class ListRunsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         user_id: builtins.str = ...,
+        ended: builtins.bool = ...,
+        waiting: builtins.bool = ...,
+        with_sessions: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "include_rewound", b"include_rewound", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "status", b"status", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "ended", b"ended", "include_rewound", b"include_rewound", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "status", b"status", "user_id", b"user_id", "waiting", b"waiting", "with_sessions", b"with_sessions"]) -> None: ...
 
 global___ListRunsRequest = ListRunsRequest
 
@@ -826,7 +953,7 @@ class ListRunsResponse(google.protobuf.message.Message):
     next_page_token: builtins.str
     @property
     def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Run]:
-        """Newest first."""
+        """Newest first. With `ended` or `waiting`, by the time at which they ended or began to wait."""
 
     def __init__(
         self,
@@ -900,11 +1027,14 @@ class CreateSessionRequest(google.protobuf.message.Message):
     USER_ID_FIELD_NUMBER: builtins.int
     STATE_JSON_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     agent: builtins.str
     user_id: builtins.str
     state_json: builtins.str
     """A JSON object. Rewinding the first run comes back to it."""
+    title: builtins.str
+    """As in SetTitleRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Message]:
         """Earlier messages, oldest first, such as those that ListMessages gives for another session. Each user
@@ -920,8 +1050,9 @@ class CreateSessionRequest(google.protobuf.message.Message):
         user_id: builtins.str = ...,
         state_json: builtins.str = ...,
         messages: collections.abc.Iterable[runcontrol.v1.ledger_pb2.Message] | None = ...,
+        title: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "messages", b"messages", "session_id", b"session_id", "state_json", b"state_json", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "messages", b"messages", "session_id", b"session_id", "state_json", b"state_json", "title", b"title", "user_id", b"user_id"]) -> None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -1018,6 +1149,176 @@ class ListSessionsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]) -> None: ...
 
 global___ListSessionsResponse = ListSessionsResponse
+
+@typing.final
+class SearchSessionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    query: builtins.str
+    """Plain text of at most 1 KiB, with no syntax. A session matches if its id, or the part of its id after the
+    last "/", begins with the text, or if it has all the words. Case and accents do not count.
+    """
+    agent: builtins.str
+    user_id: builtins.str
+    page_size: builtins.int
+    """20 by default, and at most 100."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        query: builtins.str = ...,
+        agent: builtins.str = ...,
+        user_id: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "user_id", b"user_id"]) -> None: ...
+
+global___SearchSessionsRequest = SearchSessionsRequest
+
+@typing.final
+class SearchSessionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MATCHES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    INCOMPLETE_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    incomplete: builtins.bool
+    """Some sessions have yet to be indexed, as after an upgrade or an import, so matches may be missing."""
+    @property
+    def matches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SessionMatch]:
+        """Those that match by their id come first, and then the others, the most recently created first."""
+
+    def __init__(
+        self,
+        *,
+        matches: collections.abc.Iterable[global___SessionMatch] | None = ...,
+        next_page_token: builtins.str = ...,
+        incomplete: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incomplete", b"incomplete", "matches", b"matches", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___SearchSessionsResponse = SearchSessionsResponse
+
+@typing.final
+class SessionMatch(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    BY_ID_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    EXCERPT_FIELD_NUMBER: builtins.int
+    by_id: builtins.bool
+    run_id: builtins.str
+    """The run in which one of the words was first said, and the text around it. Empty for an id or a title."""
+    excerpt: builtins.str
+    @property
+    def session(self) -> runcontrol.v1.ledger_pb2.Session:
+        """Without its state."""
+
+    def __init__(
+        self,
+        *,
+        session: runcontrol.v1.ledger_pb2.Session | None = ...,
+        by_id: builtins.bool = ...,
+        run_id: builtins.str = ...,
+        excerpt: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by_id", b"by_id", "excerpt", b"excerpt", "run_id", b"run_id", "session", b"session"]) -> None: ...
+
+global___SessionMatch = SessionMatch
+
+@typing.final
+class ListInboxRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    agent: builtins.str
+    user_id: builtins.str
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        agent: builtins.str = ...,
+        user_id: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "user_id", b"user_id"]) -> None: ...
+
+global___ListInboxRequest = ListInboxRequest
+
+@typing.final
+class ListInboxResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTAL_COUNT_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    total_count: builtins.int
+    """The number of sessions on all pages."""
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Session]:
+        """Each has its `open_interrupts` and `wait_time`. The run that asked is its head."""
+
+    def __init__(
+        self,
+        *,
+        sessions: collections.abc.Iterable[runcontrol.v1.ledger_pb2.Session] | None = ...,
+        next_page_token: builtins.str = ...,
+        total_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions", "total_count", b"total_count"]) -> None: ...
+
+global___ListInboxResponse = ListInboxResponse
+
+@typing.final
+class SetTitleRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    title: builtins.str
+    """At most 200 characters. White space becomes single spaces. Empty goes back to the first message."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        title: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id", "title", b"title"]) -> None: ...
+
+global___SetTitleRequest = SetTitleRequest
+
+@typing.final
+class SetTitleResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> runcontrol.v1.ledger_pb2.Session: ...
+    def __init__(
+        self,
+        *,
+        session: runcontrol.v1.ledger_pb2.Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+global___SetTitleResponse = SetTitleResponse
 
 @typing.final
 class ForkSessionRequest(google.protobuf.message.Message):
@@ -1258,6 +1559,53 @@ class ListFileChangesResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["changes", b"changes", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListFileChangesResponse = ListFileChangesResponse
+
+@typing.final
+class GetCallerRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetCallerRequest = GetCallerRequest
+
+@typing.final
+class GetCallerResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    READ_ONLY_FIELD_NUMBER: builtins.int
+    USER_SETTINGS_FIELD_NUMBER: builtins.int
+    USER_HISTORY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """What the ledger records as `requested_by`. Empty on a server without authentication."""
+    tenant: builtins.str
+    user_id: builtins.str
+    """Set for a caller that reaches only this end user's sessions, and cannot set `app:` state."""
+    read_only: builtins.bool
+    """The caller can read and ask for dry runs, and can change nothing."""
+    user_history: builtins.bool
+    """With `user_id`: whether the caller may give a new session earlier messages."""
+    @property
+    def user_settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `user_id`: the only keys that the caller may give in `Input.settings_json`."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tenant: builtins.str = ...,
+        user_id: builtins.str = ...,
+        read_only: builtins.bool = ...,
+        user_settings: collections.abc.Iterable[builtins.str] | None = ...,
+        user_history: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "read_only", b"read_only", "tenant", b"tenant", "user_history", b"user_history", "user_id", b"user_id", "user_settings", b"user_settings"]) -> None: ...
+
+global___GetCallerResponse = GetCallerResponse
 
 @typing.final
 class ListAgentsRequest(google.protobuf.message.Message):

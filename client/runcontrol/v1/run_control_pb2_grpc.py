@@ -59,6 +59,11 @@ class RunControlStub(object):
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.CancelResponse.FromString,
                 _registered_method=True)
+        self.CancelRuns = channel.unary_unary(
+                '/runcontrol.v1.RunControl/CancelRuns',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRunsRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRunsResponse.FromString,
+                _registered_method=True)
         self.Rewind = channel.unary_unary(
                 '/runcontrol.v1.RunControl/Rewind',
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.RewindRequest.SerializeToString,
@@ -119,6 +124,21 @@ class RunControlStub(object):
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListSessionsResponse.FromString,
                 _registered_method=True)
+        self.SearchSessions = channel.unary_unary(
+                '/runcontrol.v1.RunControl/SearchSessions',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsResponse.FromString,
+                _registered_method=True)
+        self.ListInbox = channel.unary_unary(
+                '/runcontrol.v1.RunControl/ListInbox',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListInboxRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListInboxResponse.FromString,
+                _registered_method=True)
+        self.SetTitle = channel.unary_unary(
+                '/runcontrol.v1.RunControl/SetTitle',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.SetTitleRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.SetTitleResponse.FromString,
+                _registered_method=True)
         self.ForkSession = channel.unary_unary(
                 '/runcontrol.v1.RunControl/ForkSession',
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ForkSessionRequest.SerializeToString,
@@ -154,6 +174,11 @@ class RunControlStub(object):
                 request_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListAgentsRequest.SerializeToString,
                 response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListAgentsResponse.FromString,
                 _registered_method=True)
+        self.GetCaller = channel.unary_unary(
+                '/runcontrol.v1.RunControl/GetCaller',
+                request_serializer=runcontrol_dot_v1_dot_run__control__pb2.GetCallerRequest.SerializeToString,
+                response_deserializer=runcontrol_dot_v1_dot_run__control__pb2.GetCallerResponse.FromString,
+                _registered_method=True)
 
 
 class RunControlServicer(object):
@@ -184,6 +209,8 @@ class RunControlServicer(object):
         INTERRUPT_ALREADY_ANSWERED, RUN_ALREADY_REWOUND, NOTHING_TO_PROCEED, CANNOT_PROCEED.
         INVALID_ARGUMENT: RESUME_INCOMPLETE, RESUME_DUPLICATE, RESUME_PAYLOAD_INVALID, INVALID_FIELD.
         A refused request changes nothing.
+        The metadata of INTERRUPT_ALREADY_ANSWERED says who came first: `outcome` (approved, denied, answered,
+        cancelled, declined or rewound), `requested_by`, `time`, and the `run_id` that took an answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -197,6 +224,15 @@ class RunControlServicer(object):
         A run can be cancelled by id once its RunAccepted has arrived; before that, cancel the call.
 
         NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_LATEST.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRuns(self, request, context):
+        """Cancels every queued and active run that matches, on all replicas, and answers once they have stopped.
+        Each is stopped as by Cancel. Runs that wait for input are only counted, unless `include_waiting` is set.
+        It goes on if its caller leaves. It does not keep new runs from starting, and is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -311,6 +347,30 @@ class RunControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SearchSessions(self, request, context):
+        """Finds sessions by the beginning of their id, or by words of their title and conversation.
+        Text that is rewound, withdrawn or deleted is not found.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListInbox(self, request, context):
+        """The sessions that wait for input, the longest wait first, and how many there are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetTitle(self, request, context):
+        """Gives the session a title of its own, which no rewind changes.
+
+        NOT_FOUND: SESSION_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ForkSession(self, request, context):
         """Makes an independent session that continues from one ended run of another. Open interrupts get new ids.
 
@@ -375,6 +435,13 @@ class RunControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCaller(self, request, context):
+        """Who the server takes the caller to be, and what the caller may do.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RunControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -387,6 +454,11 @@ def add_RunControlServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.CancelResponse.SerializeToString,
+            ),
+            'CancelRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRuns,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRunsRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.CancelRunsResponse.SerializeToString,
             ),
             'Rewind': grpc.unary_unary_rpc_method_handler(
                     servicer.Rewind,
@@ -448,6 +520,21 @@ def add_RunControlServicer_to_server(servicer, server):
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListSessionsRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListSessionsResponse.SerializeToString,
             ),
+            'SearchSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.SearchSessions,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsResponse.SerializeToString,
+            ),
+            'ListInbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListInbox,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListInboxRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListInboxResponse.SerializeToString,
+            ),
+            'SetTitle': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetTitle,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.SetTitleRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.SetTitleResponse.SerializeToString,
+            ),
             'ForkSession': grpc.unary_unary_rpc_method_handler(
                     servicer.ForkSession,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ForkSessionRequest.FromString,
@@ -482,6 +569,11 @@ def add_RunControlServicer_to_server(servicer, server):
                     servicer.ListAgents,
                     request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.ListAgentsRequest.FromString,
                     response_serializer=runcontrol_dot_v1_dot_run__control__pb2.ListAgentsResponse.SerializeToString,
+            ),
+            'GetCaller': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCaller,
+                    request_deserializer=runcontrol_dot_v1_dot_run__control__pb2.GetCallerRequest.FromString,
+                    response_serializer=runcontrol_dot_v1_dot_run__control__pb2.GetCallerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -552,6 +644,33 @@ class RunControl(object):
             '/runcontrol.v1.RunControl/Cancel',
             runcontrol_dot_v1_dot_run__control__pb2.CancelRequest.SerializeToString,
             runcontrol_dot_v1_dot_run__control__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/CancelRuns',
+            runcontrol_dot_v1_dot_run__control__pb2.CancelRunsRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.CancelRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -887,6 +1006,87 @@ class RunControl(object):
             _registered_method=True)
 
     @staticmethod
+    def SearchSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/SearchSessions',
+            runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.SearchSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListInbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/ListInbox',
+            runcontrol_dot_v1_dot_run__control__pb2.ListInboxRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.ListInboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetTitle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/SetTitle',
+            runcontrol_dot_v1_dot_run__control__pb2.SetTitleRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.SetTitleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ForkSession(request,
             target,
             options=(),
@@ -1065,6 +1265,33 @@ class RunControl(object):
             '/runcontrol.v1.RunControl/ListAgents',
             runcontrol_dot_v1_dot_run__control__pb2.ListAgentsRequest.SerializeToString,
             runcontrol_dot_v1_dot_run__control__pb2.ListAgentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCaller(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runcontrol.v1.RunControl/GetCaller',
+            runcontrol_dot_v1_dot_run__control__pb2.GetCallerRequest.SerializeToString,
+            runcontrol_dot_v1_dot_run__control__pb2.GetCallerResponse.FromString,
             options,
             channel_credentials,
             insecure,

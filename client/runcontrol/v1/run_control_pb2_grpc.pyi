@@ -50,6 +50,8 @@ class RunControlStub:
     INTERRUPT_ALREADY_ANSWERED, RUN_ALREADY_REWOUND, NOTHING_TO_PROCEED, CANNOT_PROCEED.
     INVALID_ARGUMENT: RESUME_INCOMPLETE, RESUME_DUPLICATE, RESUME_PAYLOAD_INVALID, INVALID_FIELD.
     A refused request changes nothing.
+    The metadata of INTERRUPT_ALREADY_ANSWERED says who came first: `outcome` (approved, denied, answered,
+    cancelled, declined or rewound), `requested_by`, `time`, and the `run_id` that took an answer.
     """
 
     Cancel: grpc.UnaryUnaryMultiCallable[
@@ -63,6 +65,15 @@ class RunControlStub:
     A run can be cancelled by id once its RunAccepted has arrived; before that, cancel the call.
 
     NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_LATEST.
+    """
+
+    CancelRuns: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.CancelRunsRequest,
+        runcontrol.v1.run_control_pb2.CancelRunsResponse,
+    ]
+    """Cancels every queued and active run that matches, on all replicas, and answers once they have stopped.
+    Each is stopped as by Cancel. Runs that wait for input are only counted, unless `include_waiting` is set.
+    It goes on if its caller leaves. It does not keep new runs from starting, and is safe to repeat.
     """
 
     Rewind: grpc.UnaryUnaryMultiCallable[
@@ -167,6 +178,29 @@ class RunControlStub:
     ]
     """Sessions without their state, filtered by agent or user."""
 
+    SearchSessions: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.SearchSessionsRequest,
+        runcontrol.v1.run_control_pb2.SearchSessionsResponse,
+    ]
+    """Finds sessions by the beginning of their id, or by words of their title and conversation.
+    Text that is rewound, withdrawn or deleted is not found.
+    """
+
+    ListInbox: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListInboxRequest,
+        runcontrol.v1.run_control_pb2.ListInboxResponse,
+    ]
+    """The sessions that wait for input, the longest wait first, and how many there are."""
+
+    SetTitle: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.SetTitleRequest,
+        runcontrol.v1.run_control_pb2.SetTitleResponse,
+    ]
+    """Gives the session a title of its own, which no rewind changes.
+
+    NOT_FOUND: SESSION_NOT_FOUND.
+    """
+
     ForkSession: grpc.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.ForkSessionRequest,
         runcontrol.v1.run_control_pb2.ForkSessionResponse,
@@ -230,6 +264,12 @@ class RunControlStub:
     ]
     """The agents that this server hosts."""
 
+    GetCaller: grpc.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.GetCallerRequest,
+        runcontrol.v1.run_control_pb2.GetCallerResponse,
+    ]
+    """Who the server takes the caller to be, and what the caller may do."""
+
 class RunControlAsyncStub:
     """Starts, stops and rewinds agent runs.
 
@@ -261,6 +301,8 @@ class RunControlAsyncStub:
     INTERRUPT_ALREADY_ANSWERED, RUN_ALREADY_REWOUND, NOTHING_TO_PROCEED, CANNOT_PROCEED.
     INVALID_ARGUMENT: RESUME_INCOMPLETE, RESUME_DUPLICATE, RESUME_PAYLOAD_INVALID, INVALID_FIELD.
     A refused request changes nothing.
+    The metadata of INTERRUPT_ALREADY_ANSWERED says who came first: `outcome` (approved, denied, answered,
+    cancelled, declined or rewound), `requested_by`, `time`, and the `run_id` that took an answer.
     """
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
@@ -274,6 +316,15 @@ class RunControlAsyncStub:
     A run can be cancelled by id once its RunAccepted has arrived; before that, cancel the call.
 
     NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_LATEST.
+    """
+
+    CancelRuns: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.CancelRunsRequest,
+        runcontrol.v1.run_control_pb2.CancelRunsResponse,
+    ]
+    """Cancels every queued and active run that matches, on all replicas, and answers once they have stopped.
+    Each is stopped as by Cancel. Runs that wait for input are only counted, unless `include_waiting` is set.
+    It goes on if its caller leaves. It does not keep new runs from starting, and is safe to repeat.
     """
 
     Rewind: grpc.aio.UnaryUnaryMultiCallable[
@@ -378,6 +429,29 @@ class RunControlAsyncStub:
     ]
     """Sessions without their state, filtered by agent or user."""
 
+    SearchSessions: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.SearchSessionsRequest,
+        runcontrol.v1.run_control_pb2.SearchSessionsResponse,
+    ]
+    """Finds sessions by the beginning of their id, or by words of their title and conversation.
+    Text that is rewound, withdrawn or deleted is not found.
+    """
+
+    ListInbox: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.ListInboxRequest,
+        runcontrol.v1.run_control_pb2.ListInboxResponse,
+    ]
+    """The sessions that wait for input, the longest wait first, and how many there are."""
+
+    SetTitle: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.SetTitleRequest,
+        runcontrol.v1.run_control_pb2.SetTitleResponse,
+    ]
+    """Gives the session a title of its own, which no rewind changes.
+
+    NOT_FOUND: SESSION_NOT_FOUND.
+    """
+
     ForkSession: grpc.aio.UnaryUnaryMultiCallable[
         runcontrol.v1.run_control_pb2.ForkSessionRequest,
         runcontrol.v1.run_control_pb2.ForkSessionResponse,
@@ -441,6 +515,12 @@ class RunControlAsyncStub:
     ]
     """The agents that this server hosts."""
 
+    GetCaller: grpc.aio.UnaryUnaryMultiCallable[
+        runcontrol.v1.run_control_pb2.GetCallerRequest,
+        runcontrol.v1.run_control_pb2.GetCallerResponse,
+    ]
+    """Who the server takes the caller to be, and what the caller may do."""
+
 class RunControlServicer(metaclass=abc.ABCMeta):
     """Starts, stops and rewinds agent runs.
 
@@ -474,6 +554,8 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         INTERRUPT_ALREADY_ANSWERED, RUN_ALREADY_REWOUND, NOTHING_TO_PROCEED, CANNOT_PROCEED.
         INVALID_ARGUMENT: RESUME_INCOMPLETE, RESUME_DUPLICATE, RESUME_PAYLOAD_INVALID, INVALID_FIELD.
         A refused request changes nothing.
+        The metadata of INTERRUPT_ALREADY_ANSWERED says who came first: `outcome` (approved, denied, answered,
+        cancelled, declined or rewound), `requested_by`, `time`, and the `run_id` that took an answer.
         """
 
     @abc.abstractmethod
@@ -489,6 +571,17 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         A run can be cancelled by id once its RunAccepted has arrived; before that, cancel the call.
 
         NOT_FOUND: SESSION_NOT_FOUND, RUN_NOT_FOUND. FAILED_PRECONDITION: RUN_NOT_LATEST.
+        """
+
+    @abc.abstractmethod
+    def CancelRuns(
+        self,
+        request: runcontrol.v1.run_control_pb2.CancelRunsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.CancelRunsResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.CancelRunsResponse]]:
+        """Cancels every queued and active run that matches, on all replicas, and answers once they have stopped.
+        Each is stopped as by Cancel. Runs that wait for input are only counted, unless `include_waiting` is set.
+        It goes on if its caller leaves. It does not keep new runs from starting, and is safe to repeat.
         """
 
     @abc.abstractmethod
@@ -618,6 +711,35 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         """Sessions without their state, filtered by agent or user."""
 
     @abc.abstractmethod
+    def SearchSessions(
+        self,
+        request: runcontrol.v1.run_control_pb2.SearchSessionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.SearchSessionsResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.SearchSessionsResponse]]:
+        """Finds sessions by the beginning of their id, or by words of their title and conversation.
+        Text that is rewound, withdrawn or deleted is not found.
+        """
+
+    @abc.abstractmethod
+    def ListInbox(
+        self,
+        request: runcontrol.v1.run_control_pb2.ListInboxRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.ListInboxResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ListInboxResponse]]:
+        """The sessions that wait for input, the longest wait first, and how many there are."""
+
+    @abc.abstractmethod
+    def SetTitle(
+        self,
+        request: runcontrol.v1.run_control_pb2.SetTitleRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.SetTitleResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.SetTitleResponse]]:
+        """Gives the session a title of its own, which no rewind changes.
+
+        NOT_FOUND: SESSION_NOT_FOUND.
+        """
+
+    @abc.abstractmethod
     def ForkSession(
         self,
         request: runcontrol.v1.run_control_pb2.ForkSessionRequest,
@@ -693,5 +815,13 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[runcontrol.v1.run_control_pb2.ListAgentsResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.ListAgentsResponse]]:
         """The agents that this server hosts."""
+
+    @abc.abstractmethod
+    def GetCaller(
+        self,
+        request: runcontrol.v1.run_control_pb2.GetCallerRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[runcontrol.v1.run_control_pb2.GetCallerResponse, collections.abc.Awaitable[runcontrol.v1.run_control_pb2.GetCallerResponse]]:
+        """Who the server takes the caller to be, and what the caller may do."""
 
 def add_RunControlServicer_to_server(servicer: RunControlServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

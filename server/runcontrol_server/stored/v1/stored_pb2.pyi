@@ -27,11 +27,14 @@ class Summary(google.protobuf.message.Message):
     PENDING_FIELD_NUMBER: builtins.int
     RUNS_WITH_UNDO_FIELD_NUMBER: builtins.int
     WORKSPACE_FIELD_NUMBER: builtins.int
+    DRAWN_TITLE_FIELD_NUMBER: builtins.int
     run_count: builtins.int
     """Runs are numbered from 1 in the order of their acceptance. 0 means no run."""
     head: builtins.int
     successors: builtins.int
     """So many of the first queued runs superseded or steered the active one, and start even if the queue is held."""
+    drawn_title: builtins.str
+    """The title that the conversation's first message gives, whether or not another is set."""
     @property
     def session(self) -> runcontrol.v1.ledger_pb2.Session: ...
     @property
@@ -54,9 +57,10 @@ class Summary(google.protobuf.message.Message):
         pending: collections.abc.Iterable[global___Pending] | None = ...,
         runs_with_undo: collections.abc.Iterable[builtins.int] | None = ...,
         workspace: global___Workspace | None = ...,
+        drawn_title: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["session", b"session", "workspace", b"workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pending", b"pending", "run_count", b"run_count", "runs_with_undo", b"runs_with_undo", "session", b"session", "successors", b"successors", "workspace", b"workspace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drawn_title", b"drawn_title", "head", b"head", "pending", b"pending", "run_count", b"run_count", "runs_with_undo", b"runs_with_undo", "session", b"session", "successors", b"successors", "workspace", b"workspace"]) -> None: ...
 
 global___Summary = Summary
 
@@ -591,6 +595,34 @@ class Pending(google.protobuf.message.Message):
 global___Pending = Pending
 
 @typing.final
+class Closing(google.protobuf.message.Message):
+    """What became of an interrupt, for whoever answers it too late."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: builtins.int
+    REQUESTED_BY_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    outcome: builtins.str
+    """As in the metadata of INTERRUPT_ALREADY_ANSWERED."""
+    requested_by: builtins.str
+    run_id: builtins.str
+    time: builtins.int
+    """In nanoseconds since the epoch."""
+    def __init__(
+        self,
+        *,
+        outcome: builtins.str = ...,
+        requested_by: builtins.str = ...,
+        run_id: builtins.str = ...,
+        time: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "requested_by", b"requested_by", "run_id", b"run_id", "time", b"time"]) -> None: ...
+
+global___Closing = Closing
+
+@typing.final
 class Artifact(google.protobuf.message.Message):
     """One version of an artifact."""
 
@@ -655,6 +687,7 @@ class Command(google.protobuf.message.Message):
     ABANDON_FIELD_NUMBER: builtins.int
     RECOVER_FIELD_NUMBER: builtins.int
     APPEND_FIELD_NUMBER: builtins.int
+    SET_TITLE_FIELD_NUMBER: builtins.int
     NATIVE_JSON_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     session_id: builtins.str
@@ -685,6 +718,8 @@ class Command(google.protobuf.message.Message):
     def recover(self) -> global___Recover: ...
     @property
     def append(self) -> global___FinishedRun: ...
+    @property
+    def set_title(self) -> runcontrol.v1.run_control_pb2.SetTitleRequest: ...
     def __init__(
         self,
         *,
@@ -703,11 +738,12 @@ class Command(google.protobuf.message.Message):
         abandon: global___Abandon | None = ...,
         recover: global___Recover | None = ...,
         append: global___FinishedRun | None = ...,
+        set_title: runcontrol.v1.run_control_pb2.SetTitleRequest | None = ...,
         native_json: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "recover", b"recover", "release_queue", b"release_queue", "rewind", b"rewind", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "line_id", b"line_id", "native_json", b"native_json", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "rewind", "release_queue", "delete", "abandon", "recover", "append"] | None: ...
+    def HasField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "recover", b"recover", "release_queue", b"release_queue", "rewind", b"rewind", "set_title", b"set_title", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abandon", b"abandon", "append", b"append", "cancel", b"cancel", "delete", b"delete", "kind", b"kind", "line_id", b"line_id", "native_json", b"native_json", "origin", b"origin", "recover", b"recover", "release_queue", b"release_queue", "requested_by", b"requested_by", "rewind", b"rewind", "session_id", b"session_id", "set_title", b"set_title", "start", b"start", "tenant", b"tenant", "trace", b"trace", "user_id", b"user_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "rewind", "release_queue", "delete", "abandon", "recover", "append", "set_title"] | None: ...
 
 global___Command = Command
 
