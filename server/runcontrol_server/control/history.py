@@ -32,7 +32,11 @@ async def read(replica: Replica, caller: Caller, agent: str, messages: Sequence[
 def _check_allowed(replica: Replica, caller: Caller, agent: str) -> None:
     if not replica.pool.agents[agent].takes_history:
         raise invalid("messages", f"cannot be given to the agent {agent!r}, which takes no history")
-    # No guardrail sees a history, and an agent believes the replies and tool results in it.
+    check_trusted(replica, caller)
+
+
+def check_trusted(replica: Replica, caller: Caller) -> None:
+    """No guardrail sees a history, and an agent believes the replies and tool results in it."""
     if caller.user_id and not replica.policy.user_history:
         raise Refused(
             "PERMISSION_DENIED",
