@@ -73,6 +73,9 @@ async def play(live, run, steps):
                     await asyncio.sleep(0)
             case ["call", name, args]:
                 await run.call(TOOLS[name], **args)
+            case ["begin", name, args]:
+                keep(run.call(TOOLS[name], **args))
+                await asyncio.sleep(0)
             case ["background", path]:
                 keep(write_in_task(path))
             case ["set", key, value]:

@@ -92,6 +92,16 @@ def test_messages_that_come_at_once_are_answered_in_order(api, session):
     assert call.events[-1].live_changed.state == pb.LIVE_STATE_CLOSED
 
 
+def test_an_exchange_waits_for_a_tool_that_it_has_only_just_begun(api, session, path):
+    with Call(api, session) as call:
+        call.send(text=script(["begin", "wait_for_file", {"path": path}]))
+        call.until("tool_call")
+        Path(path).touch()
+        assert call.until("tool_result").outcome == pb.TOOL_OUTCOME_SUCCEEDED
+        assert call.until("run_ended").status == pb.RUN_STATUS_COMPLETED
+        assert not call.look()["reconnected"]
+
+
 def test_data_is_an_exchanges_input(api, session):
     with Call(api, session) as call:
         call.send(data_json='{"a":1}')

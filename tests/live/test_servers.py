@@ -8,7 +8,7 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
-from tests.harness import YES, Api, answer, new_id, refused
+from tests.harness import YES, Api, answer, eventually, new_id, refused
 from tests.ledger.commands import succeeds
 from tests.live.agents import script
 from tests.live.support import TARGETS, Call, has_stopped_writing, wait_for_writes
@@ -128,3 +128,23 @@ def test_calls_share_a_worker_and_count_towards_the_servers_limit(session, path)
             call.until("run_ended")
             assert has_stopped_writing(path, call)
             assert not other.look()["reconnected"]
+
+
+def test_media_does_not_wait_for_the_ledger_and_a_ledger_that_fails_ends_the_call(session, path):
+    with replicas(1, TARGETS[0]) as (replica,):
+        with Call(replica.api, session) as call:
+            call.exchange(["background", path])
+            wait_for_writes(path)
+            with replica.locked():
+                call.send(text=script(["say", "Stored later"]))
+                for number in range(20):
+                    call.audio(bytes([number]))
+                    assert call.read().media.data == bytes([number])
+            assert call.until("text_delta").text == "Stored later"
+            call.until("run_ended")
+            with replica.full_disk():
+                call.send(text=script(["say", "Never stored"]))
+                assert call.refusal().reason == "LEDGER_FAILED"
+        eventually(lambda: not replica.api.session(session).live)
+        with Call(replica.api, session) as call:
+            assert has_stopped_writing(path, call)

@@ -36,12 +36,17 @@ class EventPrinter:
                 self._note(f"{event.custom.name}: {describe.short(event.custom.value_json)}")
             case "run_accepted":
                 accepted = event.run_accepted
-                if self._inputs:
+                if self._inputs and (accepted.text or accepted.data_json or not accepted.live):
                     answers = describe.count(len(accepted.resume), "answer") if accepted.resume else ""
                     proceed = "(proceed)" if accepted.proceed else ""
                     self._note(f"> {accepted.text or accepted.data_json or answers or proceed}")
                 if accepted.queued:
                     self._note(f"Run {run_id} is queued.")
+            case "heard":
+                self._note(f"> {event.heard.text}")
+            case "live_changed":
+                state = ledger.LiveState.Name(event.live_changed.state).removeprefix("LIVE_STATE_").lower()
+                self._note(f"The live call was {state}. {event.live_changed.reason}".strip())
             case "run_continued":
                 self._note(describe.continuation(event.run_continued))
             case "run_stopping" if event.run_stopping.after_step:

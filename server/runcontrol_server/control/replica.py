@@ -86,7 +86,7 @@ class Replica:
         if self.draining:
             raise Refused("SHUTTING_DOWN", "The server is shutting down")
         most = self.policy.most_active
-        idle_calls = sum(bool(line.agent and not line.exchanges) for line in self.lines.values())
+        idle_calls = sum(line.is_admitted and not line.exchanges for line in self.lines.values())
         free = most - len(self.running) - len(self.pool.queued) - idle_calls
         if free < 1:
             raise Refused("SERVER_FULL", f"The server has its limit of {most} active runs")

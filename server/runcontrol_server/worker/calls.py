@@ -13,10 +13,6 @@ class ToolCalls:
         # Each call under way, with the processes that the worker had as it began.
         self._open: dict[str, list[Process]] = {}
 
-    @property
-    def are_open(self) -> bool:
-        return bool(self._open)
-
     def forget_the_rest(self) -> None:
         self._open.clear()
 

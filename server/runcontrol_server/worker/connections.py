@@ -18,6 +18,8 @@ from runcontrol_server.worker.hosted import HostedRun
 from runcontrol_server.worker.loop import NO_RUN
 from runcontrol_server.worker.resources import Resources
 
+_POLL_SECONDS = 0.005
+
 
 class HostedConnection(HostedRun):
     """The `LiveHost` of a `Live`."""
@@ -35,7 +37,6 @@ class HostedConnection(HostedRun):
         self._context: Run | None = None
         self._open: HostedExchange | None = None
         self._exchanges: dict[asyncio.Task[None], HostedExchange] = {}
-        self._call_ended = asyncio.Event()
         # The reader's thread fills it, so that it stays bounded while the loop is blocked.
         self._frames = Backlog[Frame]()
         self._frames_lock = threading.Lock()
@@ -135,27 +136,28 @@ class HostedConnection(HostedRun):
         run._heard = 0
         return run
 
-    def end_call(self, call_id: str, cut_off: bool = False) -> None:
-        super().end_call(call_id, cut_off)
-        self._loop.call_soon_threadsafe(self._call_ended.set, context=NO_RUN)
-
     async def calls_ended(self) -> None:
-        """A call that waits for an answer is open too, and nothing of it is running."""
-        while self._calls.are_open and not self.scope.run._raised.interrupts:
-            self._call_ended.clear()
-            await self._call_ended.wait()
+        while self._has_calls_under_way():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _has_calls_under_way(self) -> bool:
+        """Those that wait to be admitted count. With an interrupt raised, the open calls wait for that."""
+        is_any = any(isinstance(name, str) for name in list(self.steps.under_way))
+        return is_any and not self.scope.run._raised.interrupts
 
     def end_exchange(self, error: BaseException | None) -> tuple[Done, bool]:
         """Gives the run's outcome, and whether the connection has to end with it."""
+        self._must_disconnect = bool(error) or self._calls.any_was_cut_off or self._has_calls_under_way()
         if error:
             run = self.scope.run
             self._fail(error, pb.Run(session_id=run.session_id, run_id=run.run_id))
         else:
             self._outcome.status = pb.RUN_STATUS_COMPLETED
+        if not self._must_disconnect:
             self._calls.forget_the_rest()
+            self.steps.under_way.clear()
         done, self._outcome = self._done(), pb.Run()
         self._open, self.scope.run = None, self._context
-        self._must_disconnect = bool(error) or self._calls.any_was_cut_off
         if self._visit and not self._must_disconnect:
             self._visit.complete(self._surroundings.processes())
             self._visit.end(Done(), left_inside=True)

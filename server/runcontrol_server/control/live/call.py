@@ -9,7 +9,7 @@ from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused
 from runcontrol_server.contract.live import BeginExchange, Connect
-from runcontrol_server.contract.reports import Question, Report
+from runcontrol_server.contract.reports import AddUndo, Admit, Question, Report, Seal, SetFiles
 from runcontrol_server.control.briefing import Briefing
 from runcontrol_server.control.chores import answer_of_ledger
 from runcontrol_server.control.live.connection import Connection
@@ -55,6 +55,7 @@ class LiveCall:
         self._owner = owner
         self._line = owner.line = line
         self._over = line.over = asyncio.Event()
+        line.is_admitted = True
         self._pool = owner.replica.pool
         self._request: api.StartRunRequest = command.start
         self._trace = dict(command.trace)
@@ -254,7 +255,9 @@ class LiveCall:
 
     async def _look_up(self, connection: Connection, question: Question) -> None:
         owner, data = self._owner, None
-        with suppress(Damaged):
-            data = await answer_of_ledger(owner.ledger, owner.journal, question)
+        # A thread's request to write can cross the end of its exchange.
+        if not isinstance(question, Admit | AddUndo | Seal | SetFiles):
+            with suppress(Damaged):
+                data = await answer_of_ledger(owner.ledger, owner.journal, question)
         if connection.placed:
             connection.placed.answer(question, data)

@@ -37,6 +37,7 @@ class Closing(NamedTuple):
 class Line:
     def __init__(self) -> None:
         self.id = uuid4().hex
+        self.is_admitted = False
         self.agent: AgentSide | None = None
         # The exchanges that the agent has asked for, and that have not ended.
         self.exchanges = 0

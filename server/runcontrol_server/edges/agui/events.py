@@ -75,6 +75,9 @@ class Translator:
                 return [ag.CustomEvent(name="runcontrol.artifact", value=blob_fields(event.artifact_saved))]
             case "run_accepted" if not event.run_accepted.resume:
                 self._calls = dict.fromkeys(self._calls, False)
+            case "heard":
+                # AG-UI cannot add to a user's message, so the closing snapshot brings the transcript.
+                self.needs_snapshot = True
             case "run_continued":
                 cause = pb.ContinueCause.Name(event.run_continued.cause).removeprefix("CONTINUE_CAUSE_")
                 return [ag.CustomEvent(name="runcontrol.continued", value={"cause": cause})]
