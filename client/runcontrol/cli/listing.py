@@ -201,7 +201,7 @@ def agents(client: Client, as_json: bool) -> None:
         emit_all(hosted)
     else:
         terminal.table(
-            ["AGENT", "FRAMEWORK", "STREAMING", "CONTINUES", "DESCRIPTION"], map(_agent_row, hosted)
+            ["AGENT", "FRAMEWORK", "STREAMING", "CONTINUES", "LIVE", "DESCRIPTION"], map(_agent_row, hosted)
         )
 
 
@@ -212,5 +212,6 @@ def _agent_row(agent: api.Agent) -> list[str]:
         agent.framework,
         streaming if agent.default_streaming else "",
         "yes" if agent.can_continue else "no",
+        "yes" if agent.can_go_live else "no",
         describe.short(agent.description, 80),
     ]
