@@ -124,6 +124,13 @@ class DataLoss(RunControlError):
     code = "DATA_LOSS"
 
 
+class NeedsGrpc(RunControlError):
+    """The server gives it only over Connect, so these clients never get it."""
+
+    code = "UNIMPLEMENTED"
+    reason = "NEEDS_GRPC"
+
+
 class InvalidField(InvalidArgument):
     reason = "INVALID_FIELD"
 

@@ -56,7 +56,11 @@ def streamed(http, method, request, **headers):
     return list(unwrap(http.post(method, content=envelope(request), headers=headers).content))
 
 
-@pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
+# LiveRun needs gRPC, and WatchEndings answers an empty request with a stream that never ends.
+ALIKE = [method for method in SERVICE.methods if method.name not in ("LiveRun", "WatchEndings")]
+
+
+@pytest.mark.parametrize("method", ALIKE, ids=lambda method: method.name)
 def test_every_rpc_answers_an_empty_request_as_grpc_does(http, api, method):
     try:
         answer, expected = getattr(api, method.name)(), None
