@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from runcontrol_server.testing import Server
-from tests.adk_rest.support import APPS, Conversation, calls
+from tests.adk_rest.support import APPS, Conversation, calls, parts
 
 CALLERS = {
     "acme": 'tenant = "acme"',
@@ -33,6 +33,7 @@ def guarded(stand_in, tmp_path_factory):
         "--allow-origin",
         PAGE,
     ]
+    options += ["--adk-memory", f"sqlite:///{file.parent}/memory.db"]
     with Server(APPS / "shop", "--http", "127.0.0.1:0", *options, env=stand_in.env()) as server:
         yield server
 
@@ -102,6 +103,15 @@ def test_the_only_app_need_not_be_named(clients):
     session = Conversation(clients["acme"], None, "dee", "new")
     assert session.run("Hi")
     assert session.http.get("/users/dee/sessions/new").json()["appName"] == "shop"
+
+
+def test_a_session_that_waits_for_input_reaches_a_memory_service_of_the_apps_own(clients):
+    first, second = (Conversation(clients["acme"], "shop", "gil", id) for id in "12")
+    first.run("My parrot is Polly")
+    first.run(calls(("pay", {"amount": 1})))
+    first.http.patch("/apps/shop/users/gil/memory", json={"sessionId": "1"}).raise_for_status()
+    (found,) = parts(second.run(calls(("recall", {"query": "parrot"}))), "functionResponse")
+    assert "My parrot is Polly" in str(found)
 
 
 def test_a_limit_ends_the_invocation_and_is_named(clients):

@@ -216,7 +216,9 @@ class User:
 
     def upload(self):
         data = b64encode(self.chance.randbytes(self.chance.randrange(1, 40))).decode()
-        part = self.chance.choice([{"text": 'é"\n'}, {"inlineData": {"mimeType": "image/png", "data": data}}])
+        inline = {"inlineData": {"mimeType": "image/png", "data": data}}
+        linked = {"file_data": {"file_uri": "gs://bucket/a", "mimeType": "video/mp4"}}
+        part = self.chance.choice([{"text": 'é"\n'}, inline, linked])
         more = self.chance.choice([{}, {"customMetadata": {"made_by": "me"}}])
         self.both.ask(
             "POST", f"{self.session.path}/artifacts", {"filename": self.name(), "artifact": part, **more}

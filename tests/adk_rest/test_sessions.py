@@ -4,8 +4,11 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 from base64 import b64encode, urlsafe_b64decode
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -125,6 +128,47 @@ def test_a_change_waits_for_the_run_and_does_not_break_it(shop, http, stand_in):
             hold.release()
             assert parts(list(events)[-1:], "text")[0] == "One two"
         assert patched.result().json()["state"] == {"a": 1, "last_answer": "One two"}
+
+
+def test_a_response_that_comes_before_the_runs_end_answers_its_interrupt(shop, api, stand_in):
+    hold = Hold()
+    replies = [[Call("order", {"item": "tea"})], ["Ordered", hold], ["Sent"]]
+    with (
+        stand_in.script(replies, when=shop.user),
+        ThreadPoolExecutor() as threads,
+        shop.stream(shop.user) as response,
+    ):
+        events = events_of(response)
+        (call,) = parts([next(event for event in events if not event.get("partial"))], "functionCall")
+        assert hold.reached.wait(60)
+        answered = threads.submit(shop.run, responding(call, {"status": "sent"}))
+        shop.get()
+        hold.release()
+        assert "errorCode" not in list(events)[-1]
+        assert parts(answered.result(), "text") == ["Sent"]
+    (result,) = (message.tool_result for message in api.messages(shop.name) if message.role == pb.ROLE_TOOL)
+    assert json.loads(result.result_json) == {"status": "sent"}
+
+
+def test_a_second_message_lets_the_step_finish_and_is_answered(shop, api, tmp_path):
+    ticks = tmp_path / "ticks"
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(shop.run, calls(("tick", {"path": str(ticks)})))
+        eventually(ticks.exists)
+        second = threads.submit(shop.run, "Never mind")
+        api.watch(shop.name).until("run_stopping")
+        ticks.with_suffix(".stop").touch()
+    assert parts(first.result(), "functionResponse")[0]["response"] == {"ticked": True}
+    assert first.result()[-1]["errorCode"] == "INVOCATION_ABORTED"
+    assert shop.get()["events"][-1:] == second.result()
+
+
+def test_a_command_takes_the_sessions_name(http, server):
+    session = Conversation(http, "shop", f"{new_id()}@example.com", "a b").create()
+    session.run("Hello there")
+    program = Path(sys.executable).with_name("runcontrol")
+    env = os.environ | {"RUNCONTROL_ADDRESS": server.address}
+    assert "Hello there" in subprocess.check_output([program, "messages", session.name], env=env, text=True)
 
 
 def test_either_edge_answers_the_others_confirmation_and_only_once(shop, api, http):

@@ -32,7 +32,8 @@ class EventPrinter:
                 self._note(f"← {describe.result(event.tool_result)}")
             case "artifact_saved":
                 self._note(f"Saved {describe.blob(event.artifact_saved)}")
-            case "custom":
+            # Those of ADK's REST API only repeat the run's other events.
+            case "custom" if not event.custom.name.startswith("adk:rest:"):
                 self._note(f"{event.custom.name}: {describe.short(event.custom.value_json)}")
             case "run_accepted":
                 accepted = event.run_accepted

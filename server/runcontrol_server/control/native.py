@@ -53,8 +53,8 @@ class NativeOperations(Catalog):
                     unfinished.setdefault(series, []).append(data)
                     if is_last:
                         yield b"".join(unfinished.pop(series))
-            # SQLite's short reads never yield.
-            await asyncio.sleep(0)
+                # Neither SQLite's short reads nor the parsing of the records would let other calls in.
+                await asyncio.sleep(0)
 
     async def artifact_names(self, session: pb.Session, caller: Caller) -> list[str]:
         return sorted((await self._ledger.values(await self._address(session, caller)))[1])

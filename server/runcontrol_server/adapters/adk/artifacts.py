@@ -22,7 +22,7 @@ def _version(artifact: Artifact) -> ArtifactVersion:
         canonical_uri=f"runcontrol://blobs/{artifact.blob.id}",
         custom_metadata=_notes(artifact).get("custom") or {},
         create_time=artifact.create_time,
-        mime_type=artifact.blob.media_type,
+        mime_type=_notes(artifact).get("mime_type", artifact.blob.media_type),
     )
 
 

@@ -6,13 +6,13 @@ from msgspec import Raw, Struct
 
 # The Custom events of a run that came by that API. The values are in the form that ADK sends.
 # One of ADK's events.
-EVENT = "adk:event"
+EVENT = "adk:rest:event"
 # A `Piece` of an event that is too large for one Custom.
-PIECE = "adk:piece"
+PIECE = "adk:rest:piece"
 # `Partials`.
-PARTIALS = "adk:partials"
+PARTIALS = "adk:rest:partials"
 # ADK's runner has returned. If the run fails after that, ADK has told of the cause in an event.
-RETURNED = "adk:returned"
+RETURNED = "adk:rest:returned"
 
 
 class Piece(Struct):

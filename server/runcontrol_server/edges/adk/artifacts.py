@@ -24,12 +24,15 @@ def _notes(artifact: stored.Artifact) -> dict[str, Any]:
 
 
 def _described(artifact: stored.Artifact) -> dict[str, Any]:
+    notes = _notes(artifact)
+    # A part that only points to a file is stored as JSON.
+    media_type = notes.get("mime_type", artifact.blob.media_type)
     return {
         "version": artifact.version,
         "canonicalUri": f"runcontrol://blobs/{artifact.blob.blob_id}",
-        "customMetadata": _notes(artifact).get("custom") or {},
+        "customMetadata": notes.get("custom") or {},
         "createTime": artifact.create_time,
-        "mimeType": artifact.blob.media_type,
+        **({"mimeType": media_type} if media_type else {}),
     }
 
 
@@ -127,7 +130,7 @@ async def save(request: Request) -> None:
         data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
     elif part.file_data:
         data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
-        notes["form"] = "part"
+        notes |= {"form": "part", "mime_type": part.file_data.mime_type}
     else:
         raise Problem(400, "Not supported artifact type.")
     # The run's id finds the version again, even if another request has saved a later one by then.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -43,6 +43,7 @@ class Request:
     session: str = ""
     artifact: str = ""
     version: str = ""
+    _deadline: float = 0
 
     async def json(self) -> Any:
         content, self.content = self.content, b""
@@ -92,21 +93,24 @@ class Request:
 
     async def when_idle(self, session: pb.Session, act: Callable[[], Awaitable[T]]) -> T:
         """ADK makes a change in the middle of a run, which then fails. Here the change waits for the run."""
-        deadline = asyncio.get_running_loop().time() + limits.ADK_IDLE_WAIT_SECONDS
         while True:
             try:
                 return await act()
             except Refused as error:
                 if error.reason != "SESSION_BUSY" or not (run_id := error.metadata.get("run_id")):
                     raise
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(deadline):
-                        await self._wait_for_end(session.session_id, run_id)
-                    continue
-                raise
+            await self.wait_for_end(session.session_id, run_id)
 
-    async def _wait_for_end(self, session_id: str, run_id: str) -> None:
-        watch = api.WatchRequest(session_id=session_id, run_id=run_id)
-        async with aclosing(self.service.watch(watch, self.caller)) as responses:
-            async for _ in responses:
-                pass
+    async def wait_for_end(self, session_id: str, run_id: str) -> None:
+        """All the waits of one request share a limit."""
+        self._deadline = self._deadline or asyncio.get_running_loop().time() + limits.ADK_IDLE_WAIT_SECONDS
+        responses = self.service.watch(api.WatchRequest(session_id=session_id, run_id=run_id), self.caller)
+        try:
+            async with asyncio.timeout_at(self._deadline), aclosing(responses):
+                async for _ in responses:
+                    pass
+        except TimeoutError:
+            waited = f"is still active after {limits.ADK_IDLE_WAIT_SECONDS} s"
+            raise Problem(
+                409, f"The session's run {run_id!r} {waited}. Try again when it has ended"
+            ) from None

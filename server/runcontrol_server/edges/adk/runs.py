@@ -77,7 +77,13 @@ async def _start(request: Request, *, may_stream: bool) -> tuple[Responses, bool
     request.caller.must_write()
     request.caller.user(body.user_id)
     request.user, request.session = body.user_id, body.session_id
-    start = Start(request, await _session(request))
+    session = await _session(request)
+    parts = (body.new_message and body.new_message.parts) or ()
+    if session.active_run_id and any(part.function_response for part in parts):
+        # A caller can answer a call as soon as it sees it, and the interrupt opens only as the run ends.
+        await request.wait_for_end(session.session_id, session.active_run_id)
+        session = await request.get_session()
+    start = Start(request, session)
     await start.take(body)
     start.command.streaming = (
         api.STREAMING_TOKENS if may_stream and body.streaming else api.STREAMING_MESSAGES

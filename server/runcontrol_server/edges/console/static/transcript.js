@@ -34,7 +34,8 @@ export class Transcript {
   apply(event) {
     if (!this.loaded) return void this.#early.push(event);
     const { textDelta, messageEnded, toolCall, toolResult, custom } = event;
-    if (custom) this.progress = custom;
+    // Those of ADK's REST API only repeat the run's other events.
+    if (custom && !custom.name.startsWith("adk:rest:")) this.progress = custom;
     if (Number(event.sequence) <= this.#sequence) return;
     if (textDelta) {
       const { messageId, author, reasoning, text = "" } = textDelta;
