@@ -12,6 +12,7 @@ import sys
 from base64 import b64encode
 from contextlib import suppress
 from difflib import unified_diff
+from operator import itemgetter
 
 import httpx
 import pytest
@@ -106,7 +107,7 @@ class Both:
         text = json.dumps(value, sort_keys=True)
         return json.loads(UUID.sub(lambda id: names.setdefault(id[0], f"<{len(names)}>"), text))
 
-    def ask(self, method, path, body=None, *, only_status=False, **options):
+    def ask(self, method, path, body=None, *, only_status=False, by_id=False):
         """Takes and gives values with those names in the place of ids."""
         answers = []
         for side, client in enumerate(self.clients):
@@ -114,12 +115,13 @@ class Both:
             for id, name in self._names[side].items():
                 text = text.replace(name, id)
             own_path, own_body = json.loads(text)
-            response = client.request(method, own_path, json=own_body, **options)
+            response = client.request(method, own_path, json=own_body)
             kind = response.headers["content-type"]
             if only_status or response.status_code == 500:
                 answers.append((response.status_code, None, None))
                 continue
             value = frames(response) if "event-stream" in kind else response.json()
+            value = sorted(value, key=itemgetter("id")) if by_id else value
             answers.append((response.status_code, kind, self._named(side, comparable(value))))
         theirs, ours = (json.dumps(answer, indent=1, sort_keys=True).split("\n") for answer in answers)
         difference = "\n".join(unified_diff(theirs, ours, "ADK", "RunControl", lineterm=""))
@@ -146,7 +148,7 @@ class User:
             both.ask("POST", session.path.rpartition("/")[0], {"session_id": session.id, "state": state})
 
     def state(self):
-        values = [1, 2.5, "é", [None, {"in_list": 1}], True]
+        values = [1, 2.5, "é", [None, {"in_list": 1}], False]
         return {key: self.chance.choice(values) for key in self.chance.sample(self.keys, 2)}
 
     def name(self):
@@ -180,7 +182,8 @@ class User:
         amounts = range(self.chance.randint(1, 2))
         requests = self.asked("adk_request_confirmation", calls(*(("pay", {"amount": n}) for n in amounts)))
         assert len(requests) == len(amounts)
-        if self.chance.random() < 0.5:
+        # A rewind to here would leave the request open, and the next message would decline it.
+        if not self.rewinds and self.chance.random() < 0.5:
             self.patch()
         forms = [
             {"confirmed": True},
@@ -203,7 +206,8 @@ class User:
 
     def look(self):
         self.both.ask("GET", self.session.path)
-        self.both.ask("GET", self.session.path.rpartition("/")[0])
+        # Here an upload counts as a change of its session, which orders the list.
+        self.both.ask("GET", self.session.path.rpartition("/")[0], by_id=not self.rewinds)
 
     def switch(self):
         self.session = self.chance.choice(self.sessions)
@@ -242,7 +246,7 @@ class User:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_requests_get_the_same_answers(both, seed):
-    user = User(both, seed, rewinds=seed % 2)
+    user = User(both, seed, "store" if seed % 3 == 2 else "shop", rewinds=seed % 2)
     acts = [user.talk, user.name_the_invocation, user.use_tools, user.confirm, user.order, user.patch]
     acts += [user.look, user.switch]
     if user.rewinds:

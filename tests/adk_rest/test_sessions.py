@@ -242,7 +242,7 @@ def test_a_bad_request_is_told_its_cause_and_changes_nothing(shop, http, api):
         (shop.post("/run", "Hi", sessionId="x" * 300), 404, "Session not found"),
         (http.post(sessions, json={"sessionId": "x" * 300}), 400, "the limit is 256"),
         (http.post(sessions, json={"events": [{"author": "user", "timestamp": 1e30}]}), 400, "in seconds"),
-        (http.post("/apps/missing/users/u/sessions"), 404, "desk, flow, shop, team"),
+        (http.post("/apps/missing/users/u/sessions"), 404, "desk, flow, shop, store, team"),
         (http.post(artifacts, json={"filename": "", "artifact": {"text": ""}}), 400, "filename is required"),
         (http.patch(shop.path, json={"stateDelta": {"a": "x" * 4 * MIB}}), 400, "the limit is"),
         (http.patch(shop.path, json={"stateDelta": {"a": [0] * 600_000}}), 413, "commas"),

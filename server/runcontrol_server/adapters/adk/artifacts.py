@@ -36,7 +36,7 @@ def stored_form(part: types.Part, custom_metadata: dict[str, Any] | None) -> tup
         data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
     else:
         data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
-        notes["form"] = "part"
+        notes |= {"form": "part", "mime_type": part.file_data and part.file_data.mime_type}
     return data, media_type, {"adk": notes}
 
 
