@@ -13,7 +13,6 @@ from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.control.caller import Caller
 from runcontrol_server.control.service import Service
 from runcontrol_server.edges.adk import wire
-from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 Event = dict[str, Any]
 
@@ -79,7 +78,7 @@ class Events:
         self._caller = caller
 
     async def read(self, run_id: str = "") -> AsyncGenerator[tuple[str, Event], None]:
-        """Each event with its run's id: those of the conversation, or of one run."""
+        """Each event with the id of its task's first run: those of the conversation, or of one run."""
         task: _Task | None = None
         async with aclosing(self._service.read_records(self._session_id, self._caller, run_id)) as items:
             async for item in items:
@@ -87,17 +86,25 @@ class Events:
                     assert task
                     if event := await self._parse(item):
                         task.see(event)
-                        yield task.run.run_id, event
+                        yield task.first.run_id, event
                 elif task and item.run.proceeds:
                     task.run = item.run
                 else:
                     if task:
                         async for event in self._unrecorded(task):
-                            yield task.run.run_id, event
+                            yield task.first.run_id, event
                     task = _Task(item.run)
         if task:
             async for event in self._unrecorded(task):
-                yield task.run.run_id, event
+                yield task.first.run_id, event
+
+    async def find(self, invocation_id: str, run_id: str = "") -> str:
+        """The id of the first run with an event of that invocation, or empty."""
+        async with aclosing(self.read(run_id)) as events:
+            async for found, event in events:
+                if event["invocationId"] == invocation_id:
+                    return found
+        return ""
 
     async def _parse(self, record: bytes) -> Event | None:
         await self._caller.call.transcript.hold(_COPIES * len(record))
@@ -171,7 +178,3 @@ class Events:
         request = api.ReadBlobRequest(session_id=self._session_id, blob_id=blob.blob_id)
         async with aclosing(self._service.read_blob(request, self._caller)) as responses:
             return b"".join([api.ReadBlobResponse.FromString(data).data async for data in responses])
-
-
-def ended_early(record: stored.RunRecord) -> bool:
-    return record.run.status in (pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED)

@@ -12,7 +12,7 @@ from runcontrol_server.adapters.common import adk_rest
 from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.reports import CLIENT_TOOL
 from runcontrol_server.edges.adk import bodies, wire
-from runcontrol_server.edges.adk.events import Events, ended_early, parts_of
+from runcontrol_server.edges.adk.events import Events, parts_of
 from runcontrol_server.edges.adk.replies import Problem
 from runcontrol_server.edges.adk.request import Request
 
@@ -73,11 +73,11 @@ class Start:
         if not session.head_run_id:
             return False
         head = await request.service.run_record(session.session_id, session.head_run_id, request.caller)
-        if not ended_early(head):
+        if head.run.status not in (pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED):
             return False
-        async with aclosing(self._events().read(session.head_run_id)) as events:
-            first = await anext(events, None)
-        return invocation_id in (head.run.turn_run_id, first and first[1]["invocationId"])
+        return invocation_id == head.run.turn_run_id or bool(
+            await self._events().find(invocation_id, head.run.run_id)
+        )
 
     def _events(self) -> Events:
         return Events(self._request.service, self._session.session_id, self._request.caller)

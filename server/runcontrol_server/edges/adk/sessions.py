@@ -161,23 +161,36 @@ async def rewind(request: Request) -> None:
 
 
 async def _rewind_before(request: Request, session: pb.Session, invocation_id: str) -> api.RewindRequest:
-    service, caller, name = request.service, request.caller, session.session_id
-    run = None
-    # An invocation that began here has its run's id.
-    with suppress(Refused):
-        run = (await service.run_record(name, invocation_id, caller)).run
-    if run and not run.rewound:
+    name = session.session_id
+    run = await _first_run_of(request, name, invocation_id)
+    if not run.rewound:
         return api.RewindRequest(session_id=name, before_run_id=run.run_id)
     # ADK goes back to the moment before an invocation even if that has been rewound since.
-    if run and run.previous_run_id:
+    if run.previous_run_id:
         return api.RewindRequest(session_id=name, to_run_id=run.previous_run_id)
-    if run:
-        async with aclosing(service.read_records(name, caller)) as items:
-            first = await anext(items, None)
-        first_id = first.run.run_id if isinstance(first, stored.RunRecord) else run.run_id
-        return api.RewindRequest(session_id=name, before_run_id=first_id)
-    async with aclosing(Events(service, name, caller).read()) as events:
-        async for run_id, event in events:
-            if event["invocationId"] == invocation_id:
-                return api.RewindRequest(session_id=name, before_run_id=run_id)
-    raise Problem(404, f"Invocation ID not found: {invocation_id}")
+    async with aclosing(request.service.read_records(name, request.caller)) as items:
+        first = await anext(items, None)
+    first_id = first.run.run_id if isinstance(first, stored.RunRecord) else run.run_id
+    return api.RewindRequest(session_id=name, before_run_id=first_id)
+
+
+async def _first_run_of(request: Request, name: str, invocation_id: str) -> pb.Run:
+    service, caller = request.service, request.caller
+    # Most invocations have their run's id.
+    with suppress(Refused):
+        return (await service.run_record(name, invocation_id, caller)).run
+    events = Events(service, name, caller)
+    if run_id := await events.find(invocation_id):
+        return (await service.run_record(name, run_id, caller)).run
+    listing = api.ListRunsRequest(session_id=name, include_rewound=True, page_size=limits.PAGE_SIZE)
+    oldest, more = None, True
+    while more:
+        page = await service.list_runs(listing, caller)
+        for run in page.runs:
+            if run.rewound and await events.find(invocation_id, run.run_id):
+                oldest = run
+        listing.page_token = page.next_page_token
+        more = bool(page.next_page_token)
+    if oldest is None:
+        raise Problem(404, f"Invocation ID not found: {invocation_id}")
+    return oldest
