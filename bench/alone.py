@@ -78,7 +78,9 @@ class AgentFrameworkAlone(Alone):
         from bench.agents.real.on_agent_framework import agent
 
         async for update in agent.run(text, session=agent.create_session(), stream=True):
-            yield update.text
+            for content in update.contents:
+                if content.type == "text" and content.merge_mode == "append":
+                    yield content.text
 
 
 class Dbos(Alone):

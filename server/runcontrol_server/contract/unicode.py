@@ -5,13 +5,14 @@ A model's stream may contain one, and `os.fsdecode` makes one of each byte that 
 
 import copy
 import re
-from collections.abc import Iterable
 from operator import is_
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+# Most fields of a framework's objects are of these types, so it pays to pass over them without a call.
+_WITHOUT_TEXT = frozenset((type(None), bool, int, float, bytes))
 
 
 def printable(text: str) -> str:
@@ -33,24 +34,27 @@ def encodable(value: T) -> T:
 def _repaired(value: Any, ancestors: set[int]) -> Any:
     if isinstance(value, str):
         return printable(value)
-    if id(value) in ancestors:
-        return value
-
-    def changed(parts: Iterable[Any]) -> list[Any] | None:
-        ancestors.add(id(value))
-        old = list(parts)
-        new = [_repaired(part, ancestors) for part in old]
-        ancestors.remove(id(value))
-        return None if all(map(is_, old, new)) else new
-
-    kind = type(value)
+    kind, fields = type(value), None
     if isinstance(value, dict):
-        return dict(items) if (items := changed(value.items())) else value
-    if kind in (list, tuple, set, frozenset):
-        return kind(items) if (items := changed(value)) else value
-    has_fields = hasattr(kind, "model_fields") or hasattr(kind, "__dataclass_fields__")
-    if has_fields and (fields := changed(getattr(value, "__dict__", {}).items())):
-        other = copy.copy(value)
-        vars(other).update(fields)
-        return other
-    return value
+        old = [*value, *value.values()]
+    elif kind in (list, tuple, set, frozenset):
+        old = list(value)
+    elif hasattr(kind, "__pydantic_fields__") or hasattr(kind, "__dataclass_fields__"):
+        fields = dict(getattr(value, "__dict__", ()))
+        old = list(fields.values())
+    else:
+        return value
+    if not old or id(value) in ancestors:
+        return value
+    ancestors.add(id(value))
+    new = [part if type(part) in _WITHOUT_TEXT else _repaired(part, ancestors) for part in old]
+    ancestors.remove(id(value))
+    if all(map(is_, old, new)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(new[: len(value)], new[len(value) :], strict=True))
+    if fields is None:
+        return kind(new)
+    other = copy.copy(value)
+    vars(other).update(zip(fields, new, strict=True))
+    return other

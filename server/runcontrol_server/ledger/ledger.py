@@ -212,7 +212,8 @@ class Ledger:
             for ancestor in reversed(page):
                 yield ancestor
             head, depth = page[0].columns.previous, depth - len(page)
-            await asyncio.sleep(0)
+            if depth >= low:
+                await asyncio.sleep(0)
 
     # Events
 

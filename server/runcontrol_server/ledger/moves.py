@@ -55,12 +55,13 @@ async def plan_move(ledger: Ledger, address: Address, head: stored.RunRecord | N
 async def _facts_of_moved(ledger: Ledger, key: int, runs: list[RunColumns]) -> dict[int, _MovedFacts]:
     facts = {}
     for start in range(0, len(runs), RUNS_AT_ONCE):
+        if start:
+            await asyncio.sleep(0)
         numbers = [run.number for run in runs[start : start + RUNS_AT_ONCE]]
         for number, is_whole, *row in await ledger.read_listed("moved_runs", numbers, key, STATE):
             # A write that the move could not find would stay as it was.
             if is_whole:
                 facts[number] = _MovedFacts(*row)
-        await asyncio.sleep(0)
     if len(facts) < len(runs):
         raise await ledger.absence(key, tables.WRITES.noun)
     return facts

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
+from math import inf
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -40,6 +41,8 @@ class Link:
         self._queue: deque[Entry] = deque()
         self._backlog = 0
         self._awake = False
+        # From this time on, text is taken to come too slowly to gain by waiting for more.
+        self._sparse_from = inf
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._lock = threading.Lock()
         self._main = threading.get_ident()
@@ -58,7 +61,7 @@ class Link:
         """Queues a report, or `text` for an open message."""
         self._queue.append((ticket, item, text))
         self._backlog += size + _OVERHEAD
-        self._schedule(now)
+        self._schedule(now or (bool(text) and not self._awake and time.monotonic() > self._sparse_from))
 
     def put_together(self, entries: list[Entry], size: int, now: bool) -> None:
         """Sends them in one frame, since no other thread runs in the middle of `extend`."""
@@ -113,7 +116,9 @@ class Link:
             self._backlog = 0
             reports: wire.Reports = {}
             texts: dict[int, tuple[OpenMessage, list[str]]] = {}
-            for _ in range(len(self._queue)):
+            if entries := len(self._queue):
+                self._sparse_from = time.monotonic() + _LINGER_SECONDS if entries == 1 else inf
+            for _ in range(entries):
                 ticket, item, text = self._queue.popleft()
                 if not text:
                     texts.pop(ticket, None)

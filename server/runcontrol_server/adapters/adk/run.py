@@ -267,8 +267,8 @@ class AdkRun:
                     yield response
                 elif (content := response.content) and content.parts:
                     if voice is None:
-                        # ADK's telemetry times the first chunk.
-                        yield LlmResponse(partial=True)
+                        # ADK's telemetry times the first chunk, and warns of a stopped call with no usage.
+                        yield LlmResponse(partial=True, usage_metadata=response.usage_metadata)
                         voice = self._speech.voice(origin)
                     voice.stream(content.parts)
         finally:
