@@ -3,7 +3,18 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import compare, finding, floor, histories, interfaces, remembering, scale, workers, workspaces
+from bench import (
+    compare,
+    finding,
+    floor,
+    histories,
+    interfaces,
+    remembering,
+    scale,
+    startup,
+    workers,
+    workspaces,
+)
 
 PEERS = {case.__name__: case for case in compare.CASES}
 CASES = {
@@ -12,6 +23,7 @@ CASES = {
         *workers.CASES,
         *scale.CASES,
         floor.grpc_floor,
+        startup.startup,
         *interfaces.CASES,
         *remembering.CASES,
         workspaces.workspaces,

@@ -26,6 +26,7 @@ class RunControl:
         request = self.api.StartRunRequest(
             session_id=session["id"],
             run_id=session["run"],
+            agent=session.get("agent"),
             input={"text": text},
             streaming="STREAMING_TOKENS",
         )

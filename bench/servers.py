@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from runcontrol_server.testing import Server
@@ -74,6 +75,7 @@ def alone(framework, url):
     return nullcontext(Running(_FRAMEWORKS[framework][1], sys.executable, "", 0, provider_env(url)))
 
 
+@cache
 def environment(peer, python):
     """Installs a peer from PyPI into an environment of its own."""
     folder, uv = ROOT / ".cache" / "peers" / peer, ROOT / ".venv-uv" / "bin" / "uv"
@@ -105,7 +107,7 @@ def _peer(client, programs, port, command, **env):
 
 
 @contextmanager
-def adk(app, url):
+def adk(app, url, agents=ADK_AGENTS):
     programs, port = environment("adk", sys.executable), free_port()
     with tempfile.TemporaryDirectory() as folder:
         stores = (
@@ -115,7 +117,7 @@ def adk(app, url):
             "memory://",
         )
         options = "--host", "127.0.0.1", "--port", port, "--no-reload", "--log_level", "error", *stores
-        command = programs / "adk", "api_server", *options, ADK_AGENTS
+        command = programs / "adk", "api_server", *options, agents
         with _peer("Adk", programs, port, command, PYTHONWARNINGS="ignore", **provider_env(url)) as running:
             running.address += f"/{app}"
             yield running
