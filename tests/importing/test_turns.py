@@ -2,9 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
+from tests.auth.support import token_of
 from tests.harness import NO, answer
 from tests.importing.stores import restore
 from tests.providers import User
@@ -120,3 +122,32 @@ def test_artifacts_move_with_their_turns(tenant, source):
     assert contents() == {"notes.txt": b"first", "user:profile.txt": b"Di"}
     (result,) = tenant.run(session, 'call load {"name": "notes.txt"}').of("tool_result")
     assert json.loads(result.result_json) == {"text": "first"}
+
+
+def test_adks_rest_api_shows_the_sessions_and_goes_on_with_them(tenant, source, adk, provider):
+    headers = {"authorization": f"Bearer {token_of(tenant.name)}"}
+    with httpx.Client(base_url=tenant.server.http, headers=headers, timeout=60) as http:
+        sessions = adk("sessions", source)
+        for (user, id), (state, events) in sessions.items():
+            if "/" not in id:
+                shown = http.get(f"/apps/shop/users/{user}/sessions/{id}").json()
+                assert (shown["id"], shown["state"]) == (id, state)
+                in_conversation = {run.run_id for run in tenant.runs(f"shop/{user}/{id}") if not run.rewound}
+                kept = [
+                    each
+                    for each in events
+                    if id not in ("rewound", "files") or each["invocationId"] in in_conversation
+                ]
+                assert shown["events"] == kept, id
+
+        rewind = {"rewind_before_invocation_id": sessions["ann", "plain"][1][2]["invocationId"]}
+        assert len(http.post("/apps/shop/users/ann/sessions/plain/rewind", json=rewind).json()["events"]) == 2
+
+        (request,) = {
+            id for each in sessions["cy", "waiting"][1] for id in each.get("longRunningToolIds", ())
+        }
+        confirmed = {"id": request, "name": "adk_request_confirmation", "response": {"confirmed": True}}
+        message = {"role": "user", "parts": [{"functionResponse": confirmed}]}
+        body = {"appName": "shop", "userId": "cy", "sessionId": "waiting", "newMessage": message}
+        first, *_ = http.post("/run", json=body).json()
+        assert first["content"]["parts"][0]["functionResponse"]["response"] == {"refunded": 7}

@@ -4,26 +4,20 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 import click
 from pydantic import ValidationError
 
 from runcontrol.cli import terminal
-from runcontrol_server.commands.importing import stores
+from runcontrol_server.commands.importing import stores, target
 from runcontrol_server.commands.importing.artifacts import Artifacts
 from runcontrol_server.commands.importing.locations import locations
-from runcontrol_server.commands.importing.services import SQL
 from runcontrol_server.commands.importing.sessions import Importer
 from runcontrol_server.contract import adk_ids
 from runcontrol_server.contract.errors import StartupError
-from runcontrol_server.ledger.admin.connection import AdminConnection
-from runcontrol_server.ledger.admin.opening import admin_connection
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
-from runcontrol_server.ledger.ledger import Ledger, is_postgres
 
 
 class Progress:
@@ -77,31 +71,6 @@ def _skipping(name: str, counts: Counter[str], progress: Progress) -> Iterator[N
         terminal.say(f"Skipped {name}: {_cause(error)}")
 
 
-async def _is_new(db: str) -> bool:
-    if not is_postgres(db):
-        return not Path(db).expanduser().exists()
-    from runcontrol_server.ledger.admin.postgres import PostgresAdmin
-
-    connection = await PostgresAdmin.open(db, may_be_empty=True)
-    try:
-        return not await connection.fetch(SQL["is_ledger"])
-    finally:
-        await connection.close()
-
-
-@asynccontextmanager
-async def _target(db: str, dry_run: bool) -> AsyncIterator[AdminConnection]:
-    """It takes no lock or lease, so servers go on beside it."""
-    async with AsyncExitStack() as stack:
-        if await _is_new(db):
-            if dry_run:
-                db = str(Path(stack.enter_context(TemporaryDirectory()), "empty.db"))
-            await (await Ledger.open(db)).close()
-        connection = await stack.enter_async_context(admin_connection(db))
-        await connection.refuse_older_format()
-        yield connection
-
-
 async def import_adk(
     uri: str, artifacts_uri: str | None, db: str, tenant: str, dry_run: bool
 ) -> Counter[str]:
@@ -118,7 +87,7 @@ async def import_adk(
             sizes.update(sessions=1, events=len(listed.event_ids))
         progress = Progress(sizes["sessions"], sizes["events"])
         stack.callback(progress.clear)
-        ledger = Ledger(await stack.enter_async_context(_target(db, dry_run)))
+        ledger = await stack.enter_async_context(target.opened(db, dry_run))
         importer = Importer(ledger, tenant, dry_run, progress.on_events)
         for store, artifacts, sessions in sources:
             for listed in sessions:
