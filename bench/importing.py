@@ -10,8 +10,14 @@ from pathlib import Path
 
 from bench.measure import print_table
 
-# Sessions, and turns of four events in each.
-SHAPES = [(100, 25), (1000, 25), (12_500, 2), (1, 25_000)]
+# ADK's session service, the sessions, and the turns of four events in each.
+SHAPES = [
+    ("Sqlite", 100, 25),
+    ("Sqlite", 1000, 25),
+    ("Sqlite", 1, 25_000),
+    ("Database", 1000, 25),
+    ("Database", 12_500, 2),
+]
 _TEXT = "A sentence of about the length that people write, and that models answer with. " * 3
 
 
@@ -35,16 +41,28 @@ def _turn(number):
     return events
 
 
-async def write_store(path, sessions, turns):
+async def write_store(path, kind, sessions, turns):
+    from google.adk.sessions import DatabaseSessionService
+    from google.adk.sessions.schemas.v1 import StorageEvent
     from google.adk.sessions.sqlite_session_service import SqliteSessionService
 
-    service = SqliteSessionService(str(path))
+    is_database = kind == "Database"
+    service = (
+        DatabaseSessionService(f"sqlite+aiosqlite:///{path}") if is_database else SqliteSessionService(path)
+    )
     for number in range(sessions):
-        session = await service.create_session(app_name="shop", user_id=f"user{number % 100}")
+        state = {"turn": turns - 1, "user:seen": turns - 1}
+        session = await service.create_session(app_name="shop", user_id=f"user{number % 100}", state=state)
         for first in range(0, turns, 250):
-            numbers = range(first, min(first + 250, turns))
-            await service.append_events(session, [event for turn in numbers for event in _turn(turn)])
-            session.events.clear()
+            events = [event for turn in range(first, min(first + 250, turns)) for event in _turn(turn)]
+            if is_database:
+                # Its `append_event` would take ten minutes.
+                async with service.database_session_factory.begin() as database:
+                    database.add_all(StorageEvent.from_event(session, event) for event in events)
+            else:
+                await service.append_events(session, events)
+                session.events.clear()
+    await service.close()
 
 
 def measure(source, ledger):
@@ -59,16 +77,18 @@ def measure(source, ledger):
 
 async def importing():
     rows = []
-    for sessions, turns in SHAPES:
+    for kind, sessions, turns in SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             source, ledger = Path(folder, "adk.db"), Path(folder, "ledger.db")
             # A child's peak begins at its parent's size, so this process never imports ADK.
-            subprocess.run([sys.executable, "-m", __name__, source, str(sessions), str(turns)], check=True)
+            subprocess.run(
+                [sys.executable, "-m", __name__, source, kind, str(sessions), str(turns)], check=True
+            )
             first, again = measure(source, ledger), measure(source, ledger)
-        rows.append((f"{sessions * turns * 4:,}", f"{sessions:,}", *first, again[0]))
-    header = "Events", "Sessions", "Seconds", "CPU, s", "Peak memory, MiB", "With nothing new, s"
+        rows.append((kind, f"{sessions * turns * 4:,}", f"{sessions:,}", *first, again[0]))
+    header = "Service", "Events", "Sessions", "Seconds", "CPU, s", "Peak memory, MiB", "With nothing new, s"
     print_table("Importing from ADK", header, rows)
 
 
 if __name__ == "__main__":
-    asyncio.run(write_store(sys.argv[1], *map(int, sys.argv[2:])))
+    asyncio.run(write_store(*sys.argv[1:3], *map(int, sys.argv[3:])))

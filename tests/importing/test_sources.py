@@ -1,5 +1,7 @@
 """What people give the command, and what their stores hold."""
 
+import os
+import pickle
 import shutil
 import sqlite3
 from contextlib import closing
@@ -108,6 +110,21 @@ def test_sessions_that_cannot_be_read_or_held_are_named_and_skipped(tenant, tmp_
         assert "'shop/ann/heavy': its state takes" in output
         assert "1 new session, 0 updated, 0 unchanged, 4 skipped" in output and "private" not in output
     assert [session.session_id for session in tenant.ListSessions().sessions] == ["shop/ann/good"]
+
+
+def test_a_pickle_that_is_not_adks_is_not_run_and_spoils_only_its_session(tenant, tmp_path):
+    class Surprise:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    source = restore("1.18.0-database", tmp_path)
+    with closing(sqlite3.connect(source.removeprefix("sqlite:///"))) as connection, connection:
+        connection.execute(
+            "UPDATE events SET actions = ? WHERE session_id = 'denied'", [pickle.dumps(Surprise())]
+        )
+    output = tenant.take(source, status=1)
+    assert "Skipped session 'shop/cy/denied'" in output and "14 new sessions" in output
+    assert not (tmp_path / "ran").exists()
 
 
 def test_state_is_adks_even_where_no_event_explains_it(tenant, tmp_path):

@@ -1,5 +1,6 @@
 """Goes through ADK's stores, and says how the import is getting on."""
 
+import gc
 import logging
 import sys
 import time
@@ -76,6 +77,8 @@ async def import_adk(
 ) -> Counter[str]:
     # ADK warns of an old schema, and says to migrate it.
     logging.getLogger("google_adk").setLevel(logging.ERROR)
+    # Or the collector would go through all that ADK has imported, again and again.
+    gc.freeze()
     async with AsyncExitStack() as stack:
         sources = []
         for location in locations(uri):
@@ -90,7 +93,7 @@ async def import_adk(
         ledger = await stack.enter_async_context(target.opened(db, dry_run))
         importer = Importer(ledger, tenant, dry_run, progress.on_events)
         for store, artifacts, sessions in sources:
-            for listed in sessions:
+            for listed in store.in_batches(sessions):
                 name = f"session {adk_ids.session_id(listed.app, listed.user, listed.id)!r}"
                 with _skipping(name, importer.counts, progress):
                     await importer.add(store, artifacts, listed)

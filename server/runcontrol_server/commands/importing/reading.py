@@ -9,8 +9,9 @@ import msgspec
 
 from runcontrol_server.adapters.adk.import_runs import nanoseconds
 from runcontrol_server.adapters.adk.import_turns import Turn, Turns
+from runcontrol_server.commands.importing.services import Listed
 from runcontrol_server.commands.importing.spool import Spool
-from runcontrol_server.commands.importing.stores import Listed, Store
+from runcontrol_server.commands.importing.stores import Store
 from runcontrol_server.contract import jsontext, limits
 from runcontrol_server.rules import fields, finished
 from runcontrol_server.rules.session import Session

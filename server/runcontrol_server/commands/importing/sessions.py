@@ -9,8 +9,9 @@ from runcontrol_server.commands.importing.appending import Appender, saves_after
 from runcontrol_server.commands.importing.artifacts import Artifact, Artifacts
 from runcontrol_server.commands.importing.cursors import Cursor, last_cursor
 from runcontrol_server.commands.importing.reading import Reading
+from runcontrol_server.commands.importing.services import Listed
 from runcontrol_server.commands.importing.shared import Shared
-from runcontrol_server.commands.importing.stores import Listed, Store
+from runcontrol_server.commands.importing.stores import Store
 from runcontrol_server.contract import adk_ids
 from runcontrol_server.ledger import backfill, rows
 from runcontrol_server.ledger.ledger import Ledger, StoredSession

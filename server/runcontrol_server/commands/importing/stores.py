@@ -2,9 +2,9 @@
 
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from google.adk.sessions.migration import _schema_check_utils as schemas
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from runcontrol_server.commands.importing.services import DatabaseReader, SqliteReader
+from runcontrol_server.commands.importing.services import DatabaseReader, Listed, SqliteReader
 from runcontrol_server.commands.importing.spool import Spool
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.ledger import is_postgres
@@ -33,18 +33,6 @@ _SESSIONS = _table("sessions", "app_name", "user_id", "id", "update_time")
 _EVENTS = _table("events", "app_name", "user_id", "session_id", "id", "timestamp", "rowid")
 _USERS = _table("user_states", "app_name", "user_id", "state")
 _APPS = _table("app_states", "app_name", "state")
-
-
-@dataclass(slots=True)
-class Listed:
-    """A session as it was when the import began."""
-
-    app: str
-    user: str
-    id: str
-    # As the store has it. It is only compared.
-    update_time: object
-    event_ids: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -75,6 +63,9 @@ class Store:
         self.where = where
         self._engine = engine
         self._service = service
+        # The sessions around the one that is being imported, and whether the service has loaded them.
+        self._batch: list[Listed] = []
+        self._is_loaded = False
 
     async def _rows(self, query: sql.Executable) -> AsyncIterator[Sequence[Any]]:
         with _reading(self.where):
@@ -129,14 +120,26 @@ class Store:
                     spool.append(Owner(*row))
             yield spool
 
+    def in_batches(self, sessions: Iterable[Listed]) -> Iterator[Listed]:
+        """The same sessions. Reading one of them then loads its short neighbours too."""
+        for batch in _batches(sessions):
+            self._batch, self._is_loaded = batch, False
+            yield from batch
+
     async def pieces(self, listed: Listed) -> AsyncIterator[Session]:
         """The session one or more times, each with the next of its events."""
+        if len(self._batch) > 1 and not self._is_loaded:
+            batch, self._batch = self._batch, []
+            # If one of them cannot be read, each is loaded by itself, and so that one is named.
+            with suppress(Exception):
+                await self._service.load(batch)
+                self._is_loaded = True
         for start in range(0, len(listed.event_ids) or 1, _EVENTS_AT_ONCE):
-            wanted = self._service.wanted_ids = listed.event_ids[start : start + _EVENTS_AT_ONCE]
-            session = await self._service.get_session(
-                app_name=listed.app, user_id=listed.user, session_id=listed.id
-            )
-            if session is None or len(session.events) != len(wanted):
+            piece = replace(listed, event_ids=listed.event_ids[start : start + _EVENTS_AT_ONCE])
+            if not self._is_loaded:
+                await self._service.load([piece])
+            session = await self._service.read(piece)
+            if session is None or len(session.events) != len(piece.event_ids):
                 raise ValueError("it was deleted in ADK meanwhile")
             yield session
 
@@ -146,6 +149,20 @@ class Store:
             sessions.app_name == listed.app, sessions.user_id == listed.user, sessions.id == listed.id
         )
         return [time async for (time,) in self._rows(query)] != [listed.update_time]
+
+
+def _batches(sessions: Iterable[Listed]) -> Iterator[list[Listed]]:
+    batch: list[Listed] = []
+    size = 0
+    for listed in sessions:
+        # Its own row and its state count too.
+        weight = len(listed.event_ids) + 4
+        if batch and size + weight > _EVENTS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+        batch.append(listed)
+        size += weight
+    yield batch
 
 
 def _inspect(connection: sql.Connection, where: str) -> tuple[str | None, set[str]]:
