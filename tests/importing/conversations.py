@@ -22,7 +22,9 @@ class Talk:
         self.runner, self.where = runner, {"user_id": user, "session_id": id}
 
     async def begin(self, **state):
-        await self.runner.session_service.create_session(app_name="shop", state=state, **self.where)
+        await self.runner.session_service.create_session(
+            app_name=self.runner.app_name, state=state, **self.where
+        )
         return self
 
     def stream(self, *parts):
@@ -35,7 +37,7 @@ class Talk:
         return await self.say(f"call {tool} {json.dumps(arguments)}")
 
     async def answer(self, events, name, response):
-        (call,) = (call for event in events for call in event.get_function_calls() if call.name == name)
+        *_, call = (call for event in events for call in event.get_function_calls() if call.name == name)
         part = types.Part(function_response=types.FunctionResponse(id=call.id, name=name, response=response))
         return [event async for event in self.stream(part)]
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -125,6 +126,25 @@ def test_a_pickle_that_is_not_adks_is_not_run_and_spoils_only_its_session(tenant
     output = tenant.take(source, status=1)
     assert "Skipped session 'shop/cy/denied'" in output and "14 new sessions" in output
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_first_schema_has_local_times(tenant, provider, tmp_path, monkeypatch):
+    source = restore("1.18.0-database", tmp_path)
+    with closing(sqlite3.connect(source.removeprefix("sqlite:///"))) as connection, connection:
+        connection.execute(
+            "UPDATE events SET timestamp = datetime(substr(timestamp, 1, 19), '+9 hours')"
+            " || substr(timestamp, 20)"
+        )
+    try:
+        monkeypatch.setenv("TZ", "JST-9")
+        time.tzset()
+        tenant.take(source)
+    finally:
+        monkeypatch.undo()
+        time.tzset()
+    tenant.run("shop/di/compacted", "next")
+    prompt = str(provider.requests[-1].entries)
+    assert "In short" in prompt and "volcanoes" not in prompt
 
 
 def test_state_is_adks_even_where_no_event_explains_it(tenant, tmp_path):

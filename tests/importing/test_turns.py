@@ -1,6 +1,8 @@
 """An imported session is an ordinary one."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import httpx
 import pytest
@@ -98,6 +100,17 @@ def test_confirmations_are_interrupts(tenant, source):
     (again,) = tenant.Rewind(session_id=asked.session_id, to_run_id=asked.run_id).rewound.reopened_interrupts
     assert tenant.run(asked.session_id, resume=[answer(again, NO)]).run.status == pb.RUN_STATUS_COMPLETED
     assert outcomes(asked.session_id) == [pb.TOOL_OUTCOME_NOT_RUN]
+
+
+def test_an_approved_call_without_a_result_is_in_doubt(tenant, tmp_path):
+    source = restore("1.40.0-sqlite", tmp_path)
+    with closing(sqlite3.connect(source.removeprefix("sqlite:///"))) as connection, connection:
+        connection.execute(
+            "DELETE FROM events WHERE event_data LIKE '%refunded%' OR event_data LIKE '%is done%'"
+        )
+    tenant.take(source)
+    assert tenant.runs("shop/cy/approved")[-1].status == pb.RUN_STATUS_FAILED
+    assert tenant.messages("shop/cy/approved")[-1].tool_result.outcome == pb.TOOL_OUTCOME_UNKNOWN
 
 
 def test_a_call_without_a_result_is_in_doubt_and_never_runs_again(tenant, source):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from importlib import import_module
 from pathlib import Path
 
 # The model's client keeps its connections, so every call uses the same event loop.
@@ -20,19 +21,18 @@ def call(name, *arguments):
         raise RuntimeError(f"ADK raised {error!r}") from error
 
 
-def _runner(uri):
+def _runner(uri, app="shop"):
     from google.adk.artifacts.file_artifact_service import FileArtifactService
     from google.adk.cli.utils.service_factory import create_session_service_from_options
     from google.adk.runners import Runner
 
-    from tests.importing.apps.shop.agent import root_agent
-
+    root_agent = import_module(f"tests.importing.apps.{app}.agent").root_agent
     sessions = create_session_service_from_options(base_dir=".", session_service_uri=uri)
     is_file = uri.startswith("sqlite:")
     files = (
         FileArtifactService(Path(uri.removeprefix("sqlite:///")).parent / "artifacts") if is_file else None
     )
-    return Runner(app_name="shop", agent=root_agent, session_service=sessions, artifact_service=files)
+    return Runner(app_name=app, agent=root_agent, session_service=sessions, artifact_service=files)
 
 
 async def sessions(uri):
@@ -46,16 +46,16 @@ async def sessions(uri):
     return found
 
 
-async def talk(uri, user, id, steps):
+async def talk(uri, user, id, steps, app="shop"):
     """A step is the name of one of `Talk`'s methods, with its arguments."""
     from tests.importing.conversations import Talk
 
-    runner = _runner(uri)
+    runner = _runner(uri, app)
     talk = Talk(runner, user, id)
     for name, *arguments in steps:
         options = arguments.pop() if isinstance(arguments[-1], dict) and name != "answer" else {}
         if name in ("answer", "rewind"):
-            events = (await runner.session_service.get_session(app_name="shop", **talk.where)).events
+            events = (await runner.session_service.get_session(app_name=app, **talk.where)).events
             arguments = [events, *arguments] if name == "answer" else [events[arguments[0] :]]
         await getattr(talk, name)(*arguments, **options)
     await runner.session_service.close()

@@ -1,10 +1,12 @@
 """Makes a finished run of some ADK events: the messages, calls and interrupts that it would have had here."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from google.adk.events import Event
+from google.adk.workflow.utils._workflow_hitl_utils import confirmation_interrupt_id, parse_tool_confirmation
 from google.genai import types
 
 from runcontrol.v1 import ledger_pb2 as pb
@@ -26,6 +28,7 @@ from runcontrol_server.agent import FinishedRun, approval_schema, json_text
 
 # ADK's own calls, which are interrupts here.
 _REQUESTS = (CONFIRMATION, CREDENTIAL, INPUT)
+_APPROVED = json_text({"approved": True})
 _NOTE = records.Note(imported=True)
 
 
@@ -49,6 +52,10 @@ def _said(event: Event) -> str:
 def is_input(event: Event) -> bool:
     """Whether it has a caller's message or answers. ADK also writes a node's input as the user's."""
     return event.author == "user" and not event.node_info.path and bool(_parts(event) or _said(event))
+
+
+def _is_approval(request: OpenCall) -> bool:
+    return request.name == CONFIRMATION or request.id.startswith(confirmation_interrupt_id(""))
 
 
 def _tool_call(call: OpenCall) -> pb.ToolCall:
@@ -86,18 +93,26 @@ class Converter:
 
     def run(self, run_id: str, events: list[Event]) -> FinishedRun:
         run = FinishedRun(run=pb.Run(run_id=run_id), time=nanoseconds(events[0].timestamp))
-        if is_input(events[0]):
-            self._take_input(run.input, events[0])
+        approved = self._take_input(run.input, events[0]) if is_input(events[0]) else []
+        for call in approved:
+            # It begins now, and so is in doubt if no result follows.
+            self._show(run, call)
         for event in events:
             if not event.partial:
                 self._add(run, event)
         made = [
             call.id for event in events for call in event.get_function_calls() if call.id not in self.tasks
         ]
-        self._end(run, events, [self._calls[id] for id in made if id in self._calls])
+        self._end(
+            run,
+            events,
+            [self._calls[id] for id in (*(call.id for call in approved), *made) if id in self._calls],
+        )
         return run
 
-    def _take_input(self, input: pb.Input, event: Event) -> None:
+    def _take_input(self, input: pb.Input, event: Event) -> list[OpenCall]:
+        """Gives the calls that it approves."""
+        approved = []
         answers = {response.id: response.response or {} for response in event.get_function_responses()}
         if any(request.id in answers for request in self._waiting):
             for request in self._waiting:
@@ -105,7 +120,13 @@ class Converter:
                 entry = input.resume.add(status=pb.RESUME_STATUS_RESOLVED)
                 if request.id in answers:
                     entry.payload_json = _payload(request, answers[request.id])
-            return
+                if (
+                    _is_approval(request)
+                    and entry.payload_json == _APPROVED
+                    and (call := self._waiting_call(request))
+                ):
+                    approved.append(call)
+            return approved
         input.text = _said(event)
         for part in _parts(event):
             if file := part.inline_data:
@@ -114,6 +135,7 @@ class Converter:
         if input.text or input.files or not answers:
             input.message_id = event.id
             self._waiting, self._shown = [], set()
+        return []
 
     def _add(self, run: FinishedRun, event: Event) -> None:
         run.items.add(time=nanoseconds(event.timestamp), record=records.encode(_NOTE, event))
@@ -121,6 +143,13 @@ class Converter:
             run.items.add(state=pb.StateChanged(set_json=json_text(delta)))
         if event.author != "user":
             _add_speech(run, event)
+        if (
+            event.output is not None
+            and (node := confirmation_interrupt_id(event.node_info.path)) in self._shown
+        ):
+            self._shown.remove(node)
+            result = pb.ToolResult(tool_call_id=node, result_json=_json(event.output))
+            run.items.add(message=pb.Message(role=pb.ROLE_TOOL, tool_result=result))
         responses = [(each, self._calls.get(each.id or "")) for each in event.get_function_responses()]
         track(self._calls, event, 0)
         for made in event.get_function_calls():
@@ -160,16 +189,13 @@ class Converter:
             run.run.failure.CopyFrom(pb.Failure(code="AGENT_ERROR", message=problem))
 
     def _ask(self, run: FinishedRun, request: OpenCall) -> None:
-        asked = question(request, gates_a_call=False)
+        asked = question(request, gates_a_call=_is_approval(request))
         interrupt = run.run.interrupts.add(
             reason=asked["reason"], message=asked["message"], secret=asked.get("secret", False)
         )
-        if request.name != INPUT and (call := self._calls.get(call_id_of(request))):
+        if call := self._waiting_call(request):
             interrupt.tool_call.CopyFrom(_tool_call(call))
-        elif original := request.args.get("originalFunctionCall"):
-            arguments = _json(original.get("args") or {})
-            call_made = pb.ToolCall(tool_call_id=original["id"], name=original["name"], args_json=arguments)
-            interrupt.tool_call.CopyFrom(call_made)
+            self._shown.add(call.id)
         if interrupt.reason == "tool_call":
             interrupt.message = interrupt.message or f"Allow {interrupt.tool_call.name} to run?"
             # The store does not have the tool's parameters.
@@ -179,7 +205,19 @@ class Converter:
         if asked["metadata"] is not None:
             interrupt.metadata_json = _json(asked["metadata"])
         run.contexts.append(_json(asked["context"]).encode())
-        self._shown.add(interrupt.tool_call.tool_call_id)
+
+    def _waiting_call(self, request: OpenCall) -> OpenCall | None:
+        if request.name == INPUT:
+            # A workflow's tool has no call of its own, so it is known by its request's id.
+            asked = request.args["payload"] if _is_approval(request) else None
+            return replace(request, name=asked["tool_name"], args=asked["args"]) if asked else None
+        if call := self._calls.get(call_id_of(request)):
+            return call
+        # A remote agent's call is not among the events.
+        original = request.args.get("originalFunctionCall")
+        return original and replace(
+            request, id=original["id"], name=original["name"], args=original.get("args", {})
+        )
 
 
 def _add_speech(run: FinishedRun, event: Event) -> None:
@@ -201,15 +239,18 @@ def _add_speech(run: FinishedRun, event: Event) -> None:
         run.run.output_json = _json(event.output)
 
 
-def _payload(request: OpenCall, response: dict[str, Any]) -> str:
-    if request.name == CONFIRMATION:
-        # ADK's web page sends its answer as JSON text under this one key.
-        if response.keys() == {"response"} and isinstance(response["response"], str):
-            response = json.loads(response["response"])
-        return _json({"approved": bool(response.get("confirmed"))})
+def _payload(request: OpenCall, response: Any) -> str:
     if request.name == CREDENTIAL:
         return ""
-    return _json(response["result"] if request.name == INPUT and response.keys() == {"result"} else response)
+    if request.name == INPUT and response.keys() == {"result"}:
+        response = response["result"]
+    if not _is_approval(request):
+        return _json(response)
+    # ADK stores an answer before it finds that it is not valid, and then runs nothing.
+    with suppress(ValueError, TypeError):
+        if parse_tool_confirmation(json.loads(response) if isinstance(response, str) else response).confirmed:
+            return _APPROVED
+    return _json({"approved": False})
 
 
 def _result(event: Event, response: types.FunctionResponse) -> pb.ToolResult:

@@ -70,9 +70,12 @@ class DatabaseReader(DatabaseSessionService):
     So this loads the same rows for many sessions at once, and leaves their meaning to the service's classes.
     """
 
-    def __init__(self, engine: AsyncEngine, version: str, event_columns: set[str]) -> None:
+    def __init__(
+        self, engine: AsyncEngine, version: str, event_columns: set[str], has_local_times: bool
+    ) -> None:
         super().__init__(db_engine=engine)
         self._db_schema_version = version
+        self._has_local_times = has_local_times
         self._schema: Any = self._get_schema_classes()
         # Early releases had fewer.
         self._missing = set(self._schema.StorageEvent.__table__.columns.keys()) - event_columns
@@ -121,4 +124,6 @@ class DatabaseReader(DatabaseSessionService):
         for name in self._missing:
             set_committed_value(row, name, None)
         event: Event = row.to_event()
+        if self._has_local_times:
+            event.timestamp = row.timestamp.timestamp()
         return event

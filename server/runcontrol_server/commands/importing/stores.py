@@ -165,18 +165,24 @@ def _batches(sessions: Iterable[Listed]) -> Iterator[list[Listed]]:
     yield batch
 
 
-def _inspect(connection: sql.Connection, where: str) -> tuple[str | None, set[str]]:
-    """The version of the schema, which is None for SqliteSessionService's, and the columns of the events."""
+def _database_reader(connection: sql.Connection, engine: AsyncEngine, where: str) -> DatabaseReader | None:
+    """None for the schema of SqliteSessionService."""
     inspector = sql.inspect(connection)
     if not all(inspector.has_table(table.name) for table in (_SESSIONS, _EVENTS, _USERS, _APPS)):
         raise StartupError(f"{where} is not one of ADK's session stores")
     columns = {column["name"]: column["type"] for column in inspector.get_columns("events")}
     if isinstance(columns.get("timestamp"), sql.Float):
-        return None, set(columns)
+        return None
     version = schemas.get_db_schema_version_from_connection(connection)
     if version not in (schemas.SCHEMA_VERSION_0_PICKLE, schemas.SCHEMA_VERSION_1_JSON):
         raise StartupError(f"{where} has ADK's schema {version!r}, which is newer than the installed ADK")
-    return version, set(columns)
+    # In the first schema 1.x keeps local times, which today's ADK takes for UTC. A summary would then stand
+    # for the wrong events. This index shows that a later release has been using the store.
+    indexes = {index["name"] for index in inspector.get_indexes("events")}
+    is_local = (
+        version == schemas.SCHEMA_VERSION_0_PICKLE and "idx_events_app_user_session_ts_id" not in indexes
+    )
+    return DatabaseReader(engine, version, set(columns), is_local)
 
 
 @asynccontextmanager
@@ -193,15 +199,13 @@ async def opened(database: Path | str) -> AsyncIterator[Store]:
             engine = create_async_engine("postgresql+asyncpg://", async_creator=connect)
         stack.push_async_callback(engine.dispose)
         with _reading(where):
+            service: SqliteReader | DatabaseReader | None
             async with engine.connect() as connection:
-                version, columns = await connection.run_sync(_inspect, where)
-            service: SqliteReader | DatabaseReader
-            if version is None:
+                service = await connection.run_sync(_database_reader, engine, where)
+            if service is None:
                 service = SqliteReader(await connect())
                 stack.push_async_callback(service.close)
                 await service.prepare()
-            else:
-                service = DatabaseReader(engine, version, columns)
         yield Store(where, engine, service)
 
 
