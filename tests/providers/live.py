@@ -34,15 +34,12 @@ from tests.providers.live_reading import INVALID, POLICY, Instruction, Media, Re
 from tests.providers.model import Refusal
 from tests.providers.server import API_KEY, StandIn, env
 
-__all__ = ["LIVE_MODEL", "OLDER_LIVE_MODEL", "Instruction", "LiveStandIn", "Media", "Signal", "Turns"]
+__all__ = ["Instruction", "LiveStandIn", "Media", "Signal", "Turns"]
 
-LIVE_MODEL = "gemini-3.1-flash-live-preview"
-# It sends the user's transcript in pieces, and ends its turn when it calls a tool.
-OLDER_LIVE_MODEL = "gemini-live-2.5-flash-native-audio"
 SPEECH = "audio/pcm;rate=24000"
 
 _PATH = re.compile(r"/+ws/google\.ai\.generativelanguage\.v1\w*\.GenerativeService\.BidiGenerateContent")
-_PATIENCE = 30
+_PATIENCE = 8
 
 
 def _audio(data):

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from tests.providers.formats.gemini import _camel
 from tests.providers.model import Call, File, Refusal, Result, Say, Think, User
 
+LIVE_MODEL = "gemini-3.1-flash-live-preview"
+# It sends the user's transcript in pieces, and ends its turn when it calls a tool.
+OLDER_LIVE_MODEL = "gemini-live-2.5-flash-native-audio"
+
 # The close codes of the API's refusals.
 INVALID, POLICY = 1007, 1008
 
@@ -159,7 +163,7 @@ class Reader:
             elif part.get("text"):
                 kind = Think if part.get("thought") else Say if turn["role"] == "model" else User
                 yield kind(part["text"])
-            else:
+            elif not part:
                 raise _invalid("empty_message")
 
     def _result(self, response):

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.providers import Result, Say, User
-from tests.providers.live import LIVE_MODEL, LiveStandIn, Media, Signal, Turns
+from tests.providers.live import LiveStandIn, Media, Signal, Turns
+from tests.providers.live_reading import LIVE_MODEL
 
 AUDIO = {"data": b"\xfb\xff" * 320, "mime_type": "audio/pcm;rate=16000"}
 MANUAL = {"realtime_input_config": {"automatic_activity_detection": {"disabled": True}}}

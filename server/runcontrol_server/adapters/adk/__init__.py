@@ -8,11 +8,12 @@ from google.adk.apps import App
 from google.adk.cli.utils.agent_loader import AgentLoader
 from google.adk.workflow import BaseNode
 
-from runcontrol_server.adapters.adk import inquiries, patches, warm
+from runcontrol_server.adapters.adk import inquiries, live_patches, patches, warm
 from runcontrol_server.adapters.adk.run import AdkRun
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.agent import Agent, AgentError, Run
 
+live_patches.install()
 patches.install()
 warm.up()
 
@@ -51,4 +52,5 @@ def _agent(served: Served, language: str = "python") -> Agent:
         can_continue=served.can_continue,
         inquire=partial(inquiries.answer, served, language),
         takes_history=True,
+        live=live_patches.live_function(served),
     )

@@ -49,6 +49,10 @@ def _reply_contents(reply: Reply) -> list[tuple[str, list[types.Part]]]:
     return [("model", said), ("user", responses)] if responses else [("model", said)]
 
 
+def _is_not_heard(record: records.Record) -> bool:
+    return not (record.event and record.event.input_transcription)
+
+
 def _without_files(event: Event) -> Event:
     def note(part: types.Part) -> types.Part:
         return types.Part(text=left_out_note(file_of(part.inline_data))) if part.inline_data else part
@@ -206,12 +210,13 @@ class History:
             await self._decline(parsed, first.is_native)
         speakers: dict[str, Origin] = {}
         has_input = False
-        for record in recorded:
+        # In a live call, the transcript of the question can come after the first of the answer.
+        for record in sorted(recorded, key=_is_not_heard):
             event = record.event
             if event is None or (record.note and record.note.private):
                 continue
             if not event.partial:
-                has_input = True
+                has_input |= event.author == "user"
                 parsed.add(event)
             elif responses := event.get_function_responses():
                 # The ledger's result lacks a call's images and files.
@@ -261,7 +266,10 @@ class History:
         for message in Repair(self._run, [past]).unfinished() if parsed.events else ():
             last = parsed.events[-1]
             # A crash can fall between an event's record and the end of its message.
-            if (last.author, text_of(last)) != (message.author, message.text):
+            # A live model's reasoning can come after the record of its words.
+            if all(
+                (said.author, text_of(said)) != (message.author, message.text) for said in parsed.events[-2:]
+            ):
                 origin = speakers.get(message.author) or Origin(
                     message.author, last.invocation_id, None, None
                 )
