@@ -9,6 +9,7 @@ from bench import (
     floor,
     histories,
     interfaces,
+    live,
     remembering,
     scale,
     startup,
@@ -29,6 +30,7 @@ CASES = {
         workspaces.workspaces,
         finding.finding,
         histories.histories,
+        live.live,
     )
 }
 

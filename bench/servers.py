@@ -107,7 +107,7 @@ def _peer(client, programs, port, command, **env):
 
 
 @contextmanager
-def adk(app, url, agents=ADK_AGENTS):
+def adk(app, url, agents=ADK_AGENTS, **env):
     programs, port = environment("adk", sys.executable), free_port()
     with tempfile.TemporaryDirectory() as folder:
         stores = (
@@ -118,7 +118,8 @@ def adk(app, url, agents=ADK_AGENTS):
         )
         options = "--host", "127.0.0.1", "--port", port, "--no-reload", "--log_level", "error", *stores
         command = programs / "adk", "api_server", *options, agents
-        with _peer("Adk", programs, port, command, PYTHONWARNINGS="ignore", **provider_env(url)) as running:
+        env |= provider_env(url)
+        with _peer("Adk", programs, port, command, PYTHONWARNINGS="ignore", **env) as running:
             running.address += f"/{app}"
             yield running
 

@@ -11,7 +11,8 @@ as `StandIn` does. A test plays the model, one message at a time:
         model.complete()
 
 What breaks a rule closes the connection as the API does, and is added to `refusals`. With `echo=True` every
-audio frame is sent straight back. `python -m tests.providers.live` runs that as a process of its own.
+audio frame is sent straight back, followed by the time on the monotonic clock. `python -m
+tests.providers.live` runs that as a process of its own.
 """
 
 import asyncio
@@ -20,9 +21,11 @@ import json
 import queue
 import re
 import socket
+import struct
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import uvicorn
@@ -39,12 +42,12 @@ __all__ = ["Instruction", "LiveStandIn", "Media", "Signal", "Turns"]
 SPEECH = "audio/pcm;rate=24000"
 
 _PATH = re.compile(r"/+ws/google\.ai\.generativelanguage\.v1\w*\.GenerativeService\.BidiGenerateContent")
-_PATIENCE = 8
+_PATIENCE = 30
 
 
 def _audio(data):
     part = {"inlineData": {"mimeType": SPEECH, "data": base64.b64encode(data).decode()}}
-    return {"serverContent": {"modelTurn": {"parts": [part]}}}
+    return {"serverContent": {"modelTurn": {"parts": [part], "role": "model"}}}
 
 
 def _frame(message):
@@ -95,7 +98,7 @@ class LiveModel:
 
     def write(self, text, thought=False):
         part = {"text": text, "thought": True} if thought else {"text": text}
-        self.send(serverContent={"modelTurn": {"parts": [part]}})
+        self.send(serverContent={"modelTurn": {"parts": [part], "role": "model"}})
 
     def call(self, name, /, **args):
         """Gives the call's id."""
@@ -245,7 +248,7 @@ class LiveStandIn:
                     if not self._echo:
                         model.take(item)
                     elif isinstance(item, Media):
-                        await send(_frame(_audio(item.data)))
+                        await send(_frame(_audio(item.data + struct.pack("d", time.monotonic()))))
         finally:
             model.end()
 

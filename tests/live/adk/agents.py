@@ -38,6 +38,14 @@ def grind(path: str) -> None:
         time.sleep(0.01)
 
 
+def settle(path: str) -> dict:
+    """Works in a thread until it is let go."""
+    _tick(path)
+    while not Path(f"{path}.go").exists():
+        time.sleep(0.01)
+    return {"settled": True}
+
+
 async def wait(path: str) -> None:
     """Works for ever, on the loop."""
     try:
@@ -92,7 +100,7 @@ def _tools():
     background = FunctionTool(later)
     background.behavior = types.Behavior.NON_BLOCKING
     return [
-        *(remember, grind, wait, monitor, watch, fail, recall, background),
+        *(remember, grind, settle, wait, monitor, watch, fail, recall, background),
         FunctionTool(pay, require_confirmation=True),
         LongRunningFunctionTool(ask_caller),
         AgentTool(LlmAgent(name="expert", description="Knows things.")),
@@ -164,5 +172,7 @@ masked = App(
     plugins=[Mask("mask")],
 )
 
+# For calls that end before the test has looked at the model.
+brief = LlmAgent(name="brief")
 text_only = LlmAgent(name="text_only", model="gemini-3.8-flash")
 looping = LoopAgent(name="looping", sub_agents=[LlmAgent(name="inner")])

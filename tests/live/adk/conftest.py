@@ -7,15 +7,22 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
-from tests.harness import ROOT, Api, new_id
+from tests.harness import ROOT, Api, eventually, new_id
 from tests.live.support import Call
 from tests.providers import User
 from tests.providers.live import LiveStandIn, Turns
 
 AGENTS = Path(__file__).with_name("agents.py")
-NAMES = ("voice", "older", "team", "stages", "flow", "guarded", "masked", "text_only", "looping")
+NAMES = ("voice", "older", "team", "stages", "flow", "guarded", "masked", "brief", "text_only", "looping")
 COMPLETED, CANCELLED, FAILED = pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED
 MANUAL = {"live": {"realtime_input_config": {"automatic_activity_detection": {"disabled": True}}}}
+
+
+class _StandIn(LiveStandIn):
+    def accept(self):
+        while '"brief"' in (model := super().accept()).reader.system:
+            pass
+        return model
 
 
 def serve(stand_in, *options, names=NAMES):
@@ -25,7 +32,7 @@ def serve(stand_in, *options, names=NAMES):
 
 @pytest.fixture(scope="package")
 def live_api():
-    with LiveStandIn() as stand_in:
+    with _StandIn() as stand_in:
         yield stand_in
 
 
@@ -49,6 +56,7 @@ class Line:
     """Both ends of a call: the caller's, and that of the model's latest connection."""
 
     def __init__(self, server, stand_in, agent, session_id="", **options):
+        self._server = server
         self.api, self.stand_in = _api(server.address), stand_in
         self.agent, self.session_id = agent, session_id or new_id()
         self.call = Call(self.api, self.session_id, agent=agent, **options)
@@ -60,6 +68,8 @@ class Line:
 
     def __exit__(self, *_):
         self.call.__exit__()
+        if self._server.process.poll() is None:
+            wait_until_over(self.api, self.session_id)
 
     def accept(self):
         self.model = self.stand_in.accept()
@@ -99,6 +109,11 @@ class Line:
         return script.requests[0].entries[:-1]
 
 
+def wait_until_over(api, session_id):
+    """Or the next test could take a connection of this call for its own."""
+    eventually(lambda: not api.session(session_id).live)
+
+
 @cache
 def _api(address):
     return Api(address)
@@ -106,7 +121,12 @@ def _api(address):
 
 @pytest.fixture
 def line(adk_server, stand_in):
-    """The server's log is shown if the test fails."""
+    return lambda agent="voice", *rest, **options: Line(adk_server, stand_in, agent, *rest, **options)
+
+
+@pytest.fixture(autouse=True)
+def show_log(adk_server):
+    """Pytest shows it if the test fails."""
     before = len(adk_server.log)
-    yield lambda agent="voice", *rest, **options: Line(adk_server, stand_in, agent, *rest, **options)
+    yield
     print(adk_server.log[before:])

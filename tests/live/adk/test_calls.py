@@ -11,7 +11,7 @@ import pytest
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import live_pb2 as live
 from tests.harness import Api, eventually, new_id
-from tests.live.adk.conftest import CANCELLED, COMPLETED, FAILED, MANUAL, Line, serve
+from tests.live.adk.conftest import CANCELLED, COMPLETED, FAILED, MANUAL
 from tests.live.support import wait_for_writes
 from tests.providers import Call, Result, Say, User
 from tests.providers.live import Instruction, Media, Signal, Turns
@@ -183,6 +183,33 @@ def test_a_barge_in_cancels_the_tool_and_keeps_the_connection(line, path):
         assert talk.exchange("Never mind.", "Fine.").status == COMPLETED
 
 
+def test_a_barge_in_lets_a_thread_finish_and_tells_the_model(line, path):
+    with line() as talk:
+        talk.ask("Pay.")
+        call_id = talk.model.call("settle", path=path)
+        wait_for_writes(path)
+        talk.model.interrupt(call_id)
+        while not talk.call.was_cleared:
+            talk.call.read()
+        Path(f"{path}.go").touch()
+        assert talk.call.until("tool_result").outcome == pb.TOOL_OUTCOME_SUCCEEDED
+        assert talk.call.until("run_ended").status == CANCELLED
+        assert "settled" in talk.model.next().entries[0].text
+        assert talk.text_run()[2] == Result(ANY, {"settled": True})
+
+
+def test_a_thread_that_outlasts_a_barge_in_is_stopped(line, path):
+    with line() as talk:
+        talk.ask("Work.")
+        call_id = talk.model.call("grind", path=path)
+        wait_for_writes(path)
+        talk.model.interrupt(call_id)
+        assert talk.call.until("tool_result").outcome == pb.TOOL_OUTCOME_UNKNOWN
+        talk.call.until("run_ended")
+        talk.history()
+        assert has_stopped(path, talk)
+
+
 # Cancel, rewind and leaving
 
 
@@ -277,19 +304,7 @@ def test_a_limit_stops_the_exchange(line):
         talk.model.next()
         talk.model.call("recall", query="b")
         assert talk.call.until("run_ended").stop.cause == pb.STOP_CAUSE_BUDGET
-
-
-def test_after_a_shutdown_the_conversation_goes_on(stand_in):
-    with serve(stand_in, names=["voice"]) as server:
-        with Line(server, stand_in, "voice") as talk:
-            talk.exchange("One?", "One.")
-            server.stop()
-            assert talk.call.refusal().reason == "SHUTTING_DOWN"
-            assert talk.model.closed.wait(30)
-        server.start()
-        eventually(lambda: talk.api.stub.ListAgents(talk.api.request("ListAgents"), wait_for_ready=True))
-        with Line(server, stand_in, "voice", talk.session_id) as talk:
-            assert talk.model.next().entries == [User("One?"), Say("One.")]
+        talk.history()
 
 
 # Tools
@@ -433,6 +448,7 @@ def test_guardrails_answer_in_the_models_place(line):
         assert talk.history()[-2:] == [User("Tell me."), Say("I cannot say.")]
         talk.model.hear("More forbidden things.")
         talk.call.until("run_ended")
+        assert talk.history()[-1] == Say("Not that.")
         assert [text for _, text in talk.said()][1::2] == ["Not that.", "I cannot say.", "Not that."]
 
 

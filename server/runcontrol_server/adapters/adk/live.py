@@ -23,6 +23,7 @@ from runcontrol_server.adapters.adk.live_exchanges import Exchanges
 from runcontrol_server.adapters.adk.live_input import Requests, request_of
 from runcontrol_server.adapters.adk.live_speech import LiveSpeech
 from runcontrol_server.adapters.adk.live_tools import LiveCalls
+from runcontrol_server.adapters.adk.live_turns import words
 from runcontrol_server.adapters.adk.run import _THREADS, AdkRun, _Abort, current_adk_run
 from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.adapters.adk.speech import Speech
@@ -39,6 +40,7 @@ class AdkCall(AdkRun):
     calls: LiveCalls
     steps: live_services.LiveSteps
     _sessions: live_services.LiveSessions
+    _relay = None
 
     def __init__(self, served: Served, live: Live, history: History) -> None:
         self._live = live
@@ -64,12 +66,12 @@ class AdkCall(AdkRun):
         runner.memory_service = live_services.LiveLedgerMemory(exchanges, run, sessions)
         if served.memory:
             runner.memory_service = memory = live_services.LiveMemory(exchanges, run, sessions, served.memory)
-            exchanges.on_end.append(memory.end_exchange)
+            exchanges.on_end.append(memory.register_writes)
         runner._find_agent_to_run = self._first_agent  # type: ignore[method-assign]
 
     @classmethod
     async def connect(cls, served: Served, live: Live) -> Self:
-        history = History(live.context, served.screens_input)
+        history = History(live.context, served.screens_input, served.root.name)
         await history.read()
         return cls(served, live, history)
 
@@ -148,6 +150,9 @@ class AdkCall(AdkRun):
         return agent.name in self.steps.finished
 
     async def pass_plugins(self, event: Event, show: Callable[[], Awaitable[Event]]) -> Event:
+        # A guardrail's reply is as partial as the piece that it has blocked, so ADK would not store it.
+        if event.turn_complete and event.partial:
+            event.partial = False
         event = await show()
         # An agent under an AgentTool talks to its caller, and not to the user.
         if current_tool.get():
@@ -172,13 +177,16 @@ class AdkCall(AdkRun):
         await self._requests.until_wanted()
         async for frame in self._live:
             request = request_of(frame, detects_speech)
+            if request.close:
+                break
             if request.content:
                 await self._take_message(request, request.content.parts or [])
             self._requests.send(request)
-            if request.close:
-                return
             await self._requests.until_wanted()
-        await self._finish_exchange(detects_speech)
+        else:
+            await self._finish_exchange(detects_speech)
+        async with self._exchanges.turn:
+            await self._cut_exchange_short()
         self._requests.close()
 
     async def _take_message(self, request: LiveRequest, parts: list[types.Part]) -> None:
@@ -195,13 +203,14 @@ class AdkCall(AdkRun):
             request.content = None
             return
         request.content, self._typed = types.Content(role="user", parts=self._typed), []
-        exchanges = self._exchanges
-        async with exchanges.turn:
-            if exchanges.conversing and self._connection:
-                exchanges.live.barge_in()
-                self._connection.turns.supersede()
-            await exchanges.end()
-            await exchanges.converse("".join(part.text or "" for part in request.content.parts or ()))
+        async with self._exchanges.turn:
+            await self._cut_exchange_short()
+            await self._exchanges.converse(words(request.content))
+
+    async def _cut_exchange_short(self) -> None:
+        if self._exchanges.conversing and self._connection:
+            await self._connection.supersede()
+        await self._exchanges.end()
 
     async def _finish_exchange(self, detects_speech: bool) -> None:
         """The caller has sent all, such as a recording, and waits for the answer."""

@@ -76,6 +76,16 @@ class ModelConnection(BaseLlmConnection):
     async def close(self) -> None:
         await self.link.close()
 
+    async def supersede(self) -> None:
+        """The caller has typed over the answer."""
+        self.turns.supersede()
+        await self._barge_in()
+
+    async def _barge_in(self) -> None:
+        self._exchanges.live.barge_in()
+        self.link.forget_calls(self._calls.blocking())
+        await self._calls.cancel_blocking()
+
     async def receive(self) -> AsyncGenerator[LlmResponse, None]:
         """ADK has dealt with a response, and stored its event, by the time that it asks for the next."""
         exchanges = self._exchanges
@@ -109,7 +119,7 @@ class ModelConnection(BaseLlmConnection):
         exchanges = self._exchanges
         self.link.note(response)
         if response.interrupted:
-            exchanges.live.barge_in()
+            await self._barge_in()
         parts = (response.content and response.content.parts) or ()
         is_played = bool(parts) and not self._is_watched and all(part.inline_data for part in parts)
         for part in parts if is_played else ():

@@ -141,6 +141,10 @@ class Link:
     async def send_context_update(self, **update: Any) -> None:
         await self._send(lambda connection: connection.send_context_update(**update))
 
+    def forget_calls(self, ids: list[str]) -> None:
+        """The provider cancels the calls of an answer that is interrupted."""
+        self._known.difference_update(ids)
+
     async def _send(self, send: Callable[[BaseLlmConnection], Awaitable[None]]) -> None:
         """The reader finds out about a broken connection, and what was lost is sent again."""
         await self._ready.wait()

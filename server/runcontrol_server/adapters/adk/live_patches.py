@@ -11,18 +11,16 @@ from typing import Any
 from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.events import Event
 from google.adk.flows.llm_flows.tools._caller import _call_tool_async
-from google.adk.flows.llm_flows.tools._thread_pool import _is_sync_tool
 from google.adk.live.live_request_queue import LiveRequestQueue
 from google.adk.models.google_llm import Gemini
-from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.base_tool import BaseTool
-from google.adk.tools.function_tool import FunctionTool
 from google.genai import types
 
 from runcontrol_server.adapters.adk.calls import Runner
 from runcontrol_server.adapters.adk.live import AdkCall
 from runcontrol_server.adapters.adk.live_input import ToolInput
 from runcontrol_server.adapters.adk.live_options import can_go_live
+from runcontrol_server.adapters.adk.live_tools import runs_in_thread
 from runcontrol_server.adapters.adk.patches import _adk
 from runcontrol_server.adapters.adk.run import current_adk_run
 from runcontrol_server.adapters.adk.served import Served
@@ -115,8 +113,7 @@ def _keep_on_loop(call_in_thread: Callable[..., Awaitable[object]]) -> Callable[
     """ADK would give an async tool a loop of its own, where nothing cancels it and no service works."""
 
     def on_tool(tool: BaseTool, *, max_workers: int, **call: Any) -> Awaitable[object]:
-        needs_thread = isinstance(tool, NodeTool) or (isinstance(tool, FunctionTool) and _is_sync_tool(tool))
-        if needs_thread or not isinstance(current_adk_run.get(), AdkCall):
+        if runs_in_thread(tool) or not isinstance(current_adk_run.get(), AdkCall):
             return call_in_thread(tool, max_workers=max_workers, **call)
         return _call_tool_async(tool, **call)
 

@@ -109,10 +109,6 @@ class LiveMemory(_Live, Memory):
     add_memory = _in_exchange(Memory.add_memory)
     delete_memory = _in_exchange(Memory.delete_memory)
 
-    def end_exchange(self) -> None:
-        self.register_writes()
-        self._writes = []
-
 
 class LiveModels(_Live, Models):
     """For the ordinary model calls of callbacks, tools and workflow nodes, whose usage counts at once."""

@@ -8,7 +8,10 @@ from typing import Any
 from google.adk.agents import Context
 from google.adk.events import Event
 from google.adk.flows.llm_flows.tools._live_caller import _pending_response
+from google.adk.flows.llm_flows.tools._thread_pool import _is_sync_tool
+from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
 from google.genai import types
 
 from runcontrol_server.adapters.adk.calls import Calls, Runner, _outcome, current_tool
@@ -17,15 +20,21 @@ from runcontrol_server.adapters.adk.live_link import result_as_text
 from runcontrol_server.adapters.adk.live_services import LiveSessions
 from runcontrol_server.agent import Outcome, ToolUse, encodable
 
+# At a barge-in, a tool has so many seconds to stop or to finish. After that it costs the connection.
+_TIME_TO_END = 5
 _CUT_OFF = {"error": "The call was cut off before it returned, so its outcome is unknown."}
 
 
 @dataclass(slots=True)
 class _Call:
-    # Whether the model waits for the result. If so, the end of the exchange cancels the tool.
+    # Whether the model waits for the result. If so, a barge-in cancels the tool.
     blocks: bool
     task: asyncio.Task[Any] | None = None
     use: ToolUse | None = None
+    # Its tool has begun in a thread, which only the end of its process can stop.
+    in_thread: bool = False
+    # The model no longer waits for it.
+    abandoned: bool = False
 
 
 class LiveCalls(Calls):
@@ -57,6 +66,7 @@ class LiveCalls(Calls):
         """Like `of_model`, without what is there for later attempts and for pauses."""
         id = context.function_call_id or ""
         if id in self._dropped:
+            self._dropped.remove(id)
             return None
         call = self._open.setdefault(id, _Call(blocks=True))
         call.task = asyncio.current_task()
@@ -71,7 +81,7 @@ class LiveCalls(Calls):
         async def run_admitted() -> Any:
             nonlocal outcome
             await admit()
-            outcome = "failed"
+            outcome, call.in_thread = "failed", runs_in_thread(tool)
             result = await run_tool()
             outcome = _outcome(result)
             return result
@@ -80,7 +90,11 @@ class LiveCalls(Calls):
         try:
             event = await execute(run_admitted)
         except BaseException as error:
-            self._abandon(call.use, error)
+            use, call.use = call.use, None
+            if use and call.in_thread and isinstance(error, asyncio.CancelledError):
+                _cut_off(use)
+            else:
+                self._abandon(use, error)
             raise
         if event is None:
             # A long-running tool has left the result to the caller.
@@ -101,7 +115,26 @@ class LiveCalls(Calls):
             with self._run.together():
                 self._sessions.write_state(actions.state_delta)
                 use.end(self._shown(response.response), outcome)
+        if call.abandoned and event.content and (requests := context._invocation_context.live_request_queue):
+            # The tool has had its effect, which the model must learn. The ledger's result is the history's.
+            requests.send_content(event.content)
+            return None
         return event
+
+    def blocking(self) -> list[str]:
+        return [id for id, call in self._open.items() if call.blocks]
+
+    async def cancel_blocking(self) -> None:
+        """A run must not end while a tool that it waits for can still act."""
+        running = []
+        for call in self._open.values():
+            call.abandoned = call.blocks
+            if call.blocks and call.task:
+                running.append(call.task)
+                if not call.in_thread:
+                    call.task.cancel()
+        if running:
+            await asyncio.wait(running, timeout=_TIME_TO_END)
 
     async def of_node(self, *arguments: Any) -> Any:
         async with self._exchanges.held():
@@ -141,13 +174,25 @@ class LiveCalls(Calls):
     def _end_exchange(self) -> None:
         calls, self._open = self._open, {}
         for id, call in calls.items():
-            if call.blocks and call.task:
+            if not call.blocks:
+                if call.use:
+                    call.use.end(_pending_response())
+            elif call.task and not call.task.done():
                 call.task.cancel()
-            elif call.blocks and not call.use:
-                self._dropped.add(id)
-            if call.use and call.blocks:
-                call.use.end(_CUT_OFF, "unknown")
+                if call.use:
+                    _cut_off(call.use)
             elif call.use:
-                call.use.end(_pending_response())
+                call.use.end(_CUT_OFF, "unknown")
+            elif not call.task:
+                self._dropped.add(id)
         self.end_unchecked()
         self._unchecked.clear()
+
+
+def runs_in_thread(tool: BaseTool) -> bool:
+    return isinstance(tool, FunctionTool | NodeTool) and _is_sync_tool(tool)
+
+
+def _cut_off(use: ToolUse) -> None:
+    """Tells the run that the tool may still be at work. The connection is then stopped, and made again."""
+    use.__exit__(asyncio.CancelledError, asyncio.CancelledError(), None)

@@ -73,10 +73,14 @@ async def _handle(request: Request, method: str, path: str) -> None:
     raise problem
 
 
+def options_of(settings: Settings) -> Options:
+    return Options(os.environ.get("ADK_DEFAULT_APP_NAME", ""), settings.adk_auto_create_session)
+
+
 class AdkEndpoint:
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service = service
-        self._options = Options(os.environ.get("ADK_DEFAULT_APP_NAME", ""), settings.adk_auto_create_session)
+        self._options = options_of(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, query = Reply(scope, send), QueryParams(scope["query_string"])

@@ -77,7 +77,7 @@ async def _start(request: Request, *, may_stream: bool) -> tuple[Responses, bool
     request.caller.must_write()
     request.caller.user(body.user_id)
     request.user, request.session = body.user_id, body.session_id
-    session = await _session(request)
+    session = await session_to_run_in(request)
     parts = (body.new_message and body.new_message.parts) or ()
     if session.active_run_id and any(part.function_response for part in parts):
         # A caller can answer a call as soon as it sees it, and the interrupt opens only as the run ends.
@@ -92,7 +92,7 @@ async def _start(request: Request, *, may_stream: bool) -> tuple[Responses, bool
     return responses, not body.function_call_event_id
 
 
-async def _session(request: Request) -> pb.Session:
+async def session_to_run_in(request: Request) -> pb.Session:
     if found := await request.find_session():
         return found
     await request.check_app()

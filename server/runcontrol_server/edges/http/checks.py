@@ -43,7 +43,7 @@ class RequestChecks:
             message = f"Pages from {origin!r} may not call this server. Allow them with --allow-origin"
             return error_response(Refused("PERMISSION_DENIED", message))
         if (
-            scope["method"] == "POST"
+            scope.get("method") == "POST"
             and content_type_of(scope) not in _CONTENT_TYPES
             and not _needs_no_type(scope, headers)
         ):

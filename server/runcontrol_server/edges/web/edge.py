@@ -10,13 +10,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
-from starlette.routing import Mount, Route
+from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from runcontrol_server.contract.errors import cannot_listen
 from runcontrol_server.contract.settings import Listen, Settings
 from runcontrol_server.control.budget import Budgets
 from runcontrol_server.control.service import Service
+from runcontrol_server.edges.adk.live import LARGEST_MESSAGE, LiveEndpoint
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.http.admission import Admit
 from runcontrol_server.edges.http.checks import RequestChecks
@@ -26,10 +27,10 @@ from runcontrol_server.system.tasks import spawn
 
 
 def _application(
-    service: Service, admit: Middleware, health: list[Route], hosts: list[str], settings: Settings
+    service: Service, admit: Middleware, own: list[BaseRoute], hosts: list[str], settings: Settings
 ) -> ASGIApp:
     private = Mount("", routes=routes(service, settings), middleware=[admit])
-    app = Starlette(routes=[*health, *public_routes(), private])
+    app = Starlette(routes=[*own, *public_routes(), private])
     origins = settings.allow_origin
     shared = CORSMiddleware(
         app, origins, ("GET", "POST", "PATCH", "DELETE"), allow_headers=("*",), allow_private_network=True
@@ -57,10 +58,13 @@ class HttpEdge:
         hosts = [address.host, *settings.allow_host]
         admit = Middleware(Admit, authenticator, budgets)
         health = [Route("/healthz", self._health), Route("/health", self._health_as_adk)]
+        live = WebSocketRoute("/{path:path}", LiveEndpoint(service, authenticator, budgets, settings))
         config = uvicorn.Config(
-            _application(service, admit, health, hosts, settings),
+            _application(service, admit, [*health, live], hosts, settings),
             http=Connection,
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=LARGEST_MESSAGE,
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,
