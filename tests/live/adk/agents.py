@@ -7,6 +7,15 @@ from pathlib import Path
 from google.adk.agents import Context, LlmAgent, LoopAgent, SequentialAgent
 from google.adk.apps import App
 from google.adk.events import Event
+from google.adk.live._cascade_live import CascadeLive
+from google.adk.live._cascade_live_events import (
+    AgentSpokenOutput,
+    AudioChunk,
+    PartialTranscript,
+    UserSpeechStarted,
+    UserTurnFinished,
+)
+from google.adk.live._transforms import LiveEgress, LiveIngress
 from google.adk.live.live_request_queue import LiveRequestQueue
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
@@ -170,6 +179,28 @@ masked = App(
     name="masked",
     root_agent=LlmAgent(name="masked", model=OLDER_LIVE_MODEL, tools=[remember]),
     plugins=[Mask("mask")],
+)
+
+
+class Ears(LiveIngress):
+    """Takes each frame for the text of a whole utterance."""
+
+    async def __call__(self, audio):
+        async for blob in audio:
+            yield UserSpeechStarted()
+            yield PartialTranscript(text="a guess")
+            yield UserTurnFinished(text=blob.data.decode())
+
+
+class Mouth(LiveEgress):
+    async def __call__(self, text, *, cancel):
+        async for piece in text:
+            yield AudioChunk(blob=types.Blob(data=piece.encode(), mime_type="audio/pcm;rate=24000"))
+            yield AgentSpokenOutput(text=piece)
+
+
+cascade = LlmAgent(
+    name="cascade", model=CascadeLive("gemini-3.8-flash", stt=Ears(), tts=Mouth()), tools=[remember]
 )
 
 # For calls that end before the test has looked at the model.

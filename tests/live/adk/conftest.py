@@ -13,7 +13,19 @@ from tests.providers import User
 from tests.providers.live import LiveStandIn, Turns
 
 AGENTS = Path(__file__).with_name("agents.py")
-NAMES = ("voice", "older", "team", "stages", "flow", "guarded", "masked", "brief", "text_only", "looping")
+NAMES = (
+    "voice",
+    "older",
+    "team",
+    "stages",
+    "flow",
+    "guarded",
+    "masked",
+    "cascade",
+    "brief",
+    "text_only",
+    "looping",
+)
 COMPLETED, CANCELLED, FAILED = pb.RUN_STATUS_COMPLETED, pb.RUN_STATUS_CANCELLED, pb.RUN_STATUS_FAILED
 MANUAL = {"live": {"realtime_input_config": {"automatic_activity_detection": {"disabled": True}}}}
 

@@ -13,7 +13,7 @@ from runcontrol.v1 import live_pb2 as live
 from tests.harness import Api, eventually, new_id
 from tests.live.adk.conftest import CANCELLED, COMPLETED, FAILED, MANUAL
 from tests.live.support import wait_for_writes
-from tests.providers import Call, Result, Say, User
+from tests.providers import Call, Result, Say, Usage, User
 from tests.providers.live import Instruction, Media, Signal, Turns
 
 PCM = "audio/pcm;rate=16000"
@@ -42,6 +42,7 @@ def test_only_an_agent_with_a_live_model_can_go_live(line):
 def test_a_spoken_exchange_is_a_run_and_its_media_is_not_stored(line, adk_server):
     heard, seen, spoken = os.urandom(640), os.urandom(900), os.urandom(960)
     with line() as talk:
+        handle = talk.model.offer_handle()
         talk.call.audio(heard)
         talk.call.send(image=live.Media(data=seen, media_type="image/jpeg"))
         assert [talk.model.next(), talk.model.next()] == [Media(PCM, heard), Media("image/jpeg", seen)]
@@ -63,9 +64,23 @@ def test_a_spoken_exchange_is_a_run_and_its_media_is_not_stored(line, adk_server
         ]
     stored = b"".join(path.read_bytes() for path in Path(adk_server.db).parent.glob("ledger.db*"))
     assert b"I live in Oslo." in stored
+    assert handle.encode() not in stored
     for media in heard, seen, spoken:
         forms = media, base64.b64encode(media), base64.urlsafe_b64encode(media)
         assert not any(form[:24] in stored for form in forms)
+
+
+@pytest.mark.parametrize("agent", ["voice", "older", "masked"])
+def test_frames_pass_in_order_both_ways(line, agent):
+    frames = [os.urandom(640) for _ in range(20)]
+    with line(agent) as talk:
+        for frame in frames:
+            talk.call.audio(frame)
+            talk.model.play(frame)
+        assert [talk.model.next() for _ in frames] == [Media(PCM, frame) for frame in frames]
+        talk.model.complete()
+        talk.call.until("run_ended")
+        assert [media.data for media in talk.call.media] == frames
 
 
 def test_a_call_goes_on_from_a_text_run(line, adk_server, stand_in):
@@ -136,6 +151,16 @@ def test_a_recording_is_answered_after_the_caller_has_sent_it_all(line):
         assert talk.answer("Hi.").status == COMPLETED
         talk.call.finish()
         assert talk.model.closed.wait(30)
+
+
+def test_a_text_model_between_speech_services_can_go_live(line, stand_in):
+    talk = line("cascade")
+    with talk.call, stand_in.text.script([[Call("remember", {"city": "Oslo"})], ["Noted.", Usage(50, 7)]]):
+        talk.call.audio(b"I live in Oslo.")
+        run = talk.call.until("run_ended")
+        assert (run.status, run.usage.tool_calls, run.usage.output_tokens) == (COMPLETED, 1, 8)
+        assert [media.data for media in talk.call.media] == [b"Noted."]
+        assert [text for _, text in talk.said()] == ["I live in Oslo.", "Noted."]
 
 
 # Barge-in
@@ -501,6 +526,27 @@ def test_a_handle_that_has_expired_gives_way_to_the_history(line, stand_in):
         assert talk.history() == [User("One?"), Say("One.")]
         assert [refusal.rule for refusal in stand_in.refusals] == ["unknown_handle"]
         stand_in.refusals.clear()
+
+
+@pytest.mark.parametrize("code", [1000, 1008, 1011])
+def test_the_end_of_an_idle_connection_is_not_noticed(line, code):
+    with line() as talk:
+        talk.exchange("One?", "One.")
+        handle = talk.model.offer_handle()
+        talk.model.close(code, "The operation was aborted.")
+        assert talk.accept().reader.handle == handle
+        assert talk.exchange("Two?", "Two.").status == COMPLETED
+        assert is_unnoticed(talk)
+
+
+def test_a_provider_that_stays_down_fails_the_exchange(line, stand_in):
+    with line() as talk:
+        talk.ask("Hello.")
+        stand_in.failures += [(1011, "You exceeded your current quota.")] * 4
+        talk.model.drop()
+        failure = talk.call.until("run_ended").failure
+        assert (failure.reason, failure.retryable) == ("RATE_LIMITED", True)
+        assert talk.history() == [User("Hello."), Say("…")]
 
 
 def test_an_answer_goes_on_after_a_dropped_connection(line):

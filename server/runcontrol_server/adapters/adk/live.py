@@ -32,6 +32,7 @@ from runcontrol_server.agent import AgentError, Live
 # Once the caller has no more to send, the model has so many seconds to show that it heard something, and
 # then so many to begin its answer.
 _TIME_TO_HEAR, _TIME_TO_ANSWER = 5, 30
+_MOST_PARTS = 256
 
 
 class AdkCall(AdkRun):
@@ -57,6 +58,8 @@ class AdkCall(AdkRun):
         self.calls = LiveCalls(exchanges, sessions, self._abort, served.checks_events)
         self._requests = Requests()
         self._connection: ModelConnection | None = None
+        self._context: InvocationContext | None = None
+        self._has_new_event = True
         # What the caller has typed in partial messages, which a last one has yet to complete.
         self._typed: list[types.Part] = []
         runner = self._runner = copy.copy(served.runner)
@@ -140,6 +143,7 @@ class AdkCall(AdkRun):
             is_watched=name not in self._served.unwatched,
             answers_history=self._connection is not None,
         )
+        self._context = context
         try:
             await connection.link.open()
             yield connection
@@ -167,6 +171,7 @@ class AdkCall(AdkRun):
         return event
 
     def on_event(self, event: Event) -> None:
+        self._has_new_event = True
         self.calls.end_checked(event)
         self._live_speech.finish(event)
 
@@ -176,6 +181,10 @@ class AdkCall(AdkRun):
         detects_speech = live_options.detects_speech(self._run_config)
         await self._requests.until_wanted()
         async for frame in self._live:
+            if frame.kind == "audio" and self._connection and not self._needs_next_frame():
+                await self._connection.send_realtime(types.Blob(data=frame.data, mime_type=frame.media_type))
+                continue
+            self._has_new_event = False
             request = request_of(frame, detects_speech)
             if request.close:
                 break
@@ -189,16 +198,25 @@ class AdkCall(AdkRun):
             await self._cut_exchange_short()
         self._requests.close()
 
+    def _needs_next_frame(self) -> bool:
+        """Whether ADK does. It renews the instruction after an event, and gives frames to streaming tools."""
+        tools = (self._context and self._context._active_background_tools) or {}
+        return (
+            self._has_new_event or not self._requests.is_wanted or any(t.input_stream for t in tools.values())
+        )
+
     async def _take_message(self, request: LiveRequest, parts: list[types.Part]) -> None:
         if results := [part.function_response for part in parts if part.function_response]:
             for result in results:
-                self.calls.on_callers_result(result)
+                await self.calls.take_callers_result(result)
             # ADK would pass it to the model without storing it.
             await self._sessions.append_event(
                 self._sessions.session, Event(author="user", content=request.content)
             )
             return
         self._typed += parts
+        if len(self._typed) > _MOST_PARTS:
+            raise AgentError(f"A message has at most {_MOST_PARTS} parts")
         if request.partial:
             request.content = None
             return

@@ -38,6 +38,10 @@ class Requests(LiveRequestQueue):
         self._wanted.clear()
         super().send(req)
 
+    @property
+    def is_wanted(self) -> bool:
+        return self._wanted.is_set()
+
     async def until_wanted(self) -> None:
         await self._wanted.wait()
 

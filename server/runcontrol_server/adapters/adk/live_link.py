@@ -23,11 +23,13 @@ from google.genai import errors, types
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from runcontrol_server.adapters.adk.credentials import jsonable
+from runcontrol_server.adapters.adk.live_audio import AudioSocket, TryToPlay
 from runcontrol_server.adapters.adk.live_turns import ends_exchange, is_output, words
 from runcontrol_server.agent import ProviderError
 
 log = logging.getLogger("runcontrol.agent")
 
+_POLICY = 1008
 _BROKEN = (errors.APIError, WebSocketException, OSError)
 # The seconds before each attempt to connect. A connection that has lasted `_STEADY` begins the count anew.
 _WAITS, _STEADY = (0, 0, 0.25, 1, 2), 30
@@ -51,7 +53,12 @@ def _failure(error: Exception) -> ProviderError:
         return ProviderError(error.response.status_code)
     code = error.code if isinstance(error, errors.APIError) else 1006
     named = (reason for sign, reason in _REASONS.items() if re.search(sign, str(error), re.IGNORECASE))
-    by_code = {1007: "REQUEST_REFUSED", 1008: "REQUEST_REFUSED", 1009: "TOO_LARGE", 1011: "PROVIDER_FAILED"}
+    by_code = {
+        1007: "REQUEST_REFUSED",
+        _POLICY: "REQUEST_REFUSED",
+        1009: "TOO_LARGE",
+        1011: "PROVIDER_FAILED",
+    }
     return ProviderError(code=next(named, None) or by_code.get(code, "NO_CONNECTION"))
 
 
@@ -65,8 +72,7 @@ def result_as_text(result: types.FunctionResponse) -> types.Content:
 
 
 class Link:
-    def __init__(self, model: BaseLlm, request: LlmRequest) -> None:
-        self.is_gemini = False
+    def __init__(self, model: BaseLlm, request: LlmRequest, try_to_play: TryToPlay) -> None:
         # The model has something to answer, or is answering.
         self.busy = False
         # The model waits for a tool, so a new connection must not be made to answer.
@@ -74,6 +80,8 @@ class Link:
         self._model = model
         self._request = request
         self._connection: BaseLlmConnection | None = None
+        self._try_to_play = try_to_play
+        self._audio_socket: AudioSocket | None = None
         self._stack = AsyncExitStack()
         self._ready = asyncio.Event()
         self._closed = False
@@ -91,6 +99,10 @@ class Link:
         self._unheard_bytes = 0
         # Whether the caller has marked the start of speech and not its end: now, and before `_unheard`.
         self._speaking = self._was_speaking = False
+
+    @property
+    def is_gemini(self) -> bool:
+        return self._audio_socket is not None
 
     @property
     def has_unheard_input(self) -> bool:
@@ -136,7 +148,10 @@ class Link:
         self._unheard_bytes += len(getattr(input, "data", None) or b"")
         while self._unheard_bytes > _UNHEARD_BYTES or len(self._unheard) > _UNHEARD_FRAMES:
             self._forget_input()
-        await self._send(lambda connection: connection.send_realtime(input))
+        if (socket := self._audio_socket) and str(getattr(input, "mime_type", "")).startswith("audio/"):
+            await self._send(lambda _: socket.send_audio(input))
+        else:
+            await self._send(lambda connection: connection.send_realtime(input))
 
     async def send_context_update(self, **update: Any) -> None:
         await self._send(lambda connection: connection.send_context_update(**update))
@@ -176,9 +191,13 @@ class Link:
                 async with aclosing(self._read(self._connection)) as responses:
                     async for response in responses:
                         yield response
+                if not self._must_leave:
+                    return
             except _BROKEN as error:
+                # The provider also closes an idle connection as a breach of its policy.
+                is_idle = not self.busy and getattr(error, "code", None) == _POLICY
                 if not (self._closed or self._must_leave):
-                    self._check(error)
+                    self._check(error, may_pass=is_idle)
             if not self._closed:
                 self._ready.clear()
                 yield None
@@ -235,11 +254,11 @@ class Link:
 
     # Connecting
 
-    def _check(self, error: Exception) -> None:
+    def _check(self, error: Exception, may_pass: bool = False) -> None:
         """Raises unless another attempt may help."""
         log.warning("The connection to the live model %s broke: %s", self._request.model, error)
         failure = _failure(error)
-        if not failure.retryable or self._attempts >= len(_WAITS):
+        if not (failure.retryable or may_pass) or self._attempts >= len(_WAITS):
             raise failure from None
 
     async def _connect(self) -> None:
@@ -259,13 +278,19 @@ class Link:
                     self._check(error)
                 self._handle = None
             else:
-                self.is_gemini = isinstance(self._connection, GeminiLlmConnection)
+                self._audio_socket = None
+                if isinstance(self._connection, GeminiLlmConnection):
+                    self._audio_socket = AudioSocket(self._connection, self._try_to_play)
                 self._since, self._must_leave = time.monotonic(), False
                 return
 
     async def _connect_again(self) -> None:
         if time.monotonic() - self._since > _STEADY:
             self._attempts = 0
+        # The handle may be what the provider objects to.
+        used = self._request.live_connect_config.session_resumption
+        if used and used.handle == self._handle:
+            self._handle = None
         await self._stack.aclose()
         await self._connect()
         assert self._connection

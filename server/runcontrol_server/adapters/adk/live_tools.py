@@ -140,8 +140,11 @@ class LiveCalls(Calls):
         async with self._exchanges.held():
             return await super().of_node(*arguments)
 
-    def on_callers_result(self, result: types.FunctionResponse) -> None:
+    async def take_callers_result(self, result: types.FunctionResponse) -> None:
         call = self._open.get(result.id or "")
+        if call and call.task:
+            # The caller learns of a call before its tool begins, and can be quicker than that.
+            await asyncio.wait([call.task], timeout=_TIME_TO_END)
         if call and call.use and not call.task:
             call.use.end(self._shown(result.response))
             call.use = None
