@@ -76,7 +76,8 @@ def comparable(value):
         events = sorted(conversation_of(value["events"]), key=lambda event: event["timestamp"])
         value = value | {"events": events, "state": state}
     if value.get("partial"):
-        # ADK's partial events share their actions with the final one, whose changes show there at times.
+        # ADK's partial events share these two with the final one, whose changes show there at times.
+        value = value | {"nodeInfo": value["nodeInfo"]["path"]}
         value = value | {"actions": value["actions"] | {"stateDelta": {}}}
     if waiting := value.get("longRunningToolIds"):
         # They are sorted, and random.

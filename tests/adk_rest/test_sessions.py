@@ -200,6 +200,17 @@ def test_a_credential_is_neither_stored_nor_shown(shop, api):
     assert "-key" not in f"{shop.get()} {stored.events}"
 
 
+@pytest.mark.parametrize("name", ["quiet", "loud"])
+def test_partial_events_store_no_temp_state(http, api, name):
+    desk = Conversation(http, "desk", new_id(), "s").create()
+    events = frames(desk.post("/run_sse", calls(("transfer_to_agent", {"agent_name": name})), streaming=True))
+    assert events[-2]["partial"]
+    assert events[-2]["author"] == name
+    stored = api.watch(desk.name, events[0]["invocationId"])
+    stored.finish()
+    assert "never stored" not in str(stored.events)
+
+
 def test_a_turn_is_regenerated_as_its_caller_sent_it(shop, api):
     message = ["One", {"fileData": {"fileUri": "gs://a/b", "mimeType": "image/png"}}, "two"]
     api.run(shop.name, replace_run_id=shop.run(*message)[0]["invocationId"])

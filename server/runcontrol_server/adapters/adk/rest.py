@@ -77,6 +77,8 @@ class Relay:
     def shared_fields(self, reply: Event, context: InvocationContext) -> bytes:
         """`reply` is the event that ADK fills in with each of a model's responses."""
         stamps: dict[str, Any] = {
+            # A callback's changes can hold `temp:` values and credentials, which must not be stored.
+            "actions": reply.actions.model_copy(update={"state_delta": {}}),
             "node_info": reply.node_info.model_copy(update={"path": context.node_path or ""}),
             "isolation_scope": context.isolation_scope,
             "custom_metadata": public_metadata(self._run.input.settings),

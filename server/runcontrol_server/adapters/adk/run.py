@@ -228,7 +228,7 @@ class AdkRun:
         async with aclosing(events):
             async for event in events:
                 if event.partial and self._relay:
-                    self._relay.send(encodable(event))
+                    self._relay.send(self._sessions.vault.scrub(encodable(event), {}))
                 if event.partial and event.content and event.content.parts:
                     self._speech.voice(Origin.of(event)).stream(event.content.parts)
 

@@ -8,6 +8,10 @@ def shout(callback_context, llm_response):
         part.text = part.text and part.text.upper()
 
 
-loud = LlmAgent(name="loud", model="gemini-2.5-flash", after_model_callback=shout)
-quiet = LlmAgent(name="quiet", model="gemini-2.5-flash")
+def mark(callback_context, llm_request):
+    callback_context.state["temp:mark"] = "never stored"
+
+
+loud = LlmAgent(name="loud", model="gemini-2.5-flash", before_model_callback=mark, after_model_callback=shout)
+quiet = LlmAgent(name="quiet", model="gemini-2.5-flash", before_model_callback=mark)
 root_agent = LlmAgent(name="desk", model="gemini-2.5-flash", sub_agents=[loud, quiet])
