@@ -1,22 +1,21 @@
 // The message box, with the buttons that stop a run or go on with it.
 
 import { proceed, start, stop } from "./actions.js";
+import { attachments } from "./attachments.js";
 import { fileMessage } from "./blobs.js";
-import { oneAtATime } from "./dialog.js";
-import { fill, h, redraw } from "./dom.js";
+import { h, redraw } from "./dom.js";
 import { checked } from "./json.js";
+import { dismissErrors } from "./notices.js";
 import { newId } from "./rpc.js";
+import { oneAtATime } from "./waiting.js";
 
-/** These buttons take each other's places, so the second click of a double click could land on another. */
-const control = (selector, name, act) =>
-  h(selector, { type: "button", hidden: true, onclick: ({ detail }) => detail > 1 || act() }, name);
+const control = (selector, name, onclick) => h(selector, { type: "button", hidden: true, onclick }, name);
 
 export function composer(model, sent) {
   const { sessionId } = model;
   const draft = `runcontrol.draft.${sessionId}`;
   const input = h("textarea", { rows: 1, "aria-label": "Message", value: sessionStorage.getItem(draft) ?? "" });
-  const picker = h("input", { type: "file", multiple: true, hidden: true });
-  const attached = h("span.attached");
+  const attached = attachments(edited);
   const asJson = h("input", { type: "checkbox" });
   const send = h("button.primary");
   const stopping = (name, how) => control("button.stop", name, () => model.stoppable && stop(model.stoppable, how));
@@ -26,30 +25,29 @@ export function composer(model, sent) {
   const steer = control("button", "Steer", () => submit(true));
   steer.title = "Send the message once the step under way has finished";
   const controls = [pause, ...stops, goOn, steer];
-  const attach = h("button.quiet", { type: "button", onclick: () => picker.click() }, "Attach");
+  const attach = h("button.quiet", { type: "button", onclick: attached.pick }, "Attach");
   const json = h("label.check", { title: "Send a JSON value rather than a message" }, asJson, "JSON");
-  const element = h("form.composer", input, h("div.buttons", attach, picker, json, attached, controls, send));
+  const element = h("form.composer.writes", input, attached.element, h("div.buttons", attach, json, controls, send));
   // Sending the same draft again after a failure joins its run, if the first attempt did arrive.
   let runId = newId();
 
   function edited() {
     runId = newId();
-    const names = [...picker.files].map((file) => h("span.label", file.name));
-    const remove = h("button.quiet", { type: "button", onclick: () => edited((picker.value = "")) }, "Remove files");
-    fill(attached, names, names.length > 0 && remove);
     sessionStorage.setItem(draft, input.value.slice(0, 100_000));
   }
 
   const submit = oneAtATime(async (steers = false) => {
     const typed = input.value;
-    if (!typed.trim() && !picker.files.length) return;
+    if (!typed.trim() && attached.isEmpty()) return;
+    dismissErrors();
     const request = { sessionId, runId, onBusy: steers ? "ON_BUSY_STEER" : "ON_BUSY_ENQUEUE" };
     const content = asJson.checked ? { dataJson: checked("The input", typed) } : { text: typed };
-    const files = await Promise.all([...picker.files].map((file) => fileMessage(file.name, file.type, file)));
-    await start({ ...request, input: { ...content, files } });
+    await attached.sendWith(async (picked, progressed) => {
+      const files = await Promise.all(picked.map((file) => fileMessage(file.name, file.type, file)));
+      await start({ ...request, input: { ...content, files } }, files.length ? progressed : undefined);
+    });
     // The operator may already be typing the next one.
     if (input.value.startsWith(typed)) input.value = input.value.slice(typed.length);
-    picker.value = "";
     edited();
     sent();
   });
@@ -62,7 +60,7 @@ export function composer(model, sent) {
   input.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    submit(!steer.hidden && (event.ctrlKey || event.metaKey));
+    if (!event.repeat) submit(!steer.hidden && (event.ctrlKey || event.metaKey));
   };
 
   return {
@@ -71,13 +69,15 @@ export function composer(model, sent) {
     draw() {
       const busy = Boolean(model.stoppable);
       const { active, pausable, unfinished } = model;
+      const { agent, live } = model.session;
       const focused = controls.find((button) => button === document.activeElement);
       for (const button of stops) button.hidden = !busy;
-      [pause.hidden, goOn.hidden, steer.hidden] = [!pausable, !unfinished, !active];
+      [pause.hidden, goOn.hidden, steer.hidden] = [!pausable, !unfinished, !active || live];
+      send.disabled = Boolean(live);
       if (focused?.hidden) input.focus();
       redraw(goOn, [unfinished], () => (unfinished?.failure ? "Retry" : "Proceed"));
       redraw(send, [busy], () => (busy ? "Queue" : "Send"));
-      input.placeholder = `Message ${model.session.agent}`;
+      input.placeholder = live ? "Messages can be sent once the live call has ended" : `Message ${agent}`;
     },
   };
 }

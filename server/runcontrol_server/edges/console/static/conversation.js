@@ -63,7 +63,9 @@ export function conversation(model, choose, redraw) {
   function draw(path, selected) {
     // A scroll that has not been reported yet would be undone below.
     element.onscroll();
-    const anchor = [...list.children].find((child) => child.offsetTop >= element.scrollTop) ?? list.lastElementChild;
+    // The run that is being read stays in its place. One that is still loading is about to change its height.
+    const inView = [...list.children].filter((run) => run.offsetTop + run.offsetHeight > element.scrollTop);
+    const anchor = inView.find((run) => run.ariaBusy !== "true") ?? inView[0];
     const offset = anchor && anchor.offsetTop - element.scrollTop;
     placeWindow(path);
     const runIds = path.slice(from, to);

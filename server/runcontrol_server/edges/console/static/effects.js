@@ -2,7 +2,7 @@
 
 import { dialog } from "./dialog.js";
 import { h, redraw } from "./dom.js";
-import { badge, word } from "./format.js";
+import { badge, subjectOf, word } from "./format.js";
 import { callLine } from "./items.js";
 import { call } from "./rpc.js";
 
@@ -20,7 +20,7 @@ function effectList(effects) {
   const line = ({ call, outcome, undo, undoError }) =>
     h(
       "li",
-      callLine(call, word(outcome)),
+      callLine(call, word(outcome), Infinity),
       badge(STATES[undo] ?? "not taken back"),
       undoError && h("p.problem", undoError),
     );
@@ -43,13 +43,15 @@ export async function undo(sessionId, undoRunId, dryRun, signal) {
 }
 
 /** Shows how a rewound run's undo actions stand, and runs those that have failed or were kept. */
-export async function showUndoActions({ sessionId }, runId) {
+export async function showUndoActions(model, runId) {
+  const { sessionId } = model;
   const list = h("div.effects");
   const show = (effects) => redraw(list, [effects], () => effectList(effects));
-  const effects = await undo(sessionId, runId, true);
+  const effects = await undo(sessionId, runId, true, model.signal);
   await dialog({
     title: "Undo actions of this run",
-    body: effects.length ? show(effects) : h("p.dim", "It has none."),
+    subject: subjectOf(model.session),
+    body: [h("blockquote", model.title(runId)), effects.length ? show(effects) : h("p.dim", "It has none.")],
     action: effects.some(isLeft) && "Take back",
     dismiss: "Close",
     async submit() {
@@ -62,9 +64,10 @@ export async function showUndoActions({ sessionId }, runId) {
 
 /** Says why a restore was refused as EFFECTS_UNDONE. `runId` is the run that the refusal names. */
 export async function explainRefusedRestore(model, runId) {
-  const effects = await undo(model.sessionId, runId, true);
+  const effects = await undo(model.sessionId, runId, true, model.signal);
   await dialog({
     title: "This cannot be restored",
+    subject: subjectOf(model.session),
     dismiss: "Close",
     body: [
       h("p", "An effect of this run has been taken back, so its history would tell of something that is gone."),
@@ -82,7 +85,7 @@ export function undoBanner(model) {
     h(
       "div.banner.held",
       h("span", h("code", call.name), " could not be taken back: ", h("span.problem", undoError)),
-      h("button", { onclick: () => showUndoActions(model, runId) }, "Review"),
+      h("button.writes", { onclick: () => showUndoActions(model, runId) }, "Review"),
       h("button.quiet", { onclick: () => model.dismissFailedUndos(runId) }, "Dismiss"),
     );
 

@@ -1,10 +1,10 @@
 // What a run or a rewind changes in the session's workspace.
 
 import { readBytes, save } from "./blobs.js";
-import { oneAtATime } from "./dialog.js";
 import { fill, h } from "./dom.js";
 import { badge, bytes, count, word } from "./format.js";
 import { call, diffOf } from "./rpc.js";
+import { oneAtATime } from "./waiting.js";
 
 export const FILES_AT_ONCE = 200;
 const LINE_KINDS = { "+": "ins", "-": "del", "@": "span.hunk", "\\": "span.dim" };

@@ -1,22 +1,29 @@
 // Runs, times and amounts, in words.
 
 import { h } from "./dom.js";
+import { link } from "./route.js";
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const cents = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 const today = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const otherDay = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
 /** "RUN_STATUS_INPUT_REQUIRED" is "input required". It is for enums with a prefix of two words. */
 export const word = (value = "") => value.split("_").slice(2).join(" ").toLowerCase();
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-export const shortId = (id) => (/^[0-9a-f-]{20,}$/.test(id) ? id.slice(0, 8) : id);
+/** Ids that are made from the time begin alike, so the end is kept too. */
+export const shortId = (id) => (/^[0-9a-f-]{20,}$/.test(id) ? `${id.slice(0, 6)}…${id.slice(-4)}` : id);
 export const tokens = ({ inputTokens = 0, outputTokens = 0 } = {}) => inputTokens + outputTokens;
 export const amount = (number) => compact.format(number);
-export const dollars = (usd) => (usd === undefined ? "" : `$${usd.toFixed(usd < 1 ? 4 : 2)}`);
+export const dollars = (usd) => (usd === undefined ? "" : `$${usd < 1 ? usd.toFixed(4) : cents.format(usd)}`);
 /** It goes on with an earlier run's turn, by a resume or by proceeding, and so has no message of the user's. */
 export const isSequel = (run) => run.turnRunId !== run.runId;
-export const statusOf = ({ status, stop }) =>
-  status === "RUN_STATUS_STOPPING" && stop?.afterStep ? "pausing" : word(status);
+
+/** A run whose interrupts are closed no longer `waits`, and keeps its status all the same. */
+export function statusOf({ status, stop }, waits = true) {
+  if (status === "RUN_STATUS_INPUT_REQUIRED" && !waits) return "asked for input";
+  return status === "RUN_STATUS_STOPPING" && stop?.afterStep ? "pausing" : word(status);
+}
 
 export function bytes(size = 0) {
   const power = Math.min(2, Math.floor(Math.log2(Math.max(1, size)) / 10));
@@ -43,6 +50,8 @@ export function elapsed({ startTime, endTime }) {
 }
 
 setInterval(() => {
+  // Nobody knows whether a run still goes on.
+  if (document.body.classList.contains("offline")) return;
   for (const clock of document.querySelectorAll("[data-since]")) clock.textContent = since(clock.dataset.since);
 }, 500);
 
@@ -53,6 +62,26 @@ export function moment(time) {
 }
 
 export const badge = (status, text = status) => h("span.badge", { "data-status": status }, text);
+
+export function sessionBadges({ activeRunId, openInterrupts, queueHeld, live }, active) {
+  const doing = activeRunId ? (active ? statusOf(active) : "running") : openInterrupts && "input required";
+  const statuses = [live && "live call", doing, queueHeld && "queue held"].filter(Boolean);
+  return statuses.length ? statuses.map((status) => badge(status)) : badge("idle");
+}
+
+/** An id in full. One such as APP/USER/ID breaks best after its slashes. */
+export const wholeId = (id) =>
+  h(
+    "code.id",
+    id.split(/(?<=\/)/).map((part) => [part, h("wbr")]),
+  );
+
+/** Names a session. Titles can be alike, so its id is always there too. */
+export const subjectOf = ({ title, sessionId }) => [title && h("bdi", title), wholeId(sessionId)];
+
+export function sessionLink(session, run) {
+  return h("a.subject", { href: link("session", { id: session.sessionId, run }) }, subjectOf(session));
+}
 
 export function labels(run) {
   const entries = Object.entries(run.labels ?? {}).sort();

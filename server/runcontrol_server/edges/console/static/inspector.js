@@ -3,7 +3,7 @@
 import { deleteSession } from "./actions.js";
 import { blobButton } from "./blobs.js";
 import { h, redraw } from "./dom.js";
-import { dollars, moment, tokens } from "./format.js";
+import { dollars, moment, tokens, wholeId } from "./format.js";
 import { jsonBlock } from "./json.js";
 
 /** What the runs have spent. A cost that leaves out runs of unknown price says "at least". */
@@ -23,7 +23,7 @@ export function inspector(model) {
     section("Session", facts),
     section("State", state),
     section("Artifacts", artifacts),
-    h("button.quiet", { onclick: () => deleteSession(model) }, "Delete session"),
+    h("button.quiet.writes", { onclick: () => deleteSession(model.session) }, "Delete session"),
   );
 
   function draw() {
@@ -31,6 +31,7 @@ export function inspector(model) {
     redraw(facts, [session], () => {
       const spent = spending([...model.runs.values()]);
       return Object.entries({
+        Id: wholeId(sessionId),
         Agent: session.agent,
         User: session.userId ?? "–",
         Created: moment(session.createTime),

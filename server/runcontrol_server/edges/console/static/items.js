@@ -58,19 +58,20 @@ export function messageView(message, run) {
   };
 }
 
-export function callLine({ name, argsJson = "", safety }, status) {
+export function callLine({ name, argsJson = "", safety }, status, length = PREVIEW) {
   const mark = safety && h("span.label", word(safety));
-  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, PREVIEW))), mark, status && badge(status)];
+  return [h("code.name", name), h("code.dim", inOrder(argsJson.slice(0, length))), mark, status && badge(status)];
 }
 
-/** `asked` is the call as an earlier run proposed it: a resume's messages hold only its result. */
-export function toolView(item, run, asked) {
+/** `earlierCall` finds the call if an earlier run of the turn made it, and this one has only its result. */
+export function toolView(item, run, earlierCall) {
   const [summary, body] = [h("summary"), h("div.parts")];
   const details = h("details.tool", { ontoggle: () => drawBody() }, summary, body);
   const part = (name, content) => content && [h("span.dim", name), content];
+  const callOf = () => item.call ?? earlierCall(item.id);
 
   function drawBody() {
-    const { call, result } = item;
+    const [call, { result }] = [callOf(), item];
     if (!details.open) return;
     redraw(body, [call, result], () => [
       part("Arguments", call?.argsJson && jsonBlock(call.argsJson)),
@@ -83,7 +84,8 @@ export function toolView(item, run, asked) {
     element: h("div.item", h("span.who", "tool"), details),
     update({ endTime }) {
       const status = item.result ? word(item.result.outcome) : endTime ? "proposed" : "running";
-      redraw(summary, [item.call, status], () => callLine(item.call ?? { name: asked?.name ?? item.id }, status));
+      const call = callOf();
+      redraw(summary, [call, status], () => callLine(call ?? { name: item.id }, status));
       drawBody();
     },
   };

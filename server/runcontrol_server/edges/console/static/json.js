@@ -48,3 +48,9 @@ export function checked(name, text) {
   }
   return text;
 }
+
+/** The JSON text of one member of an object, with its numbers as they were written. */
+export function member(text, name) {
+  const exact = (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value);
+  return JSON.stringify(JSON.parse(text, exact)?.[name] ?? undefined);
+}

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 
 const HELP = {
   "j k": "Next and previous run or session",
-  "/": "Filter a list",
+  "/": "Search the sessions, or filter a list",
   l: "Go to the ledger: arrows, Home and End move in it",
   m: "Write a message: Enter sends, Ctrl+Enter steers, Shift+Enter breaks the line",
   a: "Go to the approval or question",
@@ -13,10 +13,11 @@ const HELP = {
   r: "Rewind the selected run, or restore it",
   f: "Fork from the selected run",
   p: "Proceed with a turn that was stopped or has failed",
+  "Shift+R": "Rename the session",
   "Shift+P": "Pause after the step under way",
   "Shift+S": "Stop",
   "Shift+U": "Stop and undo",
-  "1 2": "Runs and sessions",
+  "1 2 3": "Runs, sessions and the inbox",
   n: "New session",
   t: "Light or dark",
   Esc: "Leave a field or close a dialog",

@@ -1,109 +1,82 @@
-// What the lists of runs and of sessions share: filters, a table that updates in place, paging and polling.
+// What the lists share: filters, paging, polling, and the reader's place.
 
-import { arrange, field, fill, h, keyed, redraw, select } from "./dom.js";
-import { badge, statusOf } from "./format.js";
+import { caller } from "./caller.js";
+import { field, fill, h, select } from "./dom.js";
+import { problemLine, report } from "./notices.js";
 import { go } from "./route.js";
-import { call } from "./rpc.js";
+import { poll } from "./rpc.js";
 import { repeat } from "./waiting.js";
 
 const POLL_MILLISECONDS = 1000;
 export const PAGE_SIZE = 50;
 
-export function sessionBadge(session, active) {
-  if (session.activeRunId) return badge(active ? statusOf(active) : "running");
-  if (session.openInterrupts) return badge("input required");
-  return badge(session.queueHeld ? "queue held" : "idle");
-}
-
-/** `columns` maps each heading to a function of the item. A heading that ends with "#" is for numbers. */
-export function table(name, columns, keyOf, nothing) {
-  const headings = Object.keys(columns);
-  const cell = (tag, heading, ...rest) => h(heading.endsWith("#") ? `${tag}.number` : tag, ...rest);
-  const [body, empty] = [h("tbody"), h("p.empty", { hidden: true }, nothing)];
-  const head = h(
-    "thead",
-    h(
-      "tr",
-      headings.map((heading) => cell("th", heading, { "data-column": heading }, heading.replace("#", ""))),
-    ),
-  );
-  const grid = h("table", { "aria-label": name }, head, body);
-  const rows = keyed(() =>
-    h(
-      "tr",
-      headings.map((heading) => cell("td", heading)),
-    ),
-  );
-  body.onclick = ({ target }) => {
-    if (!target.closest("a, button") && getSelection().isCollapsed) target.closest("tr").querySelector("a").click();
-  };
-  return {
-    element: h("section.table", h("h2", name), h("div.frame", grid, empty)),
-    draw(items) {
-      const nodes = rows(items.map(keyOf));
-      items.forEach((item, index) => {
-        const focused = [...nodes[index].cells].find((shown) => shown.contains(document.activeElement));
-        const version = JSON.stringify(item);
-        headings.forEach((heading, column) =>
-          redraw(nodes[index].cells[column], [version], () => columns[heading](item)),
-        );
-        focused?.querySelector("a, button")?.focus({ preventScroll: true });
-      });
-      arrange(body, nodes);
-      [grid.hidden, empty.hidden] = [!items.length, items.length > 0];
-    },
-  };
-}
+export const textFilter = (label, name, parameters, placeholder) =>
+  field(label, h("input", { name, placeholder, value: parameters[name] ?? "", autocomplete: "off" }));
 
 /**
- * `load(filter, pageToken, signal)` fetches the lists, draws them and gives the next page's token.
- * `controls` are the filters beyond agent and user.
+ * `load(filter, pageToken, signal)` fetches the lists, draws them into `content` and gives the next page's token.
+ * `before` and `after` are the controls on either side of the filters for agent and user.
  */
-export function listingPage({ name, title, parameters, signal, controls = [], content, load }) {
+export function listingPage({ name, title, parameters, signal, before, after, content, load }) {
   const agent = select(
     "agent",
     [["", "All"], ...(parameters.agent ? [[parameters.agent, parameters.agent]] : [])],
     parameters.agent,
   );
-  const user = h("input", { name: "user", value: parameters.user ?? "", placeholder: "Any" });
-  const form = h("form.filters", { role: "search" }, field("Agent", agent), field("User", user), controls);
-  const problem = h("p.problem", { role: "alert" });
-  const newer = h("button", { hidden: true, onclick: () => restart(tokens.slice(0, -1)) }, "Newer");
-  const older = h("button", { hidden: true, onclick: () => restart([...tokens, next]) }, "Older");
-  const element = h(
-    "div.page.listing",
-    h("header", h("h1", title), form),
-    problem,
-    content,
-    h("div.buttons", newer, older),
-  );
-  let tokens, next, polling, agents;
+  const user = !caller().userId && textFilter("User", "user", parameters, "Any");
+  const form = h("form.filters", { role: "search" }, before, field("Agent", agent), user, after);
+  const problem = problemLine();
+  const previous = h("button", { onclick: () => turnTo(tokens.slice(0, -1)) }, "Previous");
+  const following = h("button", { onclick: () => turnTo([...tokens, next]) }, "Next");
+  const number = h("span.dim");
+  const results = h("div.results", { hidden: true }, content, h("div.buttons", previous, number, following));
+  const element = h("div.page.listing", h("header", h("h1", title), form), problem, results);
+  // The browser keeps these with its entry in the history, so Back and a reload come to the same place.
+  let { tokens = [], scrollTop = 0 } = history.state ?? {};
+  let next, polling, agents;
 
-  function restart(pages) {
-    tokens = pages;
+  const filter = () => Object.fromEntries([...new FormData(form)].map(([key, value]) => [key, value.trim()]));
+  const keepPlace = () => signal.aborted || history.replaceState({ tokens, scrollTop: element.scrollTop }, "");
+
+  async function refresh(visible) {
+    if (!agents) {
+      ({ agents = [] } = await poll("ListAgents", {}, visible));
+      agent.append(...agents.filter(({ name }) => name !== parameters.agent).map(({ name }) => new Option(name)));
+    }
+    next = await load(filter(), tokens.at(-1), visible);
+    [previous.hidden, following.hidden, results.hidden] = [!tokens.length, !next, false];
+    fill(number, (next || tokens.length > 0) && `Page ${tokens.length + 1}`);
+    fill(problem);
+    if (results.inert) [results.inert, element.scrollTop] = [false, scrollTop];
+  }
+
+  function restart() {
     polling?.abort();
     polling = new AbortController();
-    repeat(AbortSignal.any([signal, polling.signal]), POLL_MILLISECONDS, async (visible) => {
-      try {
-        if (!agents) {
-          ({ agents = [] } = await call("ListAgents", {}, visible));
-          agent.append(...agents.filter(({ name }) => name !== parameters.agent).map(({ name }) => new Option(name)));
-        }
-        next = await load(Object.fromEntries(new FormData(form)), tokens.at(-1), visible);
-        [newer.hidden, older.hidden] = [!tokens.length, !next];
-        fill(problem);
-      } catch (error) {
-        if (!visible.aborted && !error.transient) fill(problem, error.message);
-      }
-    });
+    // What is shown belongs to another filter or page until the first answer comes.
+    results.inert = true;
+    repeat(AbortSignal.any([signal, polling.signal]), POLL_MILLISECONDS, (visible) =>
+      refresh(visible).catch((error) => {
+        if (visible.aborted || (error.transient && !results.inert)) return;
+        results.hidden = true;
+        report(error, problem);
+      }),
+    );
+  }
+
+  function turnTo(pages) {
+    [tokens, scrollTop] = [pages, 0];
+    keepPlace();
+    restart();
   }
 
   form.onsubmit = (event) => event.preventDefault();
   form.oninput = () => {
-    go(name, Object.fromEntries(new FormData(form)), { quietly: true });
-    restart([]);
+    go(name, filter(), { quietly: true });
+    turnTo([]);
   };
-  restart([]);
+  element.onscrollend = element.onclick = keepPlace;
+  restart();
 
   function move(step) {
     const links = [...element.querySelectorAll("tbody a")];
@@ -111,5 +84,6 @@ export function listingPage({ name, title, parameters, signal, controls = [], co
     links[Math.max(0, index + step)]?.focus();
   }
 
-  return { element, title, keys: { j: () => move(1), k: () => move(-1), "/": () => user.focus() } };
+  const keys = { j: () => move(1), k: () => move(-1), "/": () => form.querySelector("input")?.focus() };
+  return { element, title, keys, filter };
 }

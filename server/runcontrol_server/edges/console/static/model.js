@@ -4,7 +4,7 @@ import { undo } from "./effects.js";
 import { FILES_AT_ONCE } from "./files.js";
 import { isSequel, statusOf, word } from "./format.js";
 import { layOut } from "./layout.js";
-import { call, pages, stream } from "./rpc.js";
+import { call, follow, pages, stream } from "./rpc.js";
 import { Transcript } from "./transcript.js";
 import { pause, repeat } from "./waiting.js";
 
@@ -28,8 +28,9 @@ export class SessionModel {
   failedUndos = new Map();
   /** Why the session cannot be shown. */
   error;
+  /** Is given the ResumeEntries that close interrupts, with their `runId`, or `by` whom they were declined. */
+  onInterruptsClosed;
   #canContinue = false;
-  #signal;
   #changed;
   #cursor;
   #transcripts = new Map();
@@ -43,7 +44,7 @@ export class SessionModel {
 
   constructor(sessionId, signal, changed) {
     this.sessionId = sessionId;
-    this.#signal = signal;
+    this.signal = signal;
     this.#changed = changed;
     // A browser has six connections to a host, so a hidden tab gives its own up.
     repeat(signal, RETRY_MILLISECONDS, async (visible) => {
@@ -70,7 +71,7 @@ export class SessionModel {
   get unfinished() {
     const head = this.runs.get(this.session?.headRunId);
     const cutOff = head?.endTime && (head.failure || (head.stop && head.stop.cause !== "STOP_CAUSE_DECLINED"));
-    return this.#canContinue && cutOff && !this.session.activeRunId ? head : undefined;
+    return this.#canContinue && cutOff && !this.session.activeRunId && !this.session.live ? head : undefined;
   }
 
   /** Why the run went on in another process, each time that it did. Only its events tell. */
@@ -86,7 +87,7 @@ export class SessionModel {
 
   async #readCauses({ sessionId, runId, continuations }, key) {
     const causes = [];
-    for await (const { events = [] } of stream("Watch", { sessionId, runId }, this.#signal)) {
+    for await (const { events = [] } of stream("Watch", { sessionId, runId }, this.signal)) {
       for (const { runContinued } of events) if (runContinued) causes.push(word(runContinued.cause));
       if (causes.length >= continuations) return void this.#causes.set(key, causes);
     }
@@ -103,21 +104,21 @@ export class SessionModel {
 
   async #readChanges(runId) {
     const request = { sessionId: this.sessionId, runId, pageSize: FILES_AT_ONCE };
-    const page = await call("ListFileChanges", request, this.#signal);
+    const page = await call("ListFileChanges", request, this.signal);
     if (page.changes) this.#changes.set(runId, page);
   }
 
-  /** A run's status in words. One whose interrupts are closed no longer needs input. */
   status(run) {
-    const status = statusOf(run);
-    return status === "input required" && run !== this.stoppable ? "asked for input" : status;
+    return statusOf(run, run === this.stoppable);
   }
 
   transcript(runId) {
     let transcript = this.#transcripts.get(runId);
     if (!transcript) {
+      const run = this.runs.get(runId);
+      const { interrupts = [] } = this.runs.get(run.previousRunId) ?? {};
       transcript = new Transcript();
-      this.#fetch(this.#transcripts, runId, transcript.load(this.runs.get(runId), this.#signal));
+      this.#fetch(this.#transcripts, runId, transcript.load(run, interrupts, this.signal));
     }
     this.#transcripts.delete(runId);
     this.#transcripts.set(runId, transcript);
@@ -125,8 +126,18 @@ export class SessionModel {
     return transcript;
   }
 
+  /** The call with this id, as the run's turn made it before the run began. */
+  earlierCall(run, id) {
+    if (!isSequel(run)) return undefined;
+    const { items } = this.transcript(run.previousRunId);
+    return items.findLast((item) => item.id === id)?.call ?? this.earlierCall(this.runs.get(run.previousRunId), id);
+  }
+
   /** A line about the run's input. With `wanted`, it is fetched if it is not known yet. */
   title(runId, wanted = true) {
+    // In a live call the message grows as it is heard.
+    const heard = this.#transcripts.get(runId)?.heard;
+    if (heard) return heard.slice(0, TITLE_LENGTH);
     if (wanted && !this.#titles.has(runId)) {
       this.#titles.set(runId, "");
       this.#fetch(this.#titles, runId, this.#readTitle(this.runs.get(runId)));
@@ -141,7 +152,7 @@ export class SessionModel {
       const asked = this.runs.get(run.previousRunId)?.interrupts?.[0];
       return void this.#titles.set(runId, `↳ ${asked?.toolCall?.name ?? asked?.message ?? "answer"}`);
     }
-    for await (const { messages } of pages("ListMessages", { sessionId, runId, pageSize: 1 }, this.#signal)) {
+    for await (const { messages } of pages("ListMessages", { sessionId, runId, pageSize: 1 }, this.signal)) {
       if (messages) return void this.#titles.set(runId, titleOf(messages[0]));
     }
   }
@@ -159,7 +170,7 @@ export class SessionModel {
   }
 
   #failed(error) {
-    if (error.transient || this.#signal.aborted) return;
+    if (error.transient || this.signal.aborted) return;
     this.error ??= error;
     this.#changed();
   }
@@ -178,7 +189,7 @@ export class SessionModel {
       this.#cursor = session.lastSequence ?? "0";
     }
     this.#refresh();
-    for await (const { runId, events = [] } of stream("Watch", { sessionId, afterSequence: this.#cursor }, signal)) {
+    for await (const { runId, events = [] } of follow({ sessionId, afterSequence: this.#cursor }, signal)) {
       for (const event of events) this.#apply(runId, event);
       this.#changed();
     }
@@ -187,15 +198,24 @@ export class SessionModel {
   #apply(runId, event) {
     this.#cursor = event.sequence;
     this.#transcripts.get(runId)?.apply(event);
-    if (event.textDelta || event.messageEnded || event.custom) return;
+    if (event.textDelta || event.messageEnded || event.custom || event.heard) return;
     if (event.undoChanged) this.#undoChanged(event.undoChanged);
     for (const restored of event.rewound?.restoredRunIds ?? []) this.failedUndos.delete(restored);
-    if (event.runAccepted?.messageId) this.#titles.set(runId, titleOf(event.runAccepted));
+    const { messageId, live } = event.runAccepted ?? {};
+    if (messageId && !live) this.#titles.set(runId, titleOf(event.runAccepted));
+    if (event.runEnded && !this.#titles.get(runId)) this.#titles.delete(runId);
     if (event.runEnded) this.runs.set(runId, event.runEnded);
     else if (runId) this.#staleRuns.add(runId);
-    // Its waiting calls have results now.
-    if (event.interruptsDeclined) this.#transcripts.delete(event.interruptsDeclined.runId);
+    if (event.runAccepted?.resume) this.onInterruptsClosed({ runId, entries: event.runAccepted.resume });
+    if (event.interruptsDeclined) this.#declined(event.interruptsDeclined);
     this.#refresh();
+  }
+
+  #declined({ runId, interruptIds, stop }) {
+    // Its waiting calls have results now.
+    this.#transcripts.delete(runId);
+    const entries = interruptIds.map((interruptId) => ({ interruptId, status: "RESUME_STATUS_CANCELLED" }));
+    this.onInterruptsClosed({ entries, by: stop?.requestedBy });
   }
 
   #undoChanged(effect) {
@@ -213,7 +233,7 @@ export class SessionModel {
     this.#stale = true;
     if (this.#refreshing) return;
     this.#refreshing = true;
-    while (this.#stale && !this.error && !this.#signal.aborted) {
+    while (this.#stale && !this.error && !this.signal.aborted) {
       this.#stale = false;
       const runIds = [...this.#staleRuns];
       this.#staleRuns.clear();
@@ -234,7 +254,7 @@ export class SessionModel {
     await Promise.all(runIds.map((runId) => this.#readRun(runId)));
     // A run that starts after the session is read would look rewound, so it waits for the next round.
     const started = [...this.runs.values()].filter((run) => run.startTime);
-    const { session } = await call("GetSession", { sessionId: this.sessionId }, this.#signal);
+    const { session } = await call("GetSession", { sessionId: this.sessionId }, this.signal);
     // The session may also be ahead of the events that have arrived.
     await Promise.all((session.queuedRunIds ?? []).map((runId) => this.runs.has(runId) || this.#readRun(runId)));
     const known = new Set(started.map((run) => run.runId));
@@ -253,7 +273,7 @@ export class SessionModel {
   async #readFailedUndos(runId) {
     this.#staleUndos.delete(runId);
     try {
-      const effects = await undo(this.sessionId, runId, true, this.#signal);
+      const effects = await undo(this.sessionId, runId, true, this.signal);
       this.failedUndos.set(
         runId,
         effects.filter((effect) => effect.undo === "UNDO_FAILED"),
@@ -270,7 +290,7 @@ export class SessionModel {
   async #readRun(runId) {
     const ended = () => this.runs.get(runId)?.endTime;
     if (ended()) return;
-    const { run } = await call("GetRun", { sessionId: this.sessionId, runId }, this.#signal);
+    const { run } = await call("GetRun", { sessionId: this.sessionId, runId }, this.signal);
     if (!ended()) this.runs.set(runId, run);
   }
 }

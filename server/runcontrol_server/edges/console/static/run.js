@@ -1,11 +1,15 @@
 // One run in the conversation.
 
-import * as actions from "./actions.js";
+import { fork, stop } from "./actions.js";
+import { answerLine, askedBy, isApproval } from "./answers.js";
+import { mayWrite } from "./caller.js";
 import { arrange, h, keyed, redraw } from "./dom.js";
+import { showUndoActions } from "./effects.js";
 import { runChanges } from "./files.js";
 import { amount, badge, dollars, elapsed, isSequel, labels, moment, shortId, tokens, word } from "./format.js";
 import { messageView, toolView } from "./items.js";
 import { jsonBlock } from "./json.js";
+import { edit, restore, rewind } from "./rewinding.js";
 
 const note = (who, ...content) => h("div.item.note", h("span.who", who), h("div", content));
 
@@ -29,36 +33,47 @@ function failureText({ code, message = "", retryable }) {
   return `${code}${retry}: ${message}`;
 }
 
-function ending({ stop, failure, outputJson }) {
+function ending({ stop, failure, outputJson, interrupts = [] }) {
   const how = stop && [word(stop.cause), stop.requestedBy && `by ${stop.requestedBy}`].filter(Boolean).join(" ");
   const step = stop?.afterStep && "after its step";
   return [
+    // An approval is there already, as its call.
+    interrupts.map((interrupt) => !isApproval(interrupt) && note("asked", askedBy(interrupt))),
     outputJson && note("output", jsonBlock(outputJson)),
     stop && note("stop", [how, step, word(stop.method), stop.reason].filter(Boolean).join(" · ")),
     failure && note("failure", h("span.problem", failureText(failure))),
   ];
 }
 
-function answer({ status, payloadJson }) {
-  return note("answer", status === "RESUME_STATUS_CANCELLED" ? "cancelled" : h("code", payloadJson ?? "not stored"));
+/** The actions that apply to a run, by name. */
+export function offered(model, runId) {
+  const [run, row] = [model.runs.get(runId), model.rows.get(runId)];
+  if (!row || !mayWrite()) return {};
+  if (row.queued) return { Remove: () => stop(run) };
+  const forking = run.endTime && { Fork: () => fork(model, runId) };
+  if (row.lane) {
+    return { Restore: () => restore(model, runId), Effects: () => showUndoActions(model, runId), ...forking };
+  }
+  return { Edit: () => edit(model, runId), Rewind: () => rewind(model, runId), ...forking };
 }
 
 export function runView(model, runId, choose) {
   const [turn, line, buttons] = [h("span.who"), h("div.facts"), h("div.actions")];
-  const [answers, items, files, end] = [h("div"), h("div"), h("div"), h("div")];
+  const [items, files, end] = [h("div"), h("div"), h("div")];
   const header = h("header", { onclick: () => choose(runId) }, turn, line, buttons);
-  const element = h("article.run", { "data-run": runId }, header, answers, items, files, end);
+  const element = h("article.run", { "data-run": runId }, header, items, files, end);
   const views = keyed((item) => {
     const run = model.runs.get(runId);
     if (item.role) return messageView(item, run);
-    const waiting = model.runs.get(run.previousRunId)?.interrupts ?? [];
-    return toolView(item, run, waiting.find((interrupt) => interrupt.toolCall?.toolCallId === item.id)?.toolCall);
+    if (item.entry)
+      return { element: note("answer", answerLine(item.interrupt, item.entry, run.requestedBy)), update() {} };
+    return toolView(item, run, (id) => model.earlierCall(run, id));
   });
 
   function update(selected) {
     const [run, row, transcript] = [model.runs.get(runId), model.rows.get(runId), model.transcript(runId)];
     const name = row.queued ? "queued" : run.proceeds ? "proceed" : isSequel(run) ? "resume" : `turn ${row.turn}`;
-    const offered = actions.offered(model, runId);
+    const actions = offered(model, runId);
     element.ariaLabel = name;
     element.ariaBusy = !transcript.loaded;
     element.classList.toggle("selected", selected);
@@ -66,13 +81,12 @@ export function runView(model, runId, choose) {
     redraw(turn, [name], () => name);
     const status = model.status(run);
     redraw(line, [run, row.lane, status], () => facts(run, row, status));
-    redraw(buttons, Object.keys(offered), () =>
-      Object.entries(offered).map(([text, onclick]) => h("button.quiet", { onclick }, text)),
+    redraw(buttons, Object.keys(actions), () =>
+      Object.entries(actions).map(([text, onclick]) => h("button.quiet", { onclick }, text)),
     );
     // Tab would otherwise stop at every run on its way to the message box.
     for (const button of buttons.children) button.tabIndex = selected ? 0 : -1;
     if (!transcript.loaded) return;
-    redraw(answers, [transcript], () => transcript.answers.map(answer));
     const current = views(transcript.items);
     for (const view of current) view.update(run);
     arrange(

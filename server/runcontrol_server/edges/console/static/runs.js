@@ -1,21 +1,38 @@
 // The page of runs: what is active now, and what came before.
 
-import { confirmStop } from "./actions.js";
+import { confirmStop, releaseQueue } from "./actions.js";
 import { field, h, redraw, select } from "./dom.js";
-import { amount, badge, dollars, elapsed, labels, moment, shortId, statusOf, tokens, word } from "./format.js";
+import {
+  amount,
+  badge,
+  dollars,
+  elapsed,
+  labels,
+  moment,
+  sessionLink,
+  shortId,
+  statusOf,
+  tokens,
+  word,
+} from "./format.js";
 import { spending } from "./inspector.js";
-import { listingPage, PAGE_SIZE, table } from "./listing.js";
-import { link } from "./route.js";
-import { call } from "./rpc.js";
+import { listingPage, PAGE_SIZE, textFilter } from "./listing.js";
+import { poll } from "./rpc.js";
+import { stopAll } from "./stop_all.js";
+import { table } from "./table.js";
 
 const ACTIVE = ["RUNNING", "STOPPING", "QUEUED"];
 const STATUSES = [...ACTIVE, "COMPLETED", "INPUT_REQUIRED", "CANCELLED", "FAILED"];
 const MOST_ACTIVE = 200;
 
 const COLUMNS = {
-  Status: (run) => [badge(statusOf(run)), run.continuations && badge("went on"), run.rewound && badge("rewound")],
-  Session: (run) =>
-    h("a", { href: link("session", { id: run.sessionId, run: run.endTime && run.runId }) }, shortId(run.sessionId)),
+  Status: (run) => [
+    badge(statusOf(run, Boolean(run.waiting))),
+    run.queueHeld && badge("queue held"),
+    run.continuations && badge("went on"),
+    run.rewound && badge("rewound"),
+  ],
+  Session: (run) => sessionLink({ sessionId: run.sessionId, title: run.sessionTitle }, run.endTime && run.runId),
   Run: (run) => h("code.dim", { title: run.runId }, shortId(run.runId)),
   Agent: (run) => run.agent,
   User: (run) => run.userId,
@@ -24,18 +41,28 @@ const COLUMNS = {
   "Time#": elapsed,
   "Tokens#": (run) => tokens(run.usage) > 0 && tokens(run.usage).toLocaleString("en"),
   "Cost#": (run) => dollars(run.usage?.costUsd),
-  "#": (run) => !run.endTime && h("button.stop", { onclick: () => confirmStop(run) }, "Stop"),
+  "#": (run) => [
+    run.queueHeld && h("button.writes", { onclick: () => releaseQueue(run) }, "Release"),
+    (!run.endTime || run.waiting) && h("button.stop.writes", { onclick: () => confirmStop(run) }, "Stop"),
+  ],
 };
 
 function parseLabels(text) {
-  const pairs = text
-    .split(",")
-    .map((pair) => pair.trim())
-    .filter(Boolean);
-  if (!pairs.every((pair) => pair.includes("="))) {
+  const pairs = text.split(",").filter((pair) => pair.trim());
+  const entries = pairs.map((pair) => pair.split(/=(.*)/, 2).map((part) => part.trim()));
+  if (!entries.every(([name, value]) => name && value !== undefined)) {
     throw new Error("Write labels as name=value, with commas between them");
   }
-  return Object.fromEntries(pairs.map((pair) => pair.split(/=(.*)/, 2)));
+  if (new Map(entries).size < entries.length) throw new Error("A run has one value for a label, so name each once");
+  return Object.fromEntries(entries);
+}
+
+const matching = ({ agent, user, labels }) => ({ agent, userId: user, labels: parseLabels(labels) });
+
+/** What to ask ListRuns for the list that has pages. */
+function paged(status) {
+  if (status === "INPUT_REQUIRED") return { waiting: true };
+  return { status: status ? `RUN_STATUS_${status}` : undefined, ended: !ACTIVE.includes(status) };
 }
 
 export function runsPage(parameters, signal) {
@@ -44,30 +71,32 @@ export function runsPage(parameters, signal) {
   const ended = table("Ended", COLUMNS, keyOf, "No ended run matches.");
   const summary = h("dl.summary");
   const choices = [["", "All"], ...STATUSES.map((name) => [name, word(`RUN_STATUS_${name}`)])];
-  const controls = [
+  const onclick = () => stopAll(matching(page.filter()), signal);
+  const after = [
     field("Status", select("status", choices, parameters.status)),
-    field("Labels", h("input", { name: "labels", value: parameters.labels ?? "", placeholder: "name=value, …" })),
+    textFilter("Labels", "labels", parameters, "name=value, …"),
+    h("button.stop.writes", { type: "button", onclick, title: "Of this agent, user and labels" }, "Stop all…"),
   ];
 
-  async function load({ agent, user, status, labels }, pageToken, signal) {
-    const filter = { agent, userId: user, labels: parseLabels(labels), includeRewound: true };
-    const list = (listed, more) =>
-      call("ListRuns", { ...filter, status: listed ? `RUN_STATUS_${listed}` : undefined, ...more }, signal);
+  async function load(filter, pageToken, signal) {
+    const { status } = filter;
+    const request = { ...matching(filter), includeRewound: true, withSessions: true };
+    const list = (more) => poll("ListRuns", { ...request, ...more }, signal);
     const wanted = ACTIVE.filter((active) => !status || active === status);
-    // Active runs are asked for by status, so that one which began long ago is not lost among later pages.
-    const [past, ...lists] = await Promise.all([
-      list(status, { pageSize: PAGE_SIZE, pageToken }),
-      ...wanted.map((active) => list(active, { pageSize: MOST_ACTIVE })),
+    const [{ runs = [], nextPageToken }, ...lists] = await Promise.all([
+      list({ ...paged(status), pageSize: PAGE_SIZE, pageToken }),
+      ...wanted.map((active) => list({ ...paged(active), pageSize: MOST_ACTIVE })),
     ]);
-    const over = (past.runs ?? []).filter((run) => run.endTime);
+    const onlyActive = ACTIVE.includes(status);
+    const over = onlyActive ? [] : runs;
+    // A run can move on between one answer and the next.
     const live = new Map(lists.flatMap((page) => page.runs ?? []).map((run) => [keyOf(run), run]));
     for (const run of over) live.delete(keyOf(run));
-    const paged = ACTIVE.includes(status);
-    active.draw(paged ? (past.runs ?? []) : [...live.values()]);
+    active.draw(onlyActive ? runs : [...live.values()]);
     ended.draw(over);
-    [active.element.hidden, ended.element.hidden, summary.hidden] = [!wanted.length, paged, !wanted.length];
+    [active.element.hidden, ended.element.hidden, summary.hidden] = [!wanted.length, onlyActive, !wanted.length];
     drawSummary([...live.values()], lists.some((page) => page.nextPageToken) ? "+" : "");
-    return past.nextPageToken;
+    return nextPageToken;
   }
 
   function drawSummary(runs, more) {
@@ -84,5 +113,6 @@ export function runsPage(parameters, signal) {
   }
 
   const content = [summary, active.element, ended.element];
-  return listingPage({ name: "runs", title: "Runs", parameters, signal, controls, content, load });
+  const page = listingPage({ name: "runs", title: "Runs", parameters, signal, after, content, load });
+  return page;
 }

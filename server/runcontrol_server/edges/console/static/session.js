@@ -1,17 +1,18 @@
 // The page of one session. The address names the selected run; with none, the page follows the head.
 
-import { offered, proceed, releaseQueue, stop } from "./actions.js";
+import { proceed, releaseQueue, rename, stop } from "./actions.js";
+import { mayWrite } from "./caller.js";
 import { composer } from "./composer.js";
 import { conversation } from "./conversation.js";
 import { h, oncePerFrame, redraw } from "./dom.js";
 import { undoBanner } from "./effects.js";
-import { count } from "./format.js";
+import { count, sessionBadges } from "./format.js";
 import { inspector } from "./inspector.js";
-import { interruptsForm } from "./interrupts.js";
+import { interruptsPanel } from "./interrupts.js";
 import { pathTo } from "./layout.js";
-import { sessionBadge } from "./listing.js";
 import { SessionModel } from "./model.js";
 import { go } from "./route.js";
+import { offered } from "./run.js";
 import { tree } from "./tree.js";
 
 export function sessionPage({ id = "" }, signal) {
@@ -28,13 +29,15 @@ export function sessionPage({ id = "" }, signal) {
     h("div.banner"),
     h("div.banner.held"),
   ];
-  const asks = h("section.interrupts", { "aria-label": "Waiting for input" });
-  const heading = h("header", h("h1", id), status);
+  const asks = interruptsPanel(model, () => choose());
+  const title = h("h1");
+  const renaming = () => model.session && rename(model.session);
+  const heading = h("header", title, status, h("button.quiet.writes", { onclick: renaming }, "Rename"));
   const element = h(
     "div.session",
     { hidden: true },
     h("aside.ledger", h("header", h("h2", "Ledger"), totals), ledger.element),
-    h("div.middle", heading, banner, talk.element, asks, undos.element, queue, box.element),
+    h("div.middle", heading, banner, talk.element, asks.element, undos.element, queue, box.element),
     side.element,
   );
   const page = h("div.page", element);
@@ -63,7 +66,11 @@ export function sessionPage({ id = "" }, signal) {
       path = [...pathTo(tip), ...(tip?.lane ? [] : order.filter((row) => row.queued).map((row) => row.runId))];
     }
     const aside = row?.lane > 0;
-    redraw(status, [session, model.active], () => sessionBadge(session, model.active));
+    redraw(title, [session.title], () => {
+      document.title = `${session.title ?? id} · RunControl`;
+      return (title.title = session.title ?? id);
+    });
+    redraw(status, [session, model.active], () => sessionBadges(session, model.active));
     redraw(totals, [order], () => {
       const rewound = order.filter((row) => row.lane).length;
       return count(rows.get(session.headRunId)?.turn ?? 0, "turn") + (rewound ? ` · ${rewound} rewound` : "");
@@ -77,22 +84,17 @@ export function sessionPage({ id = "" }, signal) {
           h("button", { onclick: () => choose() }, "Back to the conversation"),
         ],
     );
-    const held = session.queueHeld && session.queuedRunIds.length;
+    const held = session.queueHeld && session.queuedRunIds?.length;
     redraw(
       queue,
       [held],
       () =>
         held && [
           h("span", `The queue is held, with ${count(held, "run")} waiting.`),
-          h("button", { onclick: () => releaseQueue(model) }, "Release queue"),
+          h("button.writes", { onclick: () => releaseQueue(model) }, "Release queue"),
         ],
     );
-    const open = session.openInterrupts ?? [];
-    redraw(
-      asks,
-      open.map((interrupt) => interrupt.id),
-      () => open.length > 0 && interruptsForm(model, () => choose()),
-    );
+    asks.draw();
     box.draw();
     side.draw();
     undos.draw();
@@ -104,6 +106,18 @@ export function sessionPage({ id = "" }, signal) {
     (...names) =>
     () =>
       names.map((name) => offered(model, selected())[name]).find(Boolean)?.();
+  const writingKeys = {
+    m: box.focus,
+    a: asks.focus,
+    e: act("Edit"),
+    r: act("Rewind", "Restore"),
+    R: renaming,
+    f: act("Fork"),
+    S: () => model.stoppable && stop(model.stoppable),
+    U: () => model.stoppable && stop(model.stoppable, { rewind: true }),
+    P: () => model.pausable && stop(model.pausable, { afterStep: true }),
+    p: () => model.unfinished && proceed(model.unfinished),
+  };
   return {
     element: page,
     title: id,
@@ -117,15 +131,7 @@ export function sessionPage({ id = "" }, signal) {
       j: () => ledger.move(1),
       k: () => ledger.move(-1),
       l: () => ledger.element.focus(),
-      m: box.focus,
-      a: () => asks.querySelector("textarea, input, button")?.focus(),
-      e: act("Edit"),
-      r: act("Rewind", "Restore"),
-      f: act("Fork"),
-      S: () => model.stoppable && stop(model.stoppable),
-      U: () => model.stoppable && stop(model.stoppable, { rewind: true }),
-      P: () => model.pausable && stop(model.pausable, { afterStep: true }),
-      p: () => model.unfinished && proceed(model.unfinished),
+      ...(mayWrite() && writingKeys),
     },
   };
 }

@@ -1,5 +1,6 @@
 // One run's messages: read once from the ledger, then kept up to date from its events.
 
+import { answeredCall } from "./answers.js";
 import { isSequel } from "./format.js";
 import { firstOf, pages } from "./rpc.js";
 
@@ -8,21 +9,23 @@ export async function acceptedOf({ sessionId, runId }, signal) {
 }
 
 export class Transcript {
-  /** Each is a message, `{role, pieces}`, or a tool call, `{call, result}`. */
+  /** Each is a message `{role, pieces}`, a tool call `{id, call, result}`, or an answer `{interrupt, entry}`. */
   items = [];
-  /** For a resume, what it was told. */
-  answers = [];
   /** The latest Custom event. */
   progress;
+  /** In a live call, the user's message once it has grown. */
+  heard;
   loaded = false;
   #messages = new Map();
-  #calls = new Map();
+  /** For each id, the calls that have no result yet. A model may use one id for several. */
+  #openCalls = new Map();
   #sequence = 0;
   #early = [];
 
-  async load(run, signal) {
+  /** `interrupts` are those of the run before it. */
+  async load(run, interrupts, signal) {
     const { sessionId, runId } = run;
-    if (isSequel(run) && !run.proceeds) this.answers = (await acceptedOf(run, signal)).resume;
+    if (isSequel(run) && !run.proceeds) this.#addAnswers(interrupts, (await acceptedOf(run, signal)).resume);
     for await (const page of pages("ListMessages", { sessionId, runId, pageSize: 1000 }, signal)) {
       this.#sequence = Number(page.lastSequence);
       for (const message of page.messages ?? []) this.#add(message);
@@ -33,7 +36,7 @@ export class Transcript {
 
   apply(event) {
     if (!this.loaded) return void this.#early.push(event);
-    const { textDelta, messageEnded, toolCall, toolResult, custom } = event;
+    const { textDelta, messageEnded, toolCall, toolResult, custom, heard } = event;
     // Those of ADK's REST API only repeat the run's other events.
     if (custom && !custom.name.startsWith("adk:rest:")) this.progress = custom;
     if (Number(event.sequence) <= this.#sequence) return;
@@ -50,15 +53,33 @@ export class Transcript {
       const message = this.#messages.get(messageId) ?? this.#open(messageId, "assistant");
       Object.assign(message, { incomplete, restarted });
       if (text !== undefined) message.pieces = [text];
+    } else if (heard) {
+      this.#hear(heard.text ?? "");
     } else if (toolCall) {
       this.#tool(toolCall.toolCallId).call = toolCall;
     } else if (toolResult) {
-      this.#tool(toolResult.toolCallId).result = toolResult;
+      this.#addResult(toolResult);
     }
   }
 
+  /** The transcript of what the user said can arrive after the answer has begun. */
+  #hear(text) {
+    if (this.items[0]?.role !== "user") this.items.unshift({ role: "user", pieces: [] });
+    this.items[0].pieces.push(text);
+    this.heard = this.items[0].pieces.join("");
+  }
+
+  /** A resume's messages hold results but not their calls, so each call is put here, where its result will join it. */
+  #addAnswers(interrupts, entries) {
+    interrupts.forEach((interrupt, index) => {
+      const entry = entries[index];
+      this.items.push({ interrupt, entry });
+      if (interrupt.toolCall) this.#openCall(interrupt.toolCall.toolCallId).call = answeredCall(interrupt, entry);
+    });
+  }
+
   #add({ messageId, role, author, text, files, dataJson, incomplete, restarted, toolCalls = [], toolResult }) {
-    if (text || role === "ROLE_USER") {
+    if (text || files || dataJson) {
       Object.assign(this.#open(messageId, role.replace("ROLE_", "").toLowerCase(), author), {
         pieces: [text ?? ""],
         files,
@@ -68,7 +89,7 @@ export class Transcript {
       });
     }
     for (const call of toolCalls) this.#tool(call.toolCallId).call = call;
-    if (toolResult) this.#tool(toolResult.toolCallId).result = toolResult;
+    if (toolResult) this.#addResult(toolResult);
   }
 
   #open(id, role, author) {
@@ -79,12 +100,19 @@ export class Transcript {
     return message;
   }
 
-  /** A model may use the id of a call that has ended for a new one. */
+  #openCall(id) {
+    const item = { id };
+    this.items.push(item);
+    this.#openCalls.set(id, [...(this.#openCalls.get(id) ?? []), item]);
+    return item;
+  }
+
   #tool(id) {
-    if (!this.#calls.has(id) || this.#calls.get(id).result) {
-      this.#calls.set(id, { id });
-      this.items.push(this.#calls.get(id));
-    }
-    return this.#calls.get(id);
+    return this.#openCalls.get(id)?.[0] ?? this.#openCall(id);
+  }
+
+  #addResult(result) {
+    this.#tool(result.toolCallId).result = result;
+    this.#openCalls.get(result.toolCallId).shift();
   }
 }

@@ -22,3 +22,18 @@ export async function repeat(signal, milliseconds, step) {
     await pause(milliseconds);
   }
 }
+
+/** Ignores a call while an earlier one with the same `keyOf` its arguments is at work. */
+export function oneAtATime(work, keyOf = () => "") {
+  const busy = new Set();
+  return async (...given) => {
+    const key = keyOf(...given);
+    if (busy.has(key)) return;
+    busy.add(key);
+    try {
+      await work(...given);
+    } finally {
+      busy.delete(key);
+    }
+  };
+}
