@@ -1,27 +1,70 @@
-import re
+"""Each browser test runs on one set-up, or with CONSOLE_SETUPS=all on every one that it can."""
+
+import os
+import zlib
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from playwright.sync_api import expect
 
-from runcontrol_server.testing import Server
-from tests.client.support import BOOKING
+from tests.client.support import BOOKING, Gate
 from tests.console.browser import Console, chromium
-from tests.harness import AGENTS, ROOT, Api
+from tests.console.setups import SETUPS, deploy
+from tests.harness import AGENTS, ROOT
 
-SERVE = [f"{AGENTS / 'scripted.py'}:agent", f"{ROOT / 'examples' / 'plain.py'}:echo", "--http", "127.0.0.1:0"]
+SCRIPTED = f"{AGENTS / 'scripted.py'}:agent"
+SERVED = (
+    SCRIPTED,
+    BOOKING,
+    f"voice={ROOT / 'tests' / 'live' / 'agents.py'}:agent",
+    f"{ROOT / 'tests' / 'console' / 'agents.py'}:strict",
+    f"{ROOT / 'examples' / 'plain.py'}:echo",
+    f"drafting={AGENTS / 'drafting.py'}:agent",
+    *(f"{ROOT / 'tests' / 'client' / 'agents.py'}:{name}" for name in ("builder", "unruly")),
+)
 
 
-@pytest.fixture(scope="package")
-def server():
-    more = f"drafting={AGENTS / 'drafting.py'}:agent", f"{ROOT / 'tests' / 'client' / 'agents.py'}:builder"
-    with Server(*SERVE, *more, BOOKING, env={"PYTHONPATH": str(ROOT)}) as server:
-        yield server
-        assert not re.search("A call failed|Exception in ASGI", server.log), server.log
+def pytest_configure(config):
+    config.addinivalue_line("markers", "setups(*names, usual): where a console test can run, and does in CI")
 
 
-@pytest.fixture(scope="package")
-def api(server):
-    return Api(server.address, "agent")
+def pytest_generate_tests(metafunc):
+    if "setup" not in metafunc.fixturenames:
+        return
+    mark = metafunc.definition.get_closest_marker("setups")
+    possible = (mark and mark.args) or SETUPS
+    # By its name, so that a test stays where it is when others are added.
+    drawn = possible[zlib.crc32(metafunc.function.__name__.encode()) % len(possible)]
+    usual = (mark and mark.kwargs.get("usual")) or [drawn]
+    metafunc.parametrize("setup", possible if os.environ.get("CONSOLE_SETUPS") == "all" else usual)
+
+
+@pytest.fixture(scope="session")
+def deployments(tmp_path_factory):
+    """Starts a set-up with some arguments of `serve` when it is first asked for."""
+    with ExitStack() as stack:
+
+        @cache
+        def deployment(setup, arguments=SERVED):
+            return stack.enter_context(deploy(setup, arguments, tmp_path_factory.mktemp(setup)))
+
+        yield deployment
+
+
+@pytest.fixture
+def deployment(deployments, setup):
+    return deployments(setup)
+
+
+@pytest.fixture
+def api(deployment):
+    return deployment.api("agent")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
 
 
 # Playwright keeps an event loop running in this thread, which must be gone before another file's async tests.
@@ -33,8 +76,8 @@ def browser():
 
 
 @pytest.fixture
-def console(browser, server):
-    console = Console(browser.new_page(), server)
+def console(browser, deployment):
+    console = Console(browser.new_page(), deployment.http, deployment.token)
     yield console
     console.page.close()
     assert console.errors == []

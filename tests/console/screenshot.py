@@ -38,7 +38,7 @@ def main():
         api = Api(server.address)
         claim = play(api)
         page = browser.new_page(viewport={"width": 1320, "height": 786}, reduced_motion="reduce")
-        Console(page, server).open(SESSION)
+        Console(page, server.http).open(SESSION)
         expect(page.get_by_text("search_policies")).to_be_visible()
         expect(page.locator(".run[aria-busy=true], .row .title:empty")).to_have_count(0)
         page.screenshot(path=ROOT / "docs" / "console.png")

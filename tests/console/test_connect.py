@@ -45,6 +45,16 @@ def reason(error):
 
 
 @pytest.fixture(scope="module")
+def server(deployments):
+    return deployments("sqlite").servers[0]
+
+
+@pytest.fixture(scope="module")
+def api(deployments):
+    return deployments("sqlite").api("agent")
+
+
+@pytest.fixture(scope="module")
 def http(server):
     base, headers = f"{server.http}/{SERVICE.full_name}/", {"content-type": "application/json"}
     with httpx.Client(base_url=base, headers=headers, timeout=60, trust_env=False) as client:

@@ -1,26 +1,10 @@
-import json
 import re
-import signal
-from urllib.parse import urlsplit
 
+import pytest
 from playwright.sync_api import expect
 
-from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol.v1 import run_control_pb2 as rpc
-from runcontrol_server.testing import Server
 from tests.agents.scripted import script
-from tests.console.conftest import SERVE
-from tests.harness import Api, new_id
-
-DETACHED = {"on_disconnect": rpc.ON_DISCONNECT_CONTINUE}
-
-
-def said(api, session):
-    return [message.text for message in api.messages(session) if message.role == pb.ROLE_USER]
-
-
-def turns(api, session, *texts):
-    return [api.run(session, text).run.run_id for text in texts]
+from tests.console.support import DETACHED, said, turns
 
 
 def expect_ledger(console, *rows):
@@ -29,50 +13,6 @@ def expect_ledger(console, *rows):
     for index, (level, name) in enumerate(rows):
         expect(console.rows.nth(index)).to_have_accessible_name(name)
         expect(console.rows.nth(index)).to_have_attribute("aria-level", str(level))
-
-
-def test_the_list_shows_what_is_running_and_filters_and_stops_it(console, api, session):
-    user, page = new_id(), console.page
-    spend = script(["spend", 1_000_000, 0, "gpt-4o"], ["hang"])
-    running = api.start(session, spend, user_id=user, labels={"team": "a=b"})
-    running.until("usage")
-    api.run(new_id(), script(["fail", True]), user_id=user, labels={"team": "c"})
-    api.run(new_id(), "hi", user_id=user, agent="echo")
-    console.visit("runs")
-    rows = page.locator("table:visible tbody tr")
-    page.get_by_label("User").fill(user)
-    expect(rows).to_contain_text(["running", "completed", "failed"])
-    expect(rows.first).to_contain_text(re.compile(r"[1-9]\d*s1,000,000\$2\.50"))
-    page.get_by_label("Agent").select_option("echo")
-    expect(rows).to_have_text([re.compile("completed")])
-    page.get_by_label("Agent").select_option("")
-    page.get_by_label("Status").select_option("FAILED")
-    expect(rows).to_have_text([re.compile("failed")])
-    page.get_by_label("Status").select_option("")
-    page.get_by_label("Labels").fill("team")
-    expect(page.get_by_role("alert")).to_contain_text("name=value")
-    page.get_by_label("Labels").fill("team=a=b")
-    page.reload()
-    expect(rows).to_have_text([re.compile("running")])
-    console.button("Stop").click()
-    console.confirm("Stop")
-    assert running.finish().status == pb.RUN_STATUS_CANCELLED
-    expect(rows).to_have_text([re.compile("cancelled")])
-    rows.first.click()
-    expect(page.get_by_role("heading", name=session)).to_be_visible()
-
-
-def test_sessions_are_listed_in_pages(console, api):
-    user = new_id()
-    for number in range(51):
-        api.CreateSession(session_id=f"{user}-{number}", agent="agent", user_id=user)
-    console.visit("sessions", user=user)
-    links = console.page.locator("tbody a")
-    expect(links).to_have_count(50)
-    console.button("Older").click()
-    expect(links).to_have_text([f"{user}-0"])
-    console.button("Newer").click()
-    expect(links).to_have_count(50)
 
 
 def test_a_run_streams_live_and_survives_a_reload(console, api, session, tmp_path):
@@ -152,17 +92,6 @@ def test_rewind_previews_its_effects_and_restore_undoes_it(console, api, session
     assert said(api, session)[2] == "three"
 
 
-def test_a_rewind_is_refused_if_the_session_moved_on_after_its_preview(console, api, session):
-    turns(api, session, "one")
-    console.open(session)
-    console.act("one", "Rewind")
-    expect(console.dialog).to_be_visible()
-    turns(api, session, "unseen")
-    console.button("Rewind", console.dialog).click()
-    expect(console.dialog.get_by_role("alert")).to_contain_text("head")
-    assert said(api, session) == ["one", "unseen"]
-
-
 def test_the_tree_nests_each_rewound_branch_under_its_parent(console, api, session):
     (false_start,) = turns(api, session, "false start")
     api.Rewind(session_id=session, before_run_id=false_start)
@@ -221,33 +150,9 @@ def test_a_fork_opens_and_can_be_deleted_on_its_own(console, api, session):
     assert said(api, session) == ["one", "two"]
 
 
-def test_approvals_are_edited_approved_and_denied(console, api, session, tmp_path):
-    approved, denied = tmp_path / "approved", tmp_path / "denied"
-    api.run(session, script(["gate", str(approved)], ["gate", str(denied)]))
-    console.open(session)
-    form = console.page.get_by_role("region", name="Waiting for input")
-    first, second = form.get_by_role("group").first, form.get_by_role("group").last
-    first.get_by_label("Arguments").fill('{"line": 3}')
-    console.button("Approve", first).click()
-    second.get_by_label("Reason").fill('not "now"')
-    console.button("Deny", second).click()
-    expect(form.get_by_role("alert")).to_contain_text("cannot take this payload")
-    first.get_by_label("Arguments").fill('{"line": "edited"}')
-    console.button("Approve", first).click()
-    expect(console.page.locator(".tool .badge")).to_have_text(
-        ["proposed", "proposed", "not run", "succeeded"]
-    )
-    expect(form).to_be_hidden()
-    assert (approved.read_text(), denied.exists()) == ("edited\n", False)
-    results = [message.tool_result.result_json for message in api.messages(session)]
-    assert any(r"not \"now\"" in result for result in results)
-
-
-def test_a_withdrawn_message_disappears_and_a_providers_error_is_explained(
-    console, server, session, tmp_path
-):
+def test_a_withdrawn_message_disappears_and_a_providers_error_is_explained(console, api, session, tmp_path):
     steps = ["say", "a draft"], ["wait_for", str(tmp_path / "go")], ["withdraw"], ["refused", 401]
-    stream = Api(server.address, "drafting").start(session, script(*steps))
+    stream = api.start(session, script(*steps), agent="drafting")
     stream.until("text_delta")
     console.open(session)
     expect(console.page.locator(".item.assistant")).to_contain_text("a draft")
@@ -256,30 +161,6 @@ def test_a_withdrawn_message_disappears_and_a_providers_error_is_explained(
         re.compile("retry will not help.*HTTP 401")
     )
     expect(console.page.locator(".item.assistant")).to_have_count(0)
-
-
-def test_questions_are_answered_and_a_secret_is_never_shown(console, api, session):
-    secret = ["ask", {"type": "string"}, {"secret": True}]
-    api.run(session, script(secret, ["ask", {"type": "boolean"}], ["ask", {"type": "array"}], ["ask"]))
-    console.open(session)
-    cards = console.page.locator(".interrupt")
-    cards.nth(0).locator("input[type=password]").fill("open sesame")
-    cards.nth(2).get_by_role("textbox").fill("[9223372036854775809]")
-    for index, name in enumerate(["Answer", "No", "Answer", "Decline"]):
-        console.button(name, cards.nth(index)).click()
-    answers = console.page.locator(".note > div")
-    expect(answers).to_have_text(["not stored", "false", "[9223372036854775809]", "cancelled"])
-    events = api.watch(session, api.session(session).head_run_id)
-    events.finish()
-    assert json.loads(events.of("custom")[0].value_json) == len('"open sesame"')
-
-
-def test_stop_declines_an_open_approval(console, api, session, tmp_path):
-    api.run(session, script(["gate", str(tmp_path / "never")]))
-    console.open(session)
-    console.button("Stop").click()
-    expect(console.page.locator(".tool .badge")).to_have_text("not run")
-    expect(console.status).to_have_text("idle")
 
 
 def test_the_keyboard_is_enough(console, api, session):
@@ -291,6 +172,7 @@ def test_the_keyboard_is_enough(console, api, session):
         expect(console.dialog).to_have_count(0)
 
     console.visit("runs")
+    expect(console.button("New session")).to_be_visible()
     console.press("n")
     in_dialog("Tab", *session, "Enter")
     expect(console.box).to_be_visible()
@@ -312,9 +194,11 @@ def test_the_keyboard_is_enough(console, api, session):
     console.press("?")
     in_dialog("Escape")
     console.press("2")
-    expect(page.get_by_role("link", name=session)).to_be_visible()
+    expect(console.listed.first).to_contain_text(session)
     console.press("j", "Enter")
-    expect(page.get_by_role("heading", name=session)).to_be_visible()
+    expect(page.get_by_role("heading", name="one")).to_be_visible()
+    console.press("/")
+    expect(page.get_by_label("Search")).to_be_focused()
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(console):
@@ -327,6 +211,7 @@ def test_the_theme_follows_the_system_until_it_is_chosen(console):
     expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
+@pytest.mark.setups(usual=["sqlite"])
 def test_a_session_of_a_thousand_turns_draws_only_what_is_in_view(console, api, session):
     page = console.page
     turns(api, session, *(f"message {number}" for number in range(1, 1001)))
@@ -344,38 +229,13 @@ def test_a_session_of_a_thousand_turns_draws_only_what_is_in_view(console, api, 
     assert page.locator("main *").count() < 2000
 
 
-def test_the_page_catches_up_after_the_server_is_lost(console, session):
-    with Server(*SERVE) as lost:
-        console.server = lost
-        Api(lost.address, "agent").start(session, script(["say", "so far"], ["hang"]), **DETACHED).until(
-            "text_delta"
-        )
-        console.open(session)
-        expect(console.texts.last).to_have_text("so far")
-        lost.stop(signal.SIGKILL)
-        expect(console.page.get_by_text("Reconnecting…")).to_be_visible()
-        console.box.fill("typed meanwhile")
-        console.box.press("Enter")
-        expect(console.notice).to_contain_text("cannot be reached")
-        with Server(*SERVE, "--http", urlsplit(lost.http).netloc, db=lost.db):
-            expect(console.conversation).to_contain_text("SERVER_LOST")
-            console.box.press("Enter")
-            expect(console.texts.last).to_have_text("echo: typed meanwhile")
-            expect(console.page.get_by_text("Reconnecting…")).to_have_count(0)
-
-
 def test_a_hidden_tab_gives_up_its_connection_and_catches_up(console, api, session):
     page = console.page
-    # Headless Chromium treats every tab as visible.
-    switch = """value => {
-        Object.defineProperty(document, "hidden", {value, configurable: true});
-        document.dispatchEvent(new Event("visibilitychange"));
-    }"""
     turns(api, session, "one")
     with page.expect_request("**/Watch"):
         console.open(session)
     with page.expect_event("requestfailed", lambda request: request.url.endswith("/Watch")):
-        page.evaluate(switch, True)
+        console.hide(True)
     turns(api, session, "two")
-    page.evaluate(switch, False)
+    console.hide(False)
     expect(console.texts).to_have_text(["one", "echo: one", "two", "echo: two"])

@@ -1,32 +1,30 @@
 """A run's diff, and the files of a rewind."""
 
-import re
 from pathlib import Path
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
-from runcontrol_server.testing import Server
-from tests.auth.support import token_of, write_callers
 from tests.client.support import SHELL
-from tests.harness import Api
+from tests.console.setups import token_for
 
 MARKUP = "<img src=x onerror=document.title=1><b>"
 ODD = r"\xff\x0a.bin"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("workspaces")
-    with Server(SHELL, "--workspaces", str(folder), "--http", "127.0.0.1:0") as server:
-        yield server
-        assert not re.search("A call failed|Exception in ASGI", server.log), server.log
+# These tests need servers of their own, so in CI they share one.
+pytestmark = pytest.mark.setups(usual=["jwt"])
 
 
 @pytest.fixture(scope="module")
-def api(server):
-    return Api(server.address)
+def arguments(tmp_path_factory):
+    return f"agent={SHELL}", "--workspaces", str(tmp_path_factory.mktemp("workspaces"))
+
+
+@pytest.fixture
+def deployment(deployments, setup, arguments):
+    return deployments(setup, arguments)
 
 
 def test_a_run_shows_its_diff_and_names_and_contents_stay_text(console, api, session):
@@ -72,18 +70,15 @@ def test_many_changes_come_a_page_at_a_time(console, api, session):
     expect(paths).to_have_count(201)
 
 
-def test_a_diff_is_only_for_those_who_may_read_the_session(tmp_path, session):
-    callers = write_callers(tmp_path / "callers.toml", owner={"tenant": "a"}, rival={"tenant": "b"})
-    options = "--workspaces", str(tmp_path / "folders"), "--auth-file", str(callers), "--http", "127.0.0.1:0"
-    with Server(SHELL, *options) as server, httpx.Client(base_url=server.http, trust_env=False) as http:
+@pytest.mark.setups("jwt")
+def test_a_diff_is_only_for_those_who_may_read_the_session(deployment, api, session):
+    def post(token, **body):
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        body = {"sessionId": session, "runId": "first", **body}
+        return httpx.post(f"{deployment.http}/diff", json=body, headers=headers, trust_env=False, timeout=60)
 
-        def post(url, caller, **body):
-            headers = {"authorization": f"Bearer {token_of(caller)}"} if caller else {}
-            return http.post(url, json=body, headers=headers)
-
-        ids = {"sessionId": session, "runId": "first"}
-        post("/runcontrol.v1.RunControl/ExecuteRun", "owner", start={**ids, "input": {"text": "echo x > a"}})
-        assert post("/diff", "owner", **ids, path="a").json() == {"lines": ["@@ -0,0 +1,1 @@", "+x"]}
-        assert [post("/diff", caller, **ids, path="a").status_code for caller in ("", "rival")] == [401, 404]
-        for mistake in {"file": "a"}, {"path": 1}, {}:
-            assert post("/diff", "owner", **ids, **mistake).status_code == 400
+    api.run(session, "echo x > a", run_id="first")
+    assert post(deployment.token, path="a").json() == {"lines": ["@@ -0,0 +1,1 @@", "+x"]}
+    assert [post(token, path="a").status_code for token in ("", token_for("rival", tenant="b"))] == [401, 404]
+    for mistake in {"file": "a"}, {"path": 1}, {}:
+        assert post(deployment.token, **mistake).status_code == 400

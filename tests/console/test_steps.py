@@ -3,24 +3,10 @@
 import re
 from pathlib import Path
 
-import pytest
 from playwright.sync_api import expect
 
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.agents.scripted import script
-from tests.client.support import Gate
-
-
-@pytest.fixture
-def gate(tmp_path):
-    return Gate(tmp_path / "gate")
-
-
-def calls_of(console, *methods):
-    """A list that gets each such call that the page makes from now on."""
-    calls = []
-    console.page.on("request", lambda request: calls.append(request.url.rpartition("/")[2]))
-    return lambda: [call for call in calls if call in methods]
 
 
 def double_click(console, name, then):
@@ -36,7 +22,6 @@ def test_a_run_is_paused_and_proceeds_once_for_each_double_click(console, api, s
     stream = api.start(session, gate.text, agent="builder", labels={"team": "a"})
     stream.until("tool_call")
     console.open(session)
-    calls = calls_of(console, "Cancel", "StartRun")
     double_click(console, "Pause", console.status.get_by_text("pausing"))
     gate.open()
     assert stream.finish().stop.after_step
@@ -48,7 +33,7 @@ def test_a_run_is_paused_and_proceeds_once_for_each_double_click(console, api, s
     expect(console.button("Proceed")).to_be_hidden()
     console.page.reload()
     expect(console.texts).to_have_text([gate.text, "Building.", "It is live."])
-    assert calls() == ["Cancel", "StartRun"] and len(gate.builds) == 1
+    assert console.called("Cancel", "StartRun") == ["Cancel", "StartRun"] and len(gate.builds) == 1
     assert api.ListRuns(session_id=session).runs[0].labels == {"team": "a"}
 
 
@@ -62,10 +47,9 @@ def test_a_failed_run_can_be_retried_only_if_its_agent_can_continue(console, api
     gate.kill_builder()
     assert stream.finish().failure.code == "WORKER_LOST"
     console.open(session)
-    calls = calls_of(console, "StartRun")
     console.button("Retry").dblclick()
     expect(console.rows).to_have_count(2)
-    assert calls() == ["StartRun"]
+    assert console.called("Cancel", "StartRun") == ["StartRun"]
 
 
 def test_steer_sends_the_message_once_the_step_has_finished(console, api, session, gate):
