@@ -86,10 +86,10 @@ async def deep(client, pids):
     session = await client.session()
     await whole_turn(client, session, 12)
     session, turns, rewinds = await client.repeat(session, DEEP_TURNS), [], []
-    for _ in range(9):
+    for _ in range(5):
         turns.append(await milliseconds(whole_turn(client, session, 12)))
         rewinds.append(await milliseconds(client.rewind(session)))
-    return {"deep turn": statistics.median(turns[2:]), "deep rewind": statistics.median(rewinds[2:])}
+    return {"deep turn": statistics.median(turns[1:]), "deep rewind": statistics.median(rewinds[1:])}
 
 
 async def calls(client, pids):
