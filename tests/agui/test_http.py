@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
@@ -155,3 +156,14 @@ def test_a_caller_reaches_only_what_its_token_allows(tmp_path):
             404,
         ]
         assert ["private" in post(name).text for name in ("nobody", "auditor", "bob")] == [False, True, False]
+
+
+def test_the_kernel_probes_a_quiet_caller(server):
+    port = int(server.http.rpartition(":")[2])
+    with socket.create_connection(("127.0.0.1", port)) as quiet:
+        ends = f":{port:04X}", f":{quiet.getsockname()[1]:04X}"
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    [timer] = [row[5] for row in rows if (row[1][-5:], row[2][-5:]) == ends]
+    kind, ticks = (int(number, 16) for number in timer.split(":"))
+    # proc(5) gives the keep-alive timer as 2, in hundredths of a second.
+    assert kind == 2 and ticks <= 1500

@@ -38,7 +38,12 @@ db_option = option(
 @click.command()
 @click.argument("targets", metavar="TARGET...", nargs=-1, required=True, envvar="RUNCONTROL_TARGETS")
 @option("--listen", "The gRPC address.", default="127.0.0.1:50051", type=Listen.parse, metavar="HOST:PORT")
-@option("--http", "Also serve AG-UI, Connect and the console here.", type=Listen.parse, metavar="HOST:PORT")
+@option(
+    "--http",
+    "Also serve AG-UI, ADK's REST API, Connect and the console here.",
+    type=Listen.parse,
+    metavar="HOST:PORT",
+)
 @option(
     "--allow-host",
     "A name that HTTP requests may use for this server, besides localhost and IP addresses.",

@@ -1,6 +1,7 @@
 """What uvicorn does not tell an application about its connection: the client's certificate, and its pace."""
 
 import asyncio
+import socket
 import ssl
 from http import HTTPStatus
 
@@ -11,6 +12,16 @@ from runcontrol_server.contract import limits
 from runcontrol_server.control.call import Call
 
 _KEY = "runcontrol.connection"
+# A caller that has acknowledged nothing for so many seconds is gone, and its run counts as disconnected.
+_LONGEST_SILENCE = 60
+
+
+def notice_vanished_peers(listener: socket.socket) -> None:
+    """Connections inherit this. By itself, TCP takes a quarter of an hour, or for ever if nothing is sent."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+        listener.setsockopt(socket.IPPROTO_TCP, option, _LONGEST_SILENCE // 4)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _LONGEST_SILENCE * 1000)
 
 
 class Connection(HttpToolsProtocol):

@@ -21,7 +21,7 @@ from runcontrol_server.edges.adk.live import LARGEST_MESSAGE, LiveEndpoint
 from runcontrol_server.edges.auth.authenticator import Authenticator
 from runcontrol_server.edges.http.admission import Admit
 from runcontrol_server.edges.http.checks import RequestChecks
-from runcontrol_server.edges.http.connection import Connection
+from runcontrol_server.edges.http.connection import Connection, notice_vanished_peers
 from runcontrol_server.edges.web.routes import public_routes, routes
 from runcontrol_server.system.tasks import spawn
 
@@ -52,6 +52,7 @@ class HttpEdge:
             self._socket = socket.create_server((address.host, address.port), family=family)
         except (OSError, TypeError):
             raise cannot_listen(str(address)) from None
+        notice_vanished_peers(self._socket)
         scheme = "https" if authenticator.tls else "http"
         self.url = f"{scheme}://{replace(address, port=self._socket.getsockname()[1])}"
         self.healthy = True
