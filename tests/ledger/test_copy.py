@@ -4,12 +4,15 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.ledger.tables import CHECKS, blob_link_row, sealed
+from runcontrol_server.testing import Server
 from tests.agents.scripted import script
-from tests.harness import new_id
+from tests.harness import Api, new_id
 from tests.ledger import sample
 from tests.ledger.commands import fails, succeeds
 
@@ -46,6 +49,30 @@ def test_a_backup_of_a_busy_server_is_whole_and_only_copy_refuses_it(db, tmp_pat
             watcher = restored.api.watch(stream.session_id, stream.run_id)
             assert watcher.finish().failure.code == "SERVER_LOST"
             assert watcher.events[:sequence] == stream.events[:sequence]
+
+
+def test_a_restored_backup_repeats_nothing_until_a_person_says_so(db, tmp_path):
+    backup, session, gate = tmp_path / "backup.db", new_id(), tmp_path / "gate"
+    paid = []
+    with Server(f"{Path(__file__).parent}/payer.py:agent", db=db) as server:
+        api = Api(server.address)
+        for text, until in (str(gate), "text_delta"), (str(tmp_path), "run_accepted"):
+            options = {"on_disconnect": "ON_DISCONNECT_CONTINUE", "on_busy": "ON_BUSY_ENQUEUE"}
+            paid.append(api.start(session, text, **options))
+            paid[-1].until(until)
+        succeeds("backup", backup, "--db", db)
+        gate.mkdir()
+        assert [stream.finish().status for stream in paid] == [pb.RUN_STATUS_COMPLETED] * 2
+    with Server(f"{Path(__file__).parent}/payer.py:agent", db=backup) as server:
+        api = Api(server.address)
+        run = api.watch(session, paid[0].run_id).finish()
+        assert run.failure.code == "SERVER_LOST" and "backup" in run.failure.message
+        assert api.GetSession(session_id=session).session.queue_held
+        assert [(folder / "payments").read_text() for folder in (gate, tmp_path)] == ["x", "x"]
+        api.ReleaseQueue(session_id=session)
+        assert api.watch(session, paid[1].run_id).finish().status == pb.RUN_STATUS_COMPLETED
+        assert (tmp_path / "payments").read_text() == "xx"
+    assert succeeds("verify", "--db", backup).endswith(": 0 problems\n")
 
 
 def test_a_ledger_is_never_overwritten(original, db, sql):

@@ -66,10 +66,10 @@ def _run(work: Coroutine[Any, Any, T]) -> T:
         raise click.ClickException(terminal.line(f"The ledger failed: {error}")) from None
 
 
-async def _copy(connection: "AdminConnection", target: str) -> None:
+async def _copy(connection: "AdminConnection", target: str, is_backup: bool) -> None:
     from runcontrol_server.ledger.admin.copy import copy
 
-    copied = await copy(connection, target)
+    copied = await copy(connection, target, is_backup)
     terminal.say(f"Copied {_count(copied['sessions'], 'session')} with {_count(copied['runs'], 'run')}")
 
 
@@ -97,7 +97,7 @@ def copy(target: str, db: str) -> None:
                 f"{connection.where} is being served, so the copy would fall behind. "
                 "Stop its servers first, or take a `runcontrol ledger backup`"
             )
-        await _copy(connection, target)
+        await _copy(connection, target, is_backup=False)
 
     _with_ledger(db, work)
 
@@ -114,7 +114,7 @@ def backup(file: str, db: str) -> None:
         raise click.BadParameter(
             "a backup is a file. `runcontrol ledger copy` takes a URL", param_hint="FILE"
         )
-    _with_ledger(db, lambda connection: _copy(connection, file))
+    _with_ledger(db, lambda connection: _copy(connection, file, is_backup=True))
 
 
 @ledger.command()

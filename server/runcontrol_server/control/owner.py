@@ -286,10 +286,12 @@ class Owner:
 
     # Failures
 
-    async def recover(self) -> None:
+    async def recover(self, from_backup: bool) -> None:
         """Takes up what a lost or departed server left: its active run, its stored requests and its queue."""
         session = self.session
         await recovery.load(self.ledger, self.address.key, session)
+        if from_backup:
+            stopping.halt_restored(session)
         if session.active:
             session.active.handing_over = self.replica.draining
         await self.advance()

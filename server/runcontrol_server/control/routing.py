@@ -15,7 +15,7 @@ from runcontrol_server.control.owner import Owner
 from runcontrol_server.control.replica import Replica, SessionName, ledger_failed
 from runcontrol_server.control.replicas.forwarding import Forwarder
 from runcontrol_server.ledger import rows
-from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
+from runcontrol_server.ledger.database import BACKUP, Conflict, Damaged, LedgerFailed
 from runcontrol_server.ledger.rows import Address
 from runcontrol_server.rules import admission, live, stopping
 from runcontrol_server.rules.session import Session
@@ -207,7 +207,7 @@ class Router:
         self.owners[_name(command)] = owner
         if found.owner is not None:
             with owner.guarded():
-                await owner.recover()
+                await owner.recover(from_backup=found.owner == BACKUP)
         return owner, ""
 
     async def _forward(self, owner: Owner, replica: str, command: stored.Command) -> stored.Reply:

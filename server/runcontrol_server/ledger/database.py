@@ -13,6 +13,8 @@ Statements = list[tuple[str, list[Row]]]
 
 # Where replicas tell each other what they have committed.
 CHANNEL = "runcontrol"
+# In a backup, the owner of each session that had one.
+BACKUP = "backup"
 
 _SQL = files(__package__) / "sql"
 _FRAGMENTS = {

@@ -8,6 +8,7 @@ and answered later. Otherwise it is answered at once.
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import Refused, invalid
+from runcontrol_server.contract.reports import lost
 from runcontrol_server.rules import admission, fields, lifecycle, rewind, status, undoing
 from runcontrol_server.rules.rewind import Move
 from runcontrol_server.rules.session import Session
@@ -210,6 +211,21 @@ def _is_steering(session: Session, record: stored.RunRecord) -> bool:
 def cause_to_pass_over(session: Session, record: stored.RunRecord) -> "pb.StopCause.ValueType":
     """Set if the next run only adds its message: another steering message follows, or its caller has left."""
     return pb.STOP_CAUSE_SUPERSEDED if session.summary.successors > 1 else record.run.stop.cause
+
+
+def halt_restored(session: Session) -> None:
+    """For a session that was at work when a backup was taken.
+
+    Its runs may have gone on since, so what they would do next may be done already. A person has to decide.
+    """
+    reason = "The ledger was restored from a backup, and the run may have done more after that was taken"
+    if active := session.active:
+        active.loss = lost("SERVER_LOST", reason, pb.STOP_METHOD_FENCED)
+        active.record.on_crash, active.record.handed_over = api.ON_CRASH_FAIL, False
+        session.touch(active.record)
+    for record in session.successors:
+        lifecycle.stop(session, record, pb.Stop(cause=pb.STOP_CAUSE_SHUTDOWN, reason=reason))
+    session.hold_queue(True)
 
 
 def stop_for_deletion(session: Session, command: stored.Command) -> stored.Pending | None:

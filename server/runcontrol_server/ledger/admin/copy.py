@@ -9,7 +9,7 @@ from pathlib import Path
 from runcontrol_server.ledger import upgrade
 from runcontrol_server.ledger.admin.connection import AdminConnection, Table
 from runcontrol_server.ledger.admin.sqlite import fill_sqlite
-from runcontrol_server.ledger.database import Row
+from runcontrol_server.ledger.database import BACKUP, Row
 from runcontrol_server.ledger.ledger import is_postgres
 
 # Without its replicas, a copy's busy sessions are recovered as after a crash.
@@ -30,18 +30,22 @@ async def columns_by_table(version: int) -> dict[str, list[str]]:
         }
 
 
-async def copy(source: AdminConnection, target: str) -> Counter[str]:
+async def copy(source: AdminConnection, target: str, is_backup: bool) -> Counter[str]:
     """Gives the number of rows in each table. A new SQLite file has the source's format."""
     copied = Counter[str]()
 
-    async def rows(name: str) -> AsyncIterator[Row]:
+    async def rows(name: str, columns: list[str]) -> AsyncIterator[Row]:
+        owner = columns.index("owner") if is_backup and name == "sessions" else None
         async for row in source.scan(name):
             copied[name] += 1
-            yield row
+            yield row if owner is None or row[owner] is None else (*row[:owner], BACKUP, *row[owner + 1 :])
 
     await source.snapshot()
     version = await source.format()
-    tables = [Table(name, columns, rows(name)) for name, columns in (await columns_by_table(version)).items()]
+    tables = [
+        Table(name, columns, rows(name, columns))
+        for name, columns in (await columns_by_table(version)).items()
+    ]
     if is_postgres(target):
         from runcontrol_server.ledger.admin.postgres import fill_postgres
 

@@ -6,6 +6,7 @@ they are zeroed in the file. See "B-tree Pages" in https://www.sqlite.org/filefo
 """
 
 import asyncio
+import logging
 import os
 import sqlite3
 import struct
@@ -17,6 +18,8 @@ from typing import Any
 
 from runcontrol_server.contract import limits
 from runcontrol_server.ledger.search import shards
+
+log = logging.getLogger("runcontrol.ledger")
 
 # Calls a function with the connection that writes, while no commit is under way.
 BetweenCommits = Callable[[Callable[[sqlite3.Connection], Any]], Awaitable[Any]]
@@ -72,6 +75,11 @@ class Scrubber:
         self._page_size = int.from_bytes(header[16:18], "little") << 8
         # Automatic vacuuming, which a ledger does not have unless someone has added it, has other pages yet.
         if any(header[52:56]) or size // self._page_size >= _MOST_PAGES:
+            log.warning(
+                "Copies of erased rows may stay in %s until you run VACUUM on it, since it %s",
+                self._path,
+                "has auto_vacuum" if any(header[52:56]) else "is so large",
+            )
             return True
         began, dirty = time.monotonic(), []
         for offset in range(self._page_size, size, _READ_AT_ONCE):
