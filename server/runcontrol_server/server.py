@@ -34,6 +34,7 @@ from runcontrol_server.worker import wire
 if TYPE_CHECKING:
     from runcontrol_server.edges.web.edge import HttpEdge
     from runcontrol_server.edges.webhook.sender import Sender
+    from runcontrol_server.supervisor.reloading import Reloader
 
 log = logging.getLogger("runcontrol")
 
@@ -90,6 +91,14 @@ def _http_edge(
         return HttpEdge(service, authenticator, budgets, settings.http, settings)
     except ModuleNotFoundError as error:
         raise StartupError(f"--http needs {error.name}: pip install 'runcontrol[http]'") from None
+
+
+def _reloader(settings: Settings, pool: Pool) -> "Reloader | None":
+    if not settings.reload:
+        return None
+    from runcontrol_server.supervisor.reloading import Reloader
+
+    return Reloader(pool, list(settings.targets), settings.workspaces)
 
 
 def _webhook(settings: Settings, replica: Replica, stack: AsyncExitStack) -> "Sender | None":
@@ -166,11 +175,14 @@ async def serve(settings: Settings) -> None:
         edge = GrpcEdge(service, authenticator, budgets, settings)
         http = _http_edge(service, authenticator, budgets, settings)
         webhook = _webhook(settings, replica, stack)
+        reloader = _reloader(settings, pool)
         await pool.start()
         if observer.metrics:
             observer.metrics.expect(pool.agents)
         await _follow_endings(replica, webhook, stack)
         await upkeep.start()
+        if reloader:
+            stack.callback(spawn(reloader.watch()).cancel)
         if workspaces:
             stack.callback(spawn(workspaces.sweep_forever()).cancel)
 

@@ -110,6 +110,7 @@ db_option = option(
 )
 @option("--log-content", "Log exceptions in full, though they can quote prompts and secrets.", is_flag=True)
 @db_option
+@option("--reload", "For development: give new runs the agents' code as it is saved.", is_flag=True)
 @option("--workers", "Idle workers to keep ready.", default=min(os.cpu_count() or 1, 4), type=_POSITIVE)
 @option("--max-workers", "Workers at most. Unless it is set, only memory limits them.", type=_POSITIVE)
 @option(
@@ -244,7 +245,8 @@ def serve(**options: Any) -> None:
     from runcontrol_server.telemetry import logs
 
     settings = Settings(**options)
-    logs.choose(settings.log_format, settings.log_level, settings.log_content)
+    is_watched_by_developer = settings.is_local_and_open and os.isatty(2)
+    logs.choose(settings.log_format, settings.log_level, settings.log_content, is_watched_by_developer)
     try:
         uvloop.run(server.serve(settings))
     except StartupError as error:

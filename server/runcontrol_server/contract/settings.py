@@ -88,6 +88,7 @@ class Settings:
     log_level: str
     log_content: bool
     db: str
+    reload: bool
     workers: int
     max_workers: int | None
     max_run_memory: int | None
@@ -118,3 +119,9 @@ class Settings:
     workspace_ignore: tuple[str, ...]
     max_workspace_files: int
     max_workspace_size: int
+
+    @property
+    def is_local_and_open(self) -> bool:
+        """Whether only this machine can call the server, and needs no credential."""
+        is_local = all(address.is_loopback for address in (self.listen, self.http) if address)
+        return is_local and not (self.auth_file or self.jwks or self.tls_client_ca)

@@ -62,7 +62,9 @@ class RunDriver:
 
     @property
     def can_move(self) -> bool:
-        return self._pool.agents[self.record.run.agent].can_continue and continuing.can_move(self._active)
+        # A reload may have taken the agent away.
+        agent = self._pool.agents.get(self.record.run.agent)
+        return agent is not None and agent.can_continue and continuing.can_move(self._active)
 
     @property
     def launched(self) -> bool:

@@ -70,7 +70,7 @@ class Replica:
         self.draining = False
 
     def default_streaming(self, agent: str) -> "api.Streaming.ValueType":
-        return self.policy.streaming or self.pool.agents[agent].default_streaming
+        return self.policy.streaming or self.pool.agents.get(agent, api.Agent()).default_streaming
 
     def agent(self, name: str) -> str:
         agents = self.pool.agents

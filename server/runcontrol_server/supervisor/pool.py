@@ -51,6 +51,8 @@ class Pool:
         self.claims = Claims(self.shares)
         self.queued = self.claims.queued
         self.isolated = config.isolated
+        # Set while `--reload` imports changed code.
+        self.reloading: asyncio.Future[None] | None = None
         self._placement = Placement(self.workers, self.isolated, settings.size, self._may_spread)
         self._backoff = Backoff()
         self._serving = False
@@ -129,6 +131,8 @@ class Pool:
 
     async def place(self, claim: Claim) -> Worker | None:
         """It need not be granted yet. None means that it was withdrawn, or that no worker can start."""
+        if self.reloading:
+            await asyncio.wait([self.reloading, claim.settled], return_when=asyncio.FIRST_COMPLETED)
         if not claim.settled.done():
             if claim.granted.done() and (worker := self._placement.reserved_for(claim)):
                 self._assign(claim, worker)
@@ -258,7 +262,9 @@ class Pool:
         self.claims.recount(worker)
         if earlier is WorkerState.STARTING and worker.state is WorkerState.IDLE:
             self._backoff.succeed()
-        if worker.state is WorkerState.IDLE and worker.retires <= worker.since:
+        if worker.is_outdated and worker.state in (WorkerState.IDLE, WorkerState.RESERVED):
+            worker.retire()
+        elif worker.state is WorkerState.IDLE and worker.retires <= worker.since:
             worker.dismiss()
         elif (
             worker.state is WorkerState.RESERVED

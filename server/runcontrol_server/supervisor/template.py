@@ -13,6 +13,7 @@ import msgspec
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.worker import wire
+from runcontrol_server.worker.template.inputs import Inputs
 
 log = logging.getLogger("runcontrol.workers")
 
@@ -49,12 +50,14 @@ class Template:
                 start_new_session=True,
             )
 
-    async def prepare(self, recipe: wire.Recipe) -> wire.Prepared:
+    async def prepare(self, recipe: wire.Recipe, inputs: Inputs) -> wire.Prepared:
+        """Adds to `inputs`, even if the agents do not load."""
         answer = await _exchange(self._recipe, wire.encode(recipe))
         if not answer:
             self.hear_watchdog()
             raise StartupError("A worker died while it was importing the agents")
-        prepared = msgspec.msgpack.decode(answer, type=wire.Prepared | wire.Broken)
+        prepared, noted = msgspec.msgpack.decode(answer, type=tuple[wire.Prepared | wire.Broken, Inputs])
+        inputs.add(noted)
         if isinstance(prepared, wire.Broken):
             raise StartupError(prepared.message)
         assert isinstance(prepared, wire.Prepared)
@@ -106,6 +109,10 @@ class Template:
         with suppress(OSError):
             while message := self._to_watchdog.recv(4 * limits.KIB):
                 self._on_out_of_memory(msgspec.msgpack.decode(message, type=wire.OutOfMemory))
+
+    def stop_forking(self) -> None:
+        """The template exits. Its workers go on."""
+        self._requests.close()
 
     def end(self) -> None:
         """Has the watchdog end every process below it."""

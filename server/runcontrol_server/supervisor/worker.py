@@ -54,6 +54,8 @@ class Worker(asyncio.Protocol):
         self.leftovers = Leftovers()
         # When it is to be replaced, because it has served a session that is now deleted.
         self.retires = inf
+        # It has the code from before a reload, and takes no more runs.
+        self.is_outdated = False
         # Why it could not start, or why the watchdog has killed it.
         self.problem = ""
         self.transport: asyncio.Transport | None = None
@@ -131,6 +133,13 @@ class Worker(asyncio.Protocol):
         if self.transport and not self.transport.is_closing():
             self.transport.write_eof()
         return self._end_tree(exit())
+
+    def retire(self) -> None:
+        """For one that is idle or reserved."""
+        if self.state is WorkerState.IDLE:
+            self.dismiss()
+        else:
+            self.end()
 
     def _end_tree(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self.leftovers.inside.clear()

@@ -20,6 +20,7 @@ log = logging.getLogger("runcontrol")
 
 # The options reach the workers through the environment.
 _FORMAT, _LEVEL, _CONTENT = "RUNCONTROL_LOG_FORMAT", "RUNCONTROL_LOG_LEVEL", "RUNCONTROL_LOG_CONTENT"
+_TRACEBACKS = "RUNCONTROL_FULL_TRACEBACKS"
 # These loggers never log a run's content, so their messages are not masked.
 _WITHOUT_CONTENT = "runcontrol", "opentelemetry.exporter"
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -58,6 +59,7 @@ class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
         self._content = shows_content()
+        self._full_tracebacks = self._content or os.environ.get(_TRACEBACKS) == "1"
 
     def format(self, record: logging.LogRecord) -> str:
         fields = self._fields(record)
@@ -84,7 +86,11 @@ class _Formatter(logging.Formatter):
                     plain = isinstance(value, int) or (isinstance(value, float) and value - value == 0)
                     fields.setdefault(name, value if plain else _short(str(value)))
         if record.exc_info and (error := record.exc_info[1]) is not None:
-            text = "".join(traceback.format_exception(error)) if self._content else redaction.describe(error)
+            text = (
+                "".join(traceback.format_exception(error))
+                if self._full_tracebacks
+                else redaction.describe(error)
+            )
             fields["traceback"] = _short(text)
         return fields
 
@@ -126,9 +132,10 @@ def _log_uncaught(details: Any) -> None:
         log.error("An exception in a thread or a finaliser was not caught", exc_info=details.exc_value)
 
 
-def choose(format: str, level: str, content: bool) -> None:
+def choose(format: str, level: str, content: bool, full_tracebacks: bool = False) -> None:
     """Configures this process, and those that it starts."""
     os.environ.update({_FORMAT: format, _LEVEL: level, _CONTENT: str(int(content))})
+    os.environ[_TRACEBACKS] = str(int(full_tracebacks))
     configure()
 
 

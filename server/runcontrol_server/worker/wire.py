@@ -70,6 +70,8 @@ class Recipe(Struct):
     libraries: list[str] = []
     environment: dict[bytes, bytes] = {}
     sources: dict[str, bytes] = {}
+    # Whether to note which files the agents are loaded from.
+    notes_inputs: bool = False
 
 
 class Prepared(Struct, tag=True, array_like=True):

@@ -6,7 +6,7 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -21,6 +21,7 @@ from runcontrol_server.worker.loading import Loader
 from runcontrol_server.worker.loop import Loop
 from runcontrol_server.worker.main import WorkerProcess
 from runcontrol_server.worker.template import preparing, warming
+from runcontrol_server.worker.template.inputs import Inputs, noting
 
 log = logging.getLogger("runcontrol.worker")
 
@@ -36,11 +37,13 @@ def serve(server: socket.socket, for_recipe: socket.socket) -> NoReturn:
     with for_recipe, for_recipe.makefile("rb") as stream:
         recipe = msgspec.msgpack.decode(stream.read(), type=wire.Recipe)
         loader = Loader(recipe.config.options, loop)
+        inputs = Inputs()
         try:
-            answer: wire.Prepared | wire.Broken = preparing.prepare(recipe, loader, loop)
+            with noting(inputs) if recipe.notes_inputs else nullcontext():
+                answer: wire.Prepared | wire.Broken = preparing.prepare(recipe, loader, loop)
         except StartupError as error:
             answer = wire.Broken(str(error))
-        for_recipe.sendall(wire.encode(answer))
+        for_recipe.sendall(wire.encode((answer, inputs)))
         for_recipe.shutdown(socket.SHUT_WR)
     loop.close()
     warming.settle()
