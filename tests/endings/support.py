@@ -1,6 +1,7 @@
 import base64
 import json
 import queue
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -48,7 +49,7 @@ def ids(runs):
 class Backend:
     """Receives webhooks. `answers` has, by run id, a function that gives the status and headers."""
 
-    def __init__(self, status=204):
+    def __init__(self, status=204, certificate=None):
         self.answers, self.deliveries, self._arrivals = {}, [], queue.SimpleQueue()
         backend = self
 
@@ -75,7 +76,12 @@ class Backend:
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._server.handle_error = lambda *_: None
-        self.url = f"http://127.0.0.1:{self._server.server_port}/hook?token=in-the-address"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        scheme = "https" if certificate else "http"
+        self.url = f"{scheme}://127.0.0.1:{self._server.server_port}/hook?token=in-the-address"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def of(self, run_id):

@@ -48,10 +48,12 @@ def test_every_kind_of_ending_comes_once_and_in_order(connection, session):
         assert ended_since(connection, cursor=ending.cursor)[: len(runs) - number] == runs[number:]
 
 
-def test_a_fork_and_a_rewind_are_not_news(connection, session):
+def test_a_fork_an_earlier_history_and_a_rewind_are_not_news(connection, session):
     run = connection.run(session, "hi")
     cursor = Follower(connection).cursor
     connection.ForkSession(session_id=session)
+    earlier = [pb.Message(role=pb.ROLE_USER, text="hi"), pb.Message(role=pb.ROLE_ASSISTANT, text="hello")]
+    assert connection.CreateSession(messages=earlier).session.head_run_id
     connection.Rewind(session_id=session, before_run_id=run.run_id)
     assert ended_since(connection, cursor=cursor) == []
 

@@ -4,14 +4,17 @@ import signal
 import sqlite3
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from runcontrol_server.contract.errors import StartupError
+from runcontrol_server.edges.webhook.receiver import Receiver
 from runcontrol_server.edges.webhook.sender import delay_after
 from tests.agents.scripted import script
-from tests.auth.support import replace, startup_error
+from tests.auth.support import Authority, replace, startup_error
 from tests.endings.support import AGENT, DETACHED, SECRET, Backend, Follower, ended_since, ids
 from tests.harness import eventually, free_port, new_id, refused
 from tests.ledger.commands import fails
@@ -41,6 +44,13 @@ def replica(backend, secrets, metrics):
     options = "--webhook", backend.url, "--webhook-secret-file", secrets, "--metrics", metrics
     with replicas(1, AGENT, *options) as (replica,):
         yield replica
+
+
+@pytest.fixture
+def secure(tmp_path):
+    authority = Authority(tmp_path)
+    with closing(Backend(certificate=authority.issue_server())) as backend:
+        yield backend, str(authority.ca)
 
 
 def sql(replica, statement):
@@ -160,9 +170,10 @@ def test_a_damaged_ending_is_an_error_that_can_be_stepped_over(replica, backend,
     drained(replica)
 
 
-def test_a_delivery_is_given_up_in_the_end_and_agents_never_see_the_secret(backend, tmp_path):
+def test_a_delivery_is_given_up_in_the_end_and_agents_never_see_the_secret(tmp_path, secure):
+    backend, authority = secure
     (tmp_path / "spy.py").write_text("import os\ndef agent(run): return str(os.environ)")
-    env = {"RUNCONTROL_WEBHOOK_SECRET": SECRET, "RUNCONTROL_WEBHOOK": backend.url}
+    env = {"RUNCONTROL_WEBHOOK_SECRET": SECRET, "RUNCONTROL_WEBHOOK": backend.url, "SSL_CERT_FILE": authority}
     with replicas(1, f"{tmp_path}/spy.py:agent", "--keep-endings", "600", env=env) as (replica,):
         said = replica.api.run(new_id(), "hi").text
         assert "RUNCONTROL_WORKERS" in said and "RUNCONTROL_WEBHOOK" not in said
@@ -172,6 +183,20 @@ def test_a_delivery_is_given_up_in_the_end_and_agents_never_see_the_secret(backe
         drained(replica)
         assert replica.server.stop(signal.SIGTERM) == 0
         assert not records(replica.server, logger="asyncio")
+
+
+async def test_nothing_is_sent_to_a_stranger_or_in_clear_text_to_another_machine(secure, secrets):
+    def receiver(url):
+        return Receiver(SimpleNamespace(webhook=url, webhook_secret_file=secrets, trust_network=False))
+
+    backend, _ = secure
+    untrusted = receiver(backend.url)
+    assert "certificate verify failed" in (await untrusted.post("msg_1", b"{}")).why
+    await untrusted.close()
+    assert backend.deliveries == []
+    # Making a receiver opens no connection.
+    with pytest.raises(StartupError, match="needs https://"):
+        receiver("http://backend.invalid/")
 
 
 def test_delays_grow_to_an_hour_and_heed_the_receiver():

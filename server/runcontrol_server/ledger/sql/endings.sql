@@ -17,12 +17,12 @@ SELECT DISTINCT tenant, user_id FROM endings WHERE position > $1 AND position <=
 -- name: sizes
 -- Of the endings after position $1 and up to $2. The first test lets the partial indexes be used.
 SELECT position, coalesce((SELECT length(record) FROM runs WHERE session = e.session AND number = e.run), 0)
-FROM endings e WHERE position > 0 AND position > $1 AND position <= $2 {audience} ORDER BY position LIMIT 256;
+FROM endings e WHERE position <> 0 AND position > $1 AND position <= $2 {audience} ORDER BY position LIMIT 256;
 
 -- name: endings
 -- A deleted session is gone at once, though its rows are erased later.
 SELECT e.*, @run, r.record FROM endings e LEFT JOIN runs r ON r.session = e.session AND r.number = e.run
-WHERE e.position > 0 AND e.position > $1 AND e.position <= $2 {audience}
+WHERE e.position <> 0 AND e.position > $1 AND e.position <= $2 {audience}
     AND (SELECT key FROM sessions WHERE key = e.session) IS NOT NULL
 ORDER BY e.position;
 

@@ -263,8 +263,8 @@ CREATE TABLE endings (
 );
 CREATE INDEX endings_in_order ON endings (position, id);
 CREATE INDEX endings_by_session ON endings (session, id);
-CREATE INDEX endings_by_tenant ON endings (tenant, position) WHERE position > 0;
-CREATE INDEX endings_by_user ON endings (tenant, user_id, position) WHERE position > 0 AND user_id <> '';
+CREATE INDEX endings_by_tenant ON endings (tenant, position) WHERE position <> 0;
+CREATE INDEX endings_by_user ON endings (tenant, user_id, position) WHERE position <> 0 AND user_id <> '';
 
 -- The ranges of positions that have been given out. A cursor is good for as long as one of them has it.
 CREATE TABLE ending_rounds (
