@@ -1,4 +1,4 @@
-"""What WatchEndings and the webhook add to a turn, and whether replicas wait for each other because of them."""
+"""What WatchEndings and the webhook add to a turn, and whether they make replicas wait for each other."""
 
 import asyncio
 import re
