@@ -37,9 +37,15 @@ ROWS = {
     "memory_vectors": f"session = {TALK}",
     "search_documents": f"session = {TALK}",
     "receipts": f"session = {TALK} AND name = 'cancel:stop'",
+    "endings": f"session = {TALK} AND run = 1",
+    "ending_rounds": "TRUE",
+    "webhook": "TRUE",
+    "deliveries": "TRUE",
 }
 # An owner that no replica answers to is recovered from, and a wrong size only changes how reads are paged.
 HARMLESS = {("sessions", "owner"), ("runs", "size")}
+# A sender is replaced like an owner, an ending's id only breaks ties, and the database checks the webhook's.
+HARMLESS |= {("webhook", "sender"), ("endings", "id"), ("webhook", "id")}
 
 
 async def readings(ledger):
