@@ -107,7 +107,7 @@ def test_a_flip_in_any_column_is_found_and_changes_no_reading(table, file, tmp_p
     for bit, (column, value) in enumerate(zip(columns, row, strict=True), 11):
         if (table, column) in HARMLESS:
             continue
-        copy = shutil.copy(file, tmp_path / f"{column}.db")
+        copy = shutil.copy(file, tmp_path / f"flipped-{column}.db")
         with closing(sqlite3.connect(copy)) as connection, connection:
             new = flipped(value, bit) if value not in ("", b"") else b"\1" if value == b"" else "\1"
             connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", [new, rowid])
