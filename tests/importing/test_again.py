@@ -18,7 +18,7 @@ from runcontrol_server.ledger.writer import Unstorable
 from tests.harness import YES, answer
 from tests.importing.stores import restore
 from tests.importing.written import append, call, event, response
-from tests.ledger.commands import succeeds
+from tests.ledger.commands import fails, succeeds
 
 
 def contents(tenant):
@@ -47,7 +47,7 @@ def test_an_import_that_is_cut_off_after_every_commit_ends_as_a_whole_one(tenant
         commits.append(await commit(self, *arguments))
 
     monkeypatch.setattr(SqliteAdmin, "commit", commit_once)
-    for attempts in range(100):  # noqa: B007
+    for attempts in range(200):  # noqa: B007
         commits.clear()
         if other.attempt(source).exit_code == 0:
             break
@@ -105,7 +105,26 @@ def test_a_session_that_has_gone_on_here_is_never_changed(tenant, tmp_path):
     assert contents(tenant) == before
 
     tenant.DeleteSession(session_id="shop/ann/both")
-    assert "1 new session" in tenant.take(source, status=1)
+    assert "1 new session" in tenant.take(source, "--again", "shop/ann/both", status=1)
+
+
+def test_a_session_that_was_erased_here_does_not_come_back(new_ledger, tmp_path):
+    source, db = append(tmp_path / "adk.db", "private-name", [event("i", "user", "hello")]), new_ledger()
+    command = "import-adk", source, "--db", db
+    succeeds(*command)
+    assert "Erased 1 session" in succeeds("prune", "--older-than", "0s", "--db", db)
+    append(source, "private-name", [event("j", "user", "more")])
+    output = succeeds(*command)
+    assert "Left out session 'shop/ann/private-name': it was deleted here" in output
+    assert "0 new sessions, 0 updated, 0 unchanged, 0 skipped, 1 deleted here" in output
+    assert "Checked 0 sessions, 0 runs, 0 events: 0 problems" in succeeds("verify", "--db", db)
+
+    succeeds("backup", tmp_path / "copy.db", "--db", db)
+    assert b"private-name" not in (tmp_path / "copy.db").read_bytes()
+    assert "1 deleted here" in succeeds("import-adk", source, "--db", tmp_path / "copy.db")
+    assert "1 new session" in succeeds(*command, "--tenant", "another")
+    assert "ADK has no session 'private-name'" in fails(*command, "--again", "private-name")
+    assert "1 new session" in succeeds(*command, "--again", "shop/ann/private-name")
 
 
 def test_an_invocation_that_was_under_way_is_completed_later(tenant, provider, tmp_path):

@@ -201,9 +201,17 @@ def upgrade(db: str) -> None:
     metavar="URI",
 )
 @click.option("--tenant", help="The tenant that gets the sessions.", type=_tenant, metavar="NAME")
+@click.option(
+    "--again",
+    help="Import this session although it was deleted here. Repeatable.",
+    multiple=True,
+    metavar="APP/USER/ID",
+)
 @click.option("--dry-run", help="Read and check every session, and store nothing.", is_flag=True)
 @db_option
-def import_adk(uri: str, artifacts: str | None, tenant: str | None, dry_run: bool, db: str) -> None:
+def import_adk(
+    uri: str, artifacts: str | None, tenant: str | None, again: tuple[str, ...], dry_run: bool, db: str
+) -> None:
     """Import the sessions of `adk api_server`.
 
     URI is what it had as --session_service_uri, or without that its folder of agents. The store is only
@@ -215,7 +223,7 @@ def import_adk(uri: str, artifacts: str | None, tenant: str | None, dry_run: boo
     from runcontrol_server.commands.importing.command import import_adk
 
     try:
-        counts = _run(import_adk(uri, artifacts, db, tenant or "", dry_run))
+        counts = _run(import_adk(uri, artifacts, db, tenant or "", dry_run, frozenset(again)))
     except KeyboardInterrupt:
         terminal.note("Stopped. The same command goes on from here")
         raise SystemExit(130) from None
@@ -223,6 +231,7 @@ def import_adk(uri: str, artifacts: str | None, tenant: str | None, dry_run: boo
         f"{'Would import' if dry_run else 'Imported'} {_count(counts['events'], 'event')} as "
         f"{_count(counts['runs'], 'run')}: {_count(counts['new'], 'new session')}, "
         f"{counts['updated']:,} updated, {counts['unchanged']:,} unchanged, {counts['skipped']:,} skipped"
+        + (f", {counts['deleted']:,} deleted here" if counts["deleted"] else "")
     )
     if counts["skipped"]:
         raise SystemExit(1)

@@ -15,7 +15,7 @@ from runcontrol.cli import terminal
 from runcontrol_server.commands.importing import stores, target
 from runcontrol_server.commands.importing.artifacts import Artifacts
 from runcontrol_server.commands.importing.locations import locations
-from runcontrol_server.commands.importing.sessions import Importer
+from runcontrol_server.commands.importing.sessions import DeletedHere, Importer
 from runcontrol_server.contract import adk_ids
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
@@ -65,6 +65,10 @@ def _skipping(name: str, counts: Counter[str], progress: Progress) -> Iterator[N
         yield
     except (StartupError, LedgerFailed, BrokenPipeError):
         raise
+    except DeletedHere:
+        counts["deleted"] += 1
+        progress.clear()
+        terminal.say(f"Left out {name}: it was deleted here. --again imports it all the same")
     # A stored pickle can raise anything.
     except Exception as error:
         counts["skipped"] += 1
@@ -73,7 +77,7 @@ def _skipping(name: str, counts: Counter[str], progress: Progress) -> Iterator[N
 
 
 async def import_adk(
-    uri: str, artifacts_uri: str | None, db: str, tenant: str, dry_run: bool
+    uri: str, artifacts_uri: str | None, db: str, tenant: str, dry_run: bool, again: frozenset[str]
 ) -> Counter[str]:
     # ADK warns of an old schema, and says to migrate it.
     logging.getLogger("google_adk").setLevel(logging.ERROR)
@@ -85,13 +89,16 @@ async def import_adk(
             artifacts = Artifacts(artifacts_uri, location.artifact_folders)
             store = await stack.enter_async_context(stores.opened(location.database))
             sources.append((store, artifacts, await stack.enter_async_context(store.sessions())))
-        sizes = Counter[str]()
+        sizes, unknown = Counter[str](), set(again)
         for listed in (listed for _, _, sessions in sources for listed in sessions):
             sizes.update(sessions=1, events=len(listed.event_ids))
+            unknown.discard(adk_ids.session_id(listed.app, listed.user, listed.id))
+        if unknown:
+            raise StartupError(f"ADK has no session {min(unknown)!r}. --again takes APP/USER/ID")
         progress = Progress(sizes["sessions"], sizes["events"])
         stack.callback(progress.clear)
         ledger = await stack.enter_async_context(target.opened(db, dry_run))
-        importer = Importer(ledger, tenant, dry_run, progress.on_events)
+        importer = Importer(ledger, tenant, dry_run, again, progress.on_events)
         for store, artifacts, sessions in sources:
             for listed in store.in_batches(sessions):
                 name = f"session {adk_ids.session_id(listed.app, listed.user, listed.id)!r}"

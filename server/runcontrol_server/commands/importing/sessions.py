@@ -1,7 +1,7 @@
 """Brings one session of the ledger up to date with ADK's."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 
 from runcontrol_server.adapters.adk.import_turns import Turn
@@ -12,6 +12,7 @@ from runcontrol_server.commands.importing.reading import Reading
 from runcontrol_server.commands.importing.services import Listed
 from runcontrol_server.commands.importing.shared import Shared
 from runcontrol_server.commands.importing.stores import Store
+from runcontrol_server.commands.importing.tombstones import mark_imported, was_imported
 from runcontrol_server.contract import adk_ids
 from runcontrol_server.ledger import backfill, rows
 from runcontrol_server.ledger.ledger import Ledger, StoredSession
@@ -20,17 +21,29 @@ from runcontrol_server.rules import fields
 
 _GONE_ON = (
     "it has gone on both in ADK and in RunControl. To take ADK's, keep this one with `runcontrol fork`, "
-    "delete it, and import again"
+    "delete it, and name it with --again"
 )
 
 
+class DeletedHere(Exception):
+    """The session was imported before, and has since been deleted or pruned."""
+
+
 class Importer:
-    def __init__(self, ledger: Ledger, tenant: str, dry_run: bool, on_events: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        tenant: str,
+        dry_run: bool,
+        again: Collection[str],
+        on_events: Callable[[int], None],
+    ) -> None:
         self.counts = Counter[str]()
         self.shared = Shared(ledger, tenant)
         self._ledger = ledger
         self._tenant = tenant
         self._dry_run = dry_run
+        self._again = again
         self._on_events = on_events
 
     async def add(self, store: Store, artifacts: Artifacts, listed: Listed) -> None:
@@ -44,6 +57,15 @@ class Importer:
             fields.required(name, text)
         found = await self._ledger.session(self._tenant, session_id)
         cursor = await self._cursor(found, listed) if found else Cursor()
+        if found and not self._dry_run:
+            # An import can be stopped between a session's creation and its mark.
+            await mark_imported(self._ledger, self._tenant, session_id)
+        elif (
+            not found
+            and session_id not in self._again
+            and await was_imported(self._ledger, self._tenant, session_id)
+        ):
+            raise DeletedHere
         files = await artifacts.of(listed.app, listed.user, listed.id)
         if found and cursor.event_count == len(listed.event_ids) and not saves_after(cursor, files):
             self.counts["unchanged"] += 1
@@ -68,7 +90,7 @@ class Importer:
         if (count := cursor.event_count) and listed.event_ids[count - 1 : count] != [cursor.last_event_id]:
             raise ValueError(
                 "its events in ADK no longer begin with those that were imported. "
-                "To take ADK's, delete it here and import again"
+                "To take ADK's, delete it here and name it with --again"
             )
         return cursor
 
@@ -98,5 +120,6 @@ class Importer:
                 session.session.public.create_time.FromNanoseconds(reading.create_time)
                 session.session.public.update_time.FromNanoseconds(reading.create_time)
                 session.session.change.receipts.append(cursor.receipt())
+            await mark_imported(self._ledger, self._tenant, address.session_id)
         withheld = await self.shared.withheld(address, reading)
         await Appender(self._ledger, address, session, cursor, files).add_all(reading, withheld)

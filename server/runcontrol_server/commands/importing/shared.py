@@ -24,7 +24,7 @@ from runcontrol_server.rules.change import Change, Write
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 # The key of the session that `settle` writes as. There is none, so its writes last as a deleted session's do.
-_NO_SESSION = 1
+NO_SESSION = 1
 
 
 class Shared:
@@ -40,7 +40,7 @@ class Shared:
         return {bytes(write.key): write for write in writes if write.scope != address.scopes[0]}
 
     async def _is_imported(self, write: StoredWrite) -> bool:
-        return write.session == _NO_SESSION or bool(await cursor_at(self._ledger, write.session, write.run))
+        return write.session == NO_SESSION or bool(await cursor_at(self._ledger, write.session, write.run))
 
     async def withheld(self, address: Address, reading: Reading) -> set[str]:
         """The keys for which the ledger has a later value than this session's."""
@@ -58,7 +58,7 @@ class Shared:
         """Gives the keys and names for which RunControl has a value of its own."""
         if owner.user is not None:
             fields.required("its user's id", owner.user)
-        address = Address(_NO_SESSION, self._tenant, "", owner.app, owner.user or "")
+        address = Address(NO_SESSION, self._tenant, "", owner.app, owner.user or "")
         state = texts(Scrubber().values(owner.state()))
         fields.state("its state", jsontext.join(state))
         files = await artifacts.of(owner.app, owner.user, None) if owner.user else {}
