@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -97,7 +97,6 @@ class Run:
         # Empty without authentication. Session and user ids are unique only within it.
         self.tenant = start.tenant
         self.labels = dict(record.run.labels)
-        self.input = input
         # One for each interrupt of the previous run, in their order. Empty unless this run is a resume.
         self.answers = [answer for each in start.answers if (answer := answer_of(*each))]
         # For a run that came by the framework's own API: what its edge tells the adapter. Such a run may
@@ -109,6 +108,7 @@ class Run:
         # The earlier attempts at this run's `input` and `answers`, which are the last of `past`. It is empty
         # unless the run goes on after a hand-over or a crash, or was started with `proceed`.
         self.attempts = _attempts(past, record)
+        self.input = replace(input, untrusted=(self.attempts[0] if self.attempts else record).untrusted)
         self.signal = signal
         # False if the caller gets whole messages. An adapter then calls the model without streaming.
         self.streams_tokens = record.streaming != api.STREAMING_MESSAGES
@@ -173,7 +173,7 @@ class Run:
                     File(blob.name, blob.media_type, await self.read_blob(blob), blob)
                     for blob in message.files
                 ]
-                return Input(message.text, files, message.data, [])
+                return Input(message.text, files, message.data, [], untrusted=past.untrusted)
         return None
 
     async def read_blob(self, blob: Blob | str) -> bytes:

@@ -140,6 +140,8 @@ class Input:
     tools: list[ClientTool]
     # What the caller chose for this run, such as a model's name. It is not state.
     settings: dict[str, Any] = field(default_factory=dict)
+    # Its sender may give no earlier messages, so no message but a user's may be made of `data`.
+    untrusted: bool = False
 
     @property
     def texts(self) -> list[str]:
@@ -264,6 +266,8 @@ class PastRun:
         self.gave_way = (stop.cause, stop.method) == (pb.STOP_CAUSE_SUPERSEDED, pb.STOP_METHOD_NOT_STARTED)
         # It came by the framework's own API.
         self.is_native = bool(record.native_json)
+        # As in its `Input`.
+        self.untrusted = record.untrusted
         # It came with the session, and its messages are all that there is of it.
         self.given = record.given and not past.records
         self.left_call_ids = list(record.left_call_ids)

@@ -35,9 +35,13 @@ def _check_allowed(replica: Replica, caller: Caller, agent: str) -> None:
     check_trusted(replica, caller)
 
 
-def check_trusted(replica: Replica, caller: Caller) -> None:
+def is_trusted(replica: Replica, tied_user_id: str) -> bool:
     """No guardrail sees a history, and an agent believes the replies and tool results in it."""
-    if caller.user_id and not replica.policy.user_history:
+    return not tied_user_id or replica.policy.user_history
+
+
+def check_trusted(replica: Replica, caller: Caller) -> None:
+    if not is_trusted(replica, caller.user_id):
         raise Refused(
             "PERMISSION_DENIED",
             "A caller that is tied to a user cannot give earlier messages, "

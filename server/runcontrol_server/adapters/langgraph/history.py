@@ -30,8 +30,8 @@ class History:
         self._saver = saver
         self._config = config
 
-    async def messages(self) -> list[Any]:
-        return list((await self._shape.graph.aget_state(self._config)).values.get("messages") or [])
+    async def messages(self, channel: str = "messages") -> list[Any]:
+        return list((await self._shape.graph.aget_state(self._config)).values.get(channel) or [])
 
     def update_position(self, update: dict[str, Any]) -> None:
         """Like `Command(update=...)`, which would fail if an earlier attempt had given one at this step."""

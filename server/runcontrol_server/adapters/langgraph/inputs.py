@@ -6,18 +6,17 @@ from hashlib import blake2b
 from operator import is_
 from typing import Any
 
-from langchain_core.messages import convert_to_messages
 from langgraph.types import Command
 
 from runcontrol_server.adapters.common.given import given_history
 from runcontrol_server.adapters.common.history import Repair
-from runcontrol_server.adapters.langgraph import interrupts, messages, state
+from runcontrol_server.adapters.langgraph import data_messages, interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Calls
 from runcontrol_server.adapters.langgraph.history import History
 from runcontrol_server.adapters.langgraph.records import Shown
 from runcontrol_server.adapters.langgraph.shape import Shape
 from runcontrol_server.adapters.langgraph.thread import Recorder
-from runcontrol_server.agent import AgentError, Input, PastRun, Run, clone, json_text
+from runcontrol_server.agent import AgentError, Input, PastRun, Run, json_text
 
 
 class Inputs:
@@ -48,15 +47,16 @@ class Inputs:
         if given and not self._shape.chat:
             raise AgentError("This graph has no messages channel, so it cannot take the session's history")
         if not self._shape.chat:
+            await self._check_sender(input)
             await self._history.finish_turn()
             return self._json_input(input)
-        own = self._messages_in(input)
+        own = await self._messages_in(input)
         repaired = await self._history.finish_turn()
         added = [message for entry in given for message in messages.given(entry)]
         for missed in await Repair(run, unheard).inputs():
             # A run whose messages were refused has failed, and said why.
             with suppress(AgentError):
-                added += self._messages_in(missed)
+                added += await self._messages_in(missed)
         fields = run.input.data if self._is_fields(run.input.data) else {}
         fields = {name: value for name, value in fields.items() if name != "messages"}
         return await self._update(added + own, repaired) | fields
@@ -112,14 +112,13 @@ class Inputs:
     def _is_fields(self, data: Any) -> bool:
         return isinstance(data, dict) and data.keys() <= self._shape.inputs
 
-    def _messages_in(self, input: Input) -> list[Any]:
+    async def _check_sender(self, input: Input) -> None:
+        if input.untrusted and self._is_fields(input.data):
+            await data_messages.check_only_users(input.data, self._shape, self._history)
+
+    async def _messages_in(self, input: Input) -> list[Any]:
         """Those in its data, and then one of its text and files."""
         if not self._is_fields(input.data):
             return messages.from_user(input.texts, input.files)
-        given = clone(input.data.get("messages", []))
-        try:
-            converted = convert_to_messages(given if isinstance(given, list) else [given])
-        except (ValueError, TypeError, KeyError, NotImplementedError) as error:
-            problem = str(error).partition("\n")[0]
-            raise AgentError(f'The "messages" of the input\'s data are not messages: {problem}') from error
-        return converted + messages.from_user([input.text], input.files)
+        await self._check_sender(input)
+        return data_messages.read(input.data, "messages") + messages.from_user([input.text], input.files)

@@ -3,6 +3,7 @@
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import Refused, invalid, no_run
 from runcontrol_server.control.briefing import Briefing, read_briefing
+from runcontrol_server.control.history import is_trusted
 from runcontrol_server.control.owner import Owner
 from runcontrol_server.rules import admission, continuing, fields, lifecycle, live, resume, stopping
 from runcontrol_server.rules.admission import Admission
@@ -68,6 +69,7 @@ async def start(owner: Owner, command: stored.Command) -> stored.Reply:
     record.streaming = request.streaming or replica.default_streaming(agent)
     regenerated = replaced if fields.regenerates(request.input) else None
     record.native_json = (regenerated or command).native_json
+    record.untrusted = regenerated.untrusted if regenerated else not is_trusted(replica, command.user_id)
     record.run.requested_by = command.requested_by
     record.trace.update(observer.trace_of_run(command.trace))
     accepted = pb.RunAccepted(
