@@ -245,6 +245,7 @@ class RunRecord(google.protobuf.message.Message):
     NATIVE_JSON_FIELD_NUMBER: builtins.int
     GIVEN_FIELD_NUMBER: builtins.int
     KEEPS_WAITING_FIELD_NUMBER: builtins.int
+    UNTRUSTED_FIELD_NUMBER: builtins.int
     number: builtins.int
     previous: builtins.int
     depth: builtins.int
@@ -287,6 +288,8 @@ class RunRecord(google.protobuf.message.Message):
     """It was stored as already ended, and no agent ran for it here."""
     keeps_waiting: builtins.bool
     """It was given while the previous run's interrupts were open, and has taken them over as they are."""
+    untrusted: builtins.bool
+    """Its input is from a caller that may give no earlier messages."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run: ...
     @property
@@ -363,9 +366,10 @@ class RunRecord(google.protobuf.message.Message):
         native_json: builtins.str = ...,
         given: builtins.bool = ...,
         keeps_waiting: builtins.bool = ...,
+        untrusted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "native_json", b"native_json", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "native_json", b"native_json", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "untrusted", b"untrusted", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 
