@@ -41,11 +41,10 @@ def test_a_renewed_token_keeps_the_page_and_sends_what_waited(console, api, sess
     stream = hanging(api, session)
     console.open(session)
     console.box.fill("a draft")
-    release = console.hold("GetCaller")
     expire(console)
     console.page.locator("button.stop").first.dispatch_event("click")
     console.sign_in(token_for("operator", jti="renewed"))
-    release()
+    expect(console.status).to_have_text("idle")
     assert stream.finish().stop.requested_by == "operator"
     expect(console.box).to_have_value("a draft")
 

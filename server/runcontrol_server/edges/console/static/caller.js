@@ -5,11 +5,11 @@ import { field, h } from "./dom.js";
 
 const TOKEN = "runcontrol.token";
 const CALLER = "runcontrol.caller";
-let asking;
+let asking, recognised;
 
 export const token = () => sessionStorage.getItem(TOKEN) ?? "";
-/** The latest GetCallerResponse. */
-export const caller = () => JSON.parse(sessionStorage.getItem(CALLER));
+/** Whom the server takes the operator for. No page is drawn before that is known. */
+export const caller = () => recognised;
 export const mayWrite = () => !caller().readOnly;
 
 /** Forgets the drafts and all that is on screen. It never resolves, so that no waiting call is sent again. */
@@ -28,6 +28,7 @@ export async function recognise({ name, tenant, userId, readOnly }, bearer) {
   const [known, found] = [sessionStorage.getItem(CALLER), JSON.stringify({ name, tenant, userId, readOnly })];
   if (known && known !== found) await startAfresh(bearer);
   sessionStorage.setItem(CALLER, found);
+  recognised = { name, tenant, userId, readOnly };
 }
 
 /** `whoHolds` asks the server about a token. Calls that are refused together share one prompt. */
