@@ -8,7 +8,7 @@ import asyncio
 import sys
 import wave
 
-from runcontrol import Client
+from runcontrol import Client, errors
 from runcontrol_server.agent import Frame, Live, Run, with_live
 
 
@@ -45,7 +45,7 @@ async def parrot(run: Run) -> str:
 
 
 def call_with(question: str, answer: str, address: str = "127.0.0.1:50051") -> None:
-    sound = bytearray()
+    sound, rate = bytearray(), 16_000
     with Client(address) as client:
         with client.live(agent="parrot") as call:
             call.start_speech()
@@ -53,15 +53,20 @@ def call_with(question: str, answer: str, address: str = "127.0.0.1:50051") -> N
             call.end_speech()
             call.done_sending()
             for response in call:
-                sound += response.media.data
+                if response.HasField("media"):
+                    sound += response.media.data
+                    rate = int(response.media.media_type.partition("rate=")[2])
         for message in client.list_messages(call.session_id):
             print(f"{message.author or 'you'}: {message.text}")
-    with wave.open(question, "rb") as asked, wave.open(answer, "wb") as file:
-        file.setparams(asked.getparams())
+    with wave.open(answer, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes(sound)
 
 
 if __name__ == "__main__":
     if len(sys.argv) not in (3, 4):
         sys.exit("Usage: parrot.py QUESTION.wav ANSWER.wav [HOST:PORT]")
-    call_with(*sys.argv[1:])
+    try:
+        call_with(*sys.argv[1:])
+    except (OSError, ValueError, errors.RunControlError) as error:
+        sys.exit(str(error))

@@ -166,11 +166,11 @@ class AsyncLiveCall(_live.BaseLiveCall):
     """A live call that opens when its `async with` block is entered, and is hung up when that is left."""
 
     async def __aenter__(self) -> Self:
-        async def requests() -> AsyncIterator[api.LiveRunRequest]:
-            while (request := await self._core.requests.take()) is not None:
+        async def requests(take: _live.Take) -> AsyncIterator[api.LiveRunRequest]:
+            while (request := await take()) is not None:
                 yield request
 
-        await self._core.enter(requests())
+        await self._core.enter(requests)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -186,7 +186,7 @@ class AsyncLiveCall(_live.BaseLiveCall):
         return response
 
     async def send_wav(self, path: str | os.PathLike[str]) -> None:
-        """Sends a file with one channel of 16-bit samples, at the speed at which it plays."""
+        """Sends a file as one channel of 16-bit samples, at the speed at which it plays."""
         await self._core.send_wav(path)
 
 

@@ -52,6 +52,10 @@ class Backlog(Generic[T]):
         """How many items wait that are not media. The writer has to bound those."""
         return len(self._others)
 
+    @property
+    def media_size(self) -> int:
+        return self._size
+
     def put(self, item: T) -> None:
         self._count += 1
         self._others.append(_Entry(self._count, item))
@@ -68,6 +72,13 @@ class Backlog(Generic[T]):
         self._media.clear()
         self._size, self._sound_ends = 0, 0
 
+    def drop_oldest_media(self) -> bool:
+        """Tells whether there was any."""
+        if had_media := bool(self._media):
+            self._take_media()
+            self.dropped += 1
+        return had_media
+
     def take(self) -> T | None:
         self._drop_old_media()
         if self._media and not (self._others and self._others[0].number < self._media[0].number):
@@ -82,5 +93,4 @@ class Backlog(Generic[T]):
     def _drop_old_media(self) -> None:
         too_old = time.monotonic() - self._patience
         while self._media and (self._size > _MOST_BYTES or self._media[0].due < too_old):
-            self._take_media()
-            self.dropped += 1
+            self.drop_oldest_media()

@@ -143,7 +143,7 @@ class LiveCall(_live.BaseLiveCall):
     """A live call that opens when its `with` block is entered, and is hung up when the block is left."""
 
     def __enter__(self) -> Self:
-        _finish(self._core.enter(iter(lambda: _finish(self._core.requests.take()), None)))
+        _finish(self._core.enter(lambda take: iter(lambda: _finish(take()), None)))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -155,7 +155,7 @@ class LiveCall(_live.BaseLiveCall):
             yield response
 
     def send_wav(self, path: str | os.PathLike[str]) -> None:
-        """Sends a file with one channel of 16-bit samples, at the speed at which it plays."""
+        """Sends a file as one channel of 16-bit samples, at the speed at which it plays."""
         _finish(self._core.send_wav(path))
 
 

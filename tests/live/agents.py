@@ -160,5 +160,42 @@ async def agent(run):
     return f"Read {[message.text for message in run.history if message.text]}"
 
 
+async def take_in_turn(live):
+    """Reads ahead, as a voice agent must, and answers one thing at a time. It logs what it takes."""
+    settings, waiting = live.context.input.settings, asyncio.Queue()
+
+    async def listen():
+        sound = b""
+        await asyncio.sleep(settings.get("connecting_seconds", 0))
+        async for frame in live:
+            if frame.kind == "audio":
+                sound += frame.data
+            elif frame.kind == "speech_ended":
+                waiting.put_nowait(("", sound.decode()))
+                sound = b""
+            elif frame.kind == "text":
+                waiting.put_nowait((f"Customer: {frame.text.strip()}", ""))
+            elif frame.value == "mute":
+                live.acknowledge(frame)
+            elif frame.value == "crash":
+                os._exit(1)
+            with open(settings["log"], "a") as log:
+                print(frame.text[:20] or frame.kind, file=log)
+        waiting.put_nowait(None)
+
+    keep(listen())
+    while item := await waiting.get():
+        async with live.exchange(item[0]) as run:
+            run.hear(item[1])
+            run.say("".join(item)[:40])
+            if "Hold on" in "".join(item):
+                await asyncio.Event().wait()
+
+
+@with_live(take_in_turn)
+async def clerk(run):
+    return "Please call."
+
+
 async def mute(run):
     return "Text only."

@@ -13,7 +13,7 @@ from tests.harness import ROOT, error_info, eventually, kind
 from tests.live.agents import PCM, script
 
 AGENTS = Path(__file__).with_name("agents.py")
-TARGETS = f"{AGENTS}:agent", f"{AGENTS}:mute", f"{ROOT}/examples/parrot.py:parrot"
+TARGETS = f"{AGENTS}:agent", f"{AGENTS}:mute", f"{AGENTS}:clerk", f"{ROOT}/examples/parrot.py:parrot"
 
 
 class Call:

@@ -177,6 +177,7 @@ def test_list_agents_says_who_can_go_live_and_others_are_refused_by_name(api, se
     assert {agent.name: agent.can_go_live for agent in api.ListAgents().agents} == {
         "agent": True,
         "mute": False,
+        "clerk": True,
         "parrot": True,
     }
     call = Call(api, session, agent="mute")

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import struct
 import subprocess
 import sys
 import wave
@@ -22,12 +23,47 @@ def client(server):
         yield client
 
 
-def write_wav(path, channels=1):
+def write_wav(path):
     sound = random.Random(1).randbytes(6400)
     with wave.open(str(path), "wb") as file:
-        file.setparams((channels, 2, 16_000, 0, "NONE", ""))
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes(sound)
     return sound
+
+
+def wav_file(encoding, channels, width, data, *, extensible=False, piped=False):
+    block = channels * width
+    description = struct.pack(
+        "<HHIIHH", 0xFFFE if extensible else encoding, channels, 44_100, 44_100 * block, block, 8 * width
+    )
+    description += struct.pack("<HHIH14x", 22, 8 * width, 0, encoding) * extensible
+    size = 0xFFFFFFFF if piped else len(data)
+    chunks = b"fmt " + struct.pack("<I", len(description)) + description + b"LIST\3\0\0\0abc\0"
+    chunks += b"data" + struct.pack("<I", size) + data + b"id3 \2\0\0\0ab" * (not piped)
+    return b"RIFF" + struct.pack("<I", len(chunks) + 4) + b"WAVE" + chunks
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        wav_file(1, 2, 2, struct.pack("<6h", 0, 0, 16000, 16768, -32768, -32768)),
+        wav_file(1, 1, 1, bytes([128, 192, 0]), piped=True),
+        wav_file(1, 1, 3, bytes([9, 0, 0, 9, 0, 64, 9, 0, 128]), extensible=True),
+        wav_file(1, 1, 4, struct.pack("<3i", 0, 2**30, -(2**31))),
+        wav_file(3, 1, 4, struct.pack("<3f", 0, 0.5, -1.2)),
+        wav_file(3, 2, 8, struct.pack("<6d", 0, 0, 0.25, 0.75, -1, -1), extensible=True),
+    ],
+    ids=["stereo", "8 bits through a pipe", "24 bits", "32 bits", "floats", "stereo doubles"],
+)
+def test_wav_files_are_sent_as_one_channel_of_16_bits(client, tmp_path, file):
+    (tmp_path / "in.wav").write_bytes(file)
+    with client.live(agent="agent") as call:
+        call.send_wav(tmp_path / "in.wav")
+        media = next(response.media for response in call if response.HasField("media"))
+    assert (struct.unpack("<3h", media.data), media.media_type) == (
+        (0, 16384, -32768),
+        "audio/pcm;rate=44100",
+    )
 
 
 def test_the_example_sends_a_wav_file_and_saves_the_answer(server, tmp_path):
@@ -55,15 +91,24 @@ def test_errors_are_typed(client, tmp_path):
         pass
     with pytest.raises(errors.AgentFailed), client.live(agent="agent", settings={"at_once": "fail"}) as call:
         list(call)
-    write_wav(tmp_path / "stereo.wav", channels=2)
+    (tmp_path / "phone.wav").write_bytes(wav_file(7, 1, 1, bytes(8)))
+    (tmp_path / "cut.wav").write_bytes(wav_file(1, 1, 2, b"")[:30])
     (tmp_path / "song.mp3").write_bytes(b"ID3" * 20)
     with client.live(agent="agent") as call:
-        with pytest.raises(ValueError, match="one channel"):
-            call.send_wav(tmp_path / "stereo.wav")
+        with pytest.raises(ValueError, match="compressed"):
+            call.send_wav(tmp_path / "phone.wav")
+        with pytest.raises(ValueError, match="incomplete"):
+            call.send_wav(tmp_path / "cut.wav")
         with pytest.raises(ValueError, match="not a WAV"):
             call.send_wav(tmp_path / "song.mp3")
         with pytest.raises(ValueError, match="limit"):
             call.send_image(bytes(9 * 2**20))
+        with pytest.raises(ValueError, match="empty"):
+            call.send_text(" ")
+        with pytest.raises(ValueError, match="audio/"):
+            call.send_audio(bytes(2), "pcm")
+        call.done_sending()
+        list(call)
 
 
 def test_the_async_client_holds_a_call_and_cancels_in_it(server, tmp_path):

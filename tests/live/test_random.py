@@ -59,5 +59,7 @@ def test_every_exchange_ends_once_and_the_agent_sees_the_ledgers_history(server,
     assert [event.sequence for event in call.events] == list(range(1, len(call.events) + 1))
     bounds = [kind(event) for event in call.events if kind(event) in ("run_accepted", "run_ended")]
     assert bounds == ["run_accepted", "run_ended"] * (len(bounds) // 2)
+    asked = [json.loads(text)[0][2] for event in call.events if (text := event.run_accepted.text)]
+    assert asked == list(range(40))
     assert pb.RUN_STATUS_FAILED not in {event.run_ended.status for event in call.events}
     assert "Traceback" not in server.log[logged:]

@@ -1,11 +1,15 @@
 """Calls on several replicas, and on servers that shut down, die or have other options."""
 
+import os
 import signal
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
 import pytest
 
+from runcontrol import Client
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.testing import Server
 from tests.harness import YES, Api, answer, eventually, new_id, refused
@@ -77,32 +81,91 @@ def test_shutdown_lets_the_exchange_finish_and_the_conversation_goes_on_elsewher
     assert leaving.server.process.wait() == 0
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_a_call_that_its_server_cuts_off_leaves_a_sound_session(session, how):
-    with Server(TARGETS[0]) as server:
-        idle = new_id()
-        with Call(Api(server.address), session) as call, Call(Api(server.address), idle):
-            call.hanging(["unprompted"], ["say", "Well"], ["hear", "Hello"])
-            server.stop(how)
-        server.start()
-        api = Api(server.address)
-        (run,) = api.ListRuns(session_id=session).runs
-        if how == signal.SIGTERM:
-            assert run.stop.cause == pb.STOP_CAUSE_SHUTDOWN
+@pytest.fixture(scope="module")
+def small():
+    with Server(TARGETS[0], TARGETS[2], "--max-workers", "2", "--max-in-flight", "16") as server:
+        yield server
+
+
+@pytest.mark.parametrize("how", ["cancel", "kill_tool", "crash", "rewind"])
+def test_a_queued_run_does_not_take_the_place_of_a_call_that_connects_again(small, session, path, how):
+    api = Api(small.address, "agent")
+    with Call(api, session) as call, Call(api, new_id()) as other:
+        other.look()
+        booked = call.exchange(["call", "book", {"path": f"{path}.booked"}])
+        if how == "kill_tool":
+            call.send(text=script(["call", "write_forever", {"path": path}]))
+            wait_for_writes(path)
         else:
-            assert run.failure.code == "SERVER_LOST"
-        assert not api.session(idle).live
-        with Call(api, session) as call:
-            assert call.look()["history"] == ["Hello", "Well"]
+            pid = call.hanging()
+        with Call(api, new_id()) as queued:
+            if how == "crash":
+                os.kill(pid, signal.SIGKILL)
+            elif how == "rewind":
+                api.Rewind(session_id=session, before_run_id=booked.run_id)
+            else:
+                api.Cancel(session_id=session)
+            call.until("run_ended")
+            assert call.look()["reconnected"]
             call.hang_up()
-        succeeds("verify", "--db", server.db)
+            queued.look()
 
 
-def test_each_exchange_has_its_own_changes_to_the_workspace(session, tmp_path):
-    with (
-        Server(TARGETS[0], "--workspaces", tmp_path) as server,
-        Call(api := Api(server.address), session) as call,
-    ):
+def test_the_frames_of_all_calls_are_within_max_in_flight(small):
+    api, deaf = Api(small.address, "agent"), {"at_once": "deaf"}
+    with ThreadPoolExecutor(5) as pool, ExitStack() as stack:
+        calls = [stack.enter_context(Call(api, new_id(), settings=deaf)) for _ in range(5)]
+        for call in calls * 4:
+            call.send(text="a" * 1_000_000)
+        refusals = [pool.submit(call.refusal) for call in calls]
+        assert next(as_completed(refusals)).result().reason == "SERVER_FULL"
+        assert any("frames" in call.error.details() for call in calls if hasattr(call, "error"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_call_that_its_server_cuts_off_leaves_a_sound_session(small, session, how):
+    idle = new_id()
+    with Call(Api(small.address, "agent"), session) as call, Call(Api(small.address, "agent"), idle):
+        call.hanging(["unprompted"], ["say", "Well"], ["hear", "Hello"])
+        small.stop(how)
+    small.start()
+    api = Api(small.address, "agent")
+    (run,) = api.ListRuns(session_id=session).runs
+    if how == signal.SIGTERM:
+        assert run.stop.cause == pb.STOP_CAUSE_SHUTDOWN
+    else:
+        assert run.failure.code == "SERVER_LOST"
+    assert not api.session(idle).live
+    with Call(api, session) as call:
+        assert call.look()["history"] == ["Hello", "Well"]
+        call.hang_up()
+    succeeds("verify", "--db", small.db)
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_the_client_connects_again_and_each_message_is_stored_once(small, path, how):
+    with Client(small.address, reconnect=60) as client:
+        with client.live(agent="clerk", settings={"log": path}) as call:
+            for text in "One", "Hold on", "Two":
+                call.send_text(text)
+            next(event for response in call for event in response.events if "Hold" in event.text_delta.text)
+            small.stop(how)
+            call.send_text("Three")
+            call.done_sending()
+            small.start()
+            list(call)
+        asked = [message.text for message in client.list_messages(call.session_id) if not message.author]
+    assert asked == [f"Customer: {text}" for text in ("One", "Hold on", "Two", "Three")]
+
+
+@pytest.fixture(scope="module")
+def replica(tmp_path_factory):
+    with replicas(1, TARGETS[0], "--workspaces", tmp_path_factory.mktemp("workspaces")) as (replica,):
+        yield replica
+
+
+def test_each_exchange_has_its_own_changes_to_the_workspace(replica, session):
+    with Call(api := replica.api, session) as call:
         call.exchange(["write", "a", "one"])
         second = call.exchange(["write", "b", "two"])
         changes = api.ListFileChanges(session_id=session, run_id=second.run_id).changes
@@ -130,21 +193,20 @@ def test_calls_share_a_worker_and_count_towards_the_servers_limit(session, path)
             assert not other.look()["reconnected"]
 
 
-def test_media_does_not_wait_for_the_ledger_and_a_ledger_that_fails_ends_the_call(session, path):
-    with replicas(1, TARGETS[0]) as (replica,):
-        with Call(replica.api, session) as call:
-            call.exchange(["background", path])
-            wait_for_writes(path)
-            with replica.locked():
-                call.send(text=script(["say", "Stored later"]))
-                for number in range(20):
-                    call.audio(bytes([number]))
-                    assert call.read().media.data == bytes([number])
-            assert call.until("text_delta").text == "Stored later"
-            call.until("run_ended")
-            with replica.full_disk():
-                call.send(text=script(["say", "Never stored"]))
-                assert call.refusal().reason == "LEDGER_FAILED"
-        eventually(lambda: not replica.api.session(session).live)
-        with Call(replica.api, session) as call:
-            assert has_stopped_writing(path, call)
+def test_media_does_not_wait_for_the_ledger_and_a_ledger_that_fails_ends_the_call(replica, session, path):
+    with Call(replica.api, session) as call:
+        call.exchange(["background", path])
+        wait_for_writes(path)
+        with replica.locked():
+            call.send(text=script(["say", "Stored later"]))
+            for number in range(20):
+                call.audio(bytes([number]))
+                assert call.read().media.data == bytes([number])
+        assert call.until("text_delta").text == "Stored later"
+        call.until("run_ended")
+        with replica.full_disk():
+            call.send(text=script(["say", "Never stored"]))
+            assert call.refusal().reason == "LEDGER_FAILED"
+    eventually(lambda: not replica.api.session(session).live)
+    with Call(replica.api, session) as call:
+        assert has_stopped_writing(path, call)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeVar
 from runcontrol_server.agent.run import Run
 from runcontrol_server.agent.values import within
 from runcontrol_server.contract import jsontext, limits
-from runcontrol_server.contract.live import ClearMedia, Frame, Play
+from runcontrol_server.contract.live import Acknowledge, ClearMedia, Frame, Play
 from runcontrol_server.contract.reports import Report
 from runcontrol_server.contract.unicode import printable
 
@@ -81,6 +81,11 @@ class Live:
         text, data_json = printable(text), "" if data is None else jsontext.dumps(data)
         within(limits.LIVE_FRAME, len(text.encode()) + len(data_json.encode()), "An exchange's input")
         return self._host.exchange(text, data_json)
+
+    def acknowledge(self, frame: Frame) -> None:
+        """Says that a message needs no exchange. Otherwise the next connection would get it again."""
+        if frame.is_message:
+            self._host.send(Acknowledge(frame), frame.size, now=True)
 
     def play(self, data: bytes, media_type: str, *, author: str = "") -> None:
         """Sends media to the caller at once. It is not stored."""

@@ -1,5 +1,6 @@
 """What the control plane and a worker tell each other during a live call."""
 
+import sys
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from runcontrol_server.contract import jsontext
 from runcontrol_server.contract.reports import Done, Question, Report, Start
 
 FrameKind = Literal["text", "data", "audio", "image", "speech_started", "speech_ended", "audio_paused"]
+_FRAME_OVERHEAD = 200
 
 
 class Frame(Struct, array_like=True, frozen=True, gc=False):
@@ -23,6 +25,11 @@ class Frame(Struct, array_like=True, frozen=True, gc=False):
     @property
     def value(self) -> Any:
         return jsontext.loads(self.text) if self.kind == "data" else None
+
+    @property
+    def size(self) -> int:
+        """Roughly the memory that it takes."""
+        return len(self.data) + sys.getsizeof(self.text) + _FRAME_OVERHEAD
 
     @property
     def is_media(self) -> bool:
@@ -43,6 +50,16 @@ class Deliver(Struct, tag=True, array_like=True, gc=False):
     ticket: int
     # None means that the caller will send no more.
     frame: Frame | None
+
+
+class Listening(Report):
+    """The agent has asked for its first frame. Until then they wait in the server, for longer."""
+
+
+class Acknowledge(Report):
+    """The agent has dealt with this message without an exchange."""
+
+    frame: Frame
 
 
 class Taken(Report):
@@ -74,4 +91,4 @@ class EndExchange(Report):
     must_disconnect: bool
 
 
-Reports = Taken | Play | ClearMedia | BeginExchange | EndExchange
+Reports = Listening | Acknowledge | Taken | Play | ClearMedia | BeginExchange | EndExchange

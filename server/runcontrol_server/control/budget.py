@@ -149,3 +149,4 @@ class Budgets:
         self.requests = Budget("requests", in_flight, limits.WAITING_REQUESTS)
         self.responses = Budget("responses", in_flight // 2)
         self.transcripts = Budget("transcripts", in_flight * 2)
+        self.frames = Budget("frames", in_flight)

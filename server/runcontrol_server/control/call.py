@@ -15,13 +15,14 @@ class Call:
     The block is cancelled just as when its client leaves, so a run sees its caller disconnect.
     """
 
-    __slots__ = ("_cancelled", "_refusal", "_task", "pace", "request", "response", "transcript")
+    __slots__ = ("_cancelled", "_refusal", "_task", "frames", "pace", "request", "response", "transcript")
 
     def __init__(self, budgets: Budgets) -> None:
         self.pace = Pace()
         self.request = Share(budgets.requests, self.pace)
         self.response = Share(budgets.responses, self.pace)
         self.transcript = Share(budgets.transcripts, self.pace)
+        self.frames = Share(budgets.frames, self.pace)
         self._task: asyncio.Task[Any] | None = None
         self._refusal: Refused | None = None
         self._cancelled = False
@@ -59,5 +60,5 @@ class Call:
         self.pace.rest()
         # A refusal's traceback would keep the call's frames, and its request, until the next collection.
         self._refusal = None
-        for share in self.request, self.response, self.transcript:
+        for share in self.request, self.response, self.transcript, self.frames:
             share.release()

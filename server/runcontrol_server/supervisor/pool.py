@@ -13,6 +13,7 @@ from runcontrol_server.supervisor.backoff import Backoff
 from runcontrol_server.supervisor.capacity import Capacity
 from runcontrol_server.supervisor.claims import Claims
 from runcontrol_server.supervisor.forks import Forks
+from runcontrol_server.supervisor.kept import KeptPlaces
 from runcontrol_server.supervisor.placement import Claim, Placement, WorkersByState
 from runcontrol_server.supervisor.shares import Shares
 from runcontrol_server.supervisor.states import LIVE, WorkerState
@@ -50,6 +51,7 @@ class Pool:
         self.shares = Shares(settings.most_runs_of_tenant)
         self.claims = Claims(self.shares)
         self.queued = self.claims.queued
+        self._kept = KeptPlaces(self.claims)
         self.isolated = config.isolated
         # Set while `--reload` imports changed code.
         self.reloading: asyncio.Future[None] | None = None
@@ -121,13 +123,24 @@ class Pool:
     # Claims
 
     def claim(self, tenant: str, session_key: int) -> Claim:
-        claim = Claim(tenant, session_key)
+        spare = self._kept.take_spare(session_key)
+        claim = spare or Claim(tenant, session_key)
         self._placement.end_home_if_stranded(claim)
+        if spare:
+            return spare
         self.claims.add(claim)
         if self._placement.reserved_for(claim) and not self.shares.is_at_cap(tenant):
             self.claims.grant(claim)
         self.dispatch()
         return claim
+
+    def keep_place(self, tenant: str, session_key: int) -> None:
+        """The session's claims follow each other in one place, until `give_up_place`."""
+        self._kept.begin(self.claim(tenant, session_key))
+
+    def give_up_place(self, session_key: int) -> None:
+        if spare := self._kept.end(session_key):
+            self.withdraw(spare)
 
     async def place(self, claim: Claim) -> Worker | None:
         """It need not be granted yet. None means that it was withdrawn, or that no worker can start."""
@@ -147,6 +160,7 @@ class Pool:
             self.claims.remove(claim)
             claim.granted.cancel()
             claim.settled.set_result(None)
+            self._kept.replace(claim)
             self.dispatch()
 
     def _assign(self, claim: Claim, worker: Worker) -> None:
@@ -260,6 +274,7 @@ class Pool:
         else:
             self.workers[worker.state][worker] = None
         self.claims.recount(worker)
+        self._kept.replace_those_that_left(worker)
         if earlier is WorkerState.STARTING and worker.state is WorkerState.IDLE:
             self._backoff.succeed()
         if worker.is_outdated and worker.state in (WorkerState.IDLE, WorkerState.RESERVED):
@@ -275,6 +290,7 @@ class Pool:
 
     def run_released(self, worker: Worker) -> None:
         self.claims.recount(worker)
+        self._kept.replace_those_that_left(worker)
         self.dispatch()
 
     def give_way(self) -> list[Worker]:

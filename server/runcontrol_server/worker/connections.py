@@ -9,7 +9,7 @@ from runcontrol.backlog import Backlog
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.agent import Agent, Live, Run
 from runcontrol_server.agent.host import Host
-from runcontrol_server.contract.live import Connect, Frame, Taken
+from runcontrol_server.contract.live import Connect, Frame, Listening, Taken
 from runcontrol_server.contract.reports import Done, Start
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 from runcontrol_server.worker import wire
@@ -41,7 +41,7 @@ class HostedConnection(HostedRun):
         self._frames = Backlog[Frame]()
         self._frames_lock = threading.Lock()
         self._frame_came = asyncio.Event()
-        self._is_asleep = False
+        self._is_listening = self._is_asleep = False
         self._has_all_frames = False
 
     async def _run_with(self, agent: Agent, record: stored.RunRecord) -> None:
@@ -90,8 +90,11 @@ class HostedConnection(HostedRun):
             self._loop.call_soon_threadsafe(self._frame_came.set, context=NO_RUN)
 
     async def next_frame(self) -> Frame | None:
-        # What is taken now would get no answer, so it is left for the next connection.
+        if not self._is_listening:
+            self._is_listening = True
+            self.send(Listening(), now=True)
         while True:
+            # What is taken now would get no answer, so it is left for the next connection.
             if self.is_ending:
                 await asyncio.Event().wait()
             with self._frames_lock:

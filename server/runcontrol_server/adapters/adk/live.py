@@ -190,6 +190,9 @@ class AdkCall(AdkRun):
                 break
             if request.content:
                 await self._take_message(request, request.content.parts or [])
+            if frame.kind == "data" and self._live.run and not request.partial:
+                # A result or a change of state goes into the exchange that is open, and opens no other.
+                self._live.acknowledge(frame)
             self._requests.send(request)
             await self._requests.until_wanted()
         else:

@@ -19,7 +19,6 @@ from runcontrol_server.control.owner import Owner
 from runcontrol_server.ledger.database import Conflict, Damaged, LedgerFailed
 from runcontrol_server.rules import live
 from runcontrol_server.stored.v1 import stored_pb2 as stored
-from runcontrol_server.supervisor.placement import Claim
 from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
 
@@ -59,13 +58,10 @@ class LiveCall:
         self._pool = owner.replica.pool
         self._request: api.StartRunRequest = command.start
         self._trace = dict(command.trace)
-        self._first_claim: Claim | None = self._claim()
+        self._pool.keep_place(owner.address.tenant, owner.address.key)
         self._connection: Connection | None = None
         self._driver: ExchangeDriver | None = None
         self._idle_since = 0.0
-
-    def _claim(self) -> Claim:
-        return self._pool.claim(self._owner.address.tenant, self._owner.address.key)
 
     async def see_through(self) -> None:
         owner, line, has_opened = self._owner, self._line, False
@@ -77,25 +73,27 @@ class LiveCall:
                     await self._keep_connected()
                     await self._free_session()
         finally:
-            if self._first_claim:
-                self._pool.withdraw(self._first_claim)
             # A call that lost the race to open is tried again, with the same line.
             if has_opened:
                 await line.disconnect("The call has ended")
                 owner.replica.lines.pop(line.id, None)
             if owner.line is line:
-                owner.line = None
+                self._let_go()
             self._over.set()
             owner.lock.remove_user()
+
+    def _let_go(self) -> None:
+        self._owner.line = None
+        self._pool.give_up_place(self._owner.address.key)
 
     # Connections
 
     async def _keep_connected(self) -> None:
         line, failures, reason = self._line, 0, ""
         while connection := await self._connect(reason):
-            began, inputs_taken = time.monotonic(), line.inputs_taken
+            began, inputs_taken = time.monotonic(), line.unanswered.inputs_taken
             await self._attend(connection)
-            if time.monotonic() - began > _SOUND_SECONDS or line.inputs_taken > inputs_taken:
+            if time.monotonic() - began > _SOUND_SECONDS or line.unanswered.inputs_taken > inputs_taken:
                 failures = 0
             reason = connection.stopped_for or self._judge(connection)
             if not (connection.stopped_for or line.closing):
@@ -118,14 +116,10 @@ class LiveCall:
                     if reason:
                         live.announce(owner.session, pb.LIVE_STATE_RECONNECTED, reason)
                         owner.journal.submit()
-                    claim, self._first_claim = self._first_claim or self._claim(), None
+                    claim = self._pool.claim(owner.address.tenant, owner.address.key)
                     self._driver, self._idle_since = None, time.monotonic()
                     line.agent = self._connection = Connection(self._pool, claim, start, line, self._receive)
                     return self._connection
-            if self._first_claim:
-                # What the session is doing may need the place.
-                self._pool.withdraw(self._first_claim)
-                self._first_claim = None
             await self._wait_for_change(quiet := spawn(owner.quiet.wait()))
             quiet.cancel()
 
@@ -182,11 +176,13 @@ class LiveCall:
         line, now = self._line, time.monotonic()
         if line.exchanges or not self._is_settled:
             self._idle_since = now
-        elif line.is_winding_down and not (
-            line.has_unanswered_frames or now < self._idle_since + _LOOK_SECONDS
-        ):
+        elif line.is_winding_down and not (line.has_untaken_frames or now < self._idle_since + _LOOK_SECONDS):
             line.close_for_shutdown()
+        elif not (line.is_winding_down or (self._connection and self._connection.placed)):
+            self._idle_since = now
         elif line.has_all_frames and now > self._idle_since + _LINGER_SECONDS:
+            if line.has_untaken_frames:
+                self._fail(f"The agent did not take the caller's last frames within {_LINGER_SECONDS} s")
             line.close(pb.Stop(cause=pb.STOP_CAUSE_DISCONNECTED, reason="The caller had no more to send"))
         return line.closing
 
@@ -213,7 +209,8 @@ class LiveCall:
         assert line.closing
         async with owner.lock:
             live.announce(owner.session, pb.LIVE_STATE_CLOSED, line.closing.stop.reason)
-            line.last_sequence, owner.line = owner.session.public.last_sequence, None
+            line.last_sequence = owner.session.public.last_sequence
+            self._let_go()
         await owner.journal.durable()
 
     # Exchanges
@@ -223,34 +220,43 @@ class LiveCall:
         assert connection
         if type(report) is BeginExchange:
             self._line.exchanges += 1
-            spawn(self._begin_exchange(connection, report))
+            spawn(self._begin_exchange(connection, report, self._line.unanswered.first_untaken))
         elif self._driver and self._driver.takes_reports:
             self._driver.receive(report)
         elif isinstance(report, Question):
             spawn(self._look_up(connection, report))
 
-    async def _begin_exchange(self, connection: Connection, question: BeginExchange) -> None:
-        owner, has_begun = self._owner, False
+    async def _begin_exchange(
+        self, connection: Connection, question: BeginExchange, first_untaken: int
+    ) -> None:
+        owner, line, has_begun = self._owner, self._line, False
         try:
             while not has_begun:
                 async with owner.lock:
-                    if connection.is_stopping or self._line.closing:
+                    if connection.is_stopping or line.closing:
                         return
                     # The exchange before it has ended in the worker, but maybe not yet here.
                     if has_begun := self._is_settled:
                         with owner.guarded():
                             self._start_run(connection, question)
+                        line.unanswered.begin_exchange(question, first_untaken)
+                        spawn(self._confirm_once_stored(line.unanswered.settled_messages))
                 await owner.quiet.wait()
         finally:
-            self._line.exchanges -= 1
+            line.exchanges -= 1
             self._idle_since = time.monotonic()
+
+    async def _confirm_once_stored(self, settled_messages: int) -> None:
+        with suppress(Conflict, Damaged, LedgerFailed):
+            await self._owner.journal.durable()
+            self._line.confirm(settled_messages)
 
     def _start_run(self, connection: Connection, question: BeginExchange) -> None:
         owner = self._owner
         record, accepted = live.accept(owner.session, self._request, owner.replica.policy.limits, question)
         record.trace.update(observer.trace_of_run(self._trace))
         owner.start(record, accepted)
-        self._driver = ExchangeDriver(owner, connection, question)
+        self._driver = ExchangeDriver(owner, connection, question, self._line.unanswered.end_exchange)
         owner.drive(self._driver, Briefing.of(accepted))
 
     async def _look_up(self, connection: Connection, question: Question) -> None:

@@ -4,7 +4,16 @@ import asyncio
 from collections.abc import Callable
 
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.contract.live import ClearMedia, Connect, Deliver, Frame, Play, Taken
+from runcontrol_server.contract.live import (
+    Acknowledge,
+    ClearMedia,
+    Connect,
+    Deliver,
+    Frame,
+    Listening,
+    Play,
+    Taken,
+)
 from runcontrol_server.contract.reports import Done, Report
 from runcontrol_server.control.live.line import Line
 from runcontrol_server.supervisor.placed import PlacedRun
@@ -13,7 +22,7 @@ from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.system.tasks import spawn
 
 _WORKER_PATIENCE_SECONDS = 15
-# A worker that has left this many bytes unread is frozen, so frames wait in the line, which is bounded.
+# While a worker has this many bytes left to read, frames wait in the line, which is bounded.
 _MOST_UNREAD = 256 * 1024
 
 
@@ -27,6 +36,7 @@ class Connection:
         self.placed: PlacedRun | None = None
         # Why it was told to stop, if a command did so.
         self.stopped_for = ""
+        self._is_listening = False
         self._pool = pool
         self._line = line
         self._on_report = on_report
@@ -45,8 +55,8 @@ class Connection:
             return None
         start.ticket = claim.ticket
         placed = self.placed = PlacedRun(worker, start, 0, self._receive)
-        self._line.resume()
         done = await placed.wait()
+        self._is_listening = False
         placed.release()
         if placed.was_asked_to_stop or pb.Run.FromString(done.outcome).HasField("failure"):
             self._line.clear_media()
@@ -58,9 +68,12 @@ class Connection:
 
     @property
     def takes_frames(self) -> bool:
+        return self._is_listening and not self.is_stopping
+
+    @property
+    def is_behind(self) -> bool:
         transport = self.claim.worker and self.claim.worker.transport
-        is_ready = self.placed and transport and not (self.is_stopping or transport.is_closing())
-        return bool(is_ready and transport and transport.get_write_buffer_size() < _MOST_UNREAD)
+        return not transport or transport.is_closing() or transport.get_write_buffer_size() >= _MOST_UNREAD
 
     def deliver(self, frame: Frame | None) -> None:
         assert self.claim.worker
@@ -83,8 +96,15 @@ class Connection:
                 if not self.is_stopping:
                     self._line.play(report)
             elif type(report) is ClearMedia:
+                self._line.unanswered.note_barge_in()
                 self._line.clear_media()
             elif type(report) is Taken:
-                self._line.note_taken()
+                self._line.unanswered.note_taken()
+            elif type(report) is Acknowledge:
+                self._line.unanswered.acknowledge(report.frame)
+                self._line.confirm(self._line.unanswered.settled_messages)
+            elif type(report) is Listening:
+                self._is_listening = True
+                self._line.resume()
             else:
                 self._on_report(report)

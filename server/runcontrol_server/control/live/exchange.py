@@ -1,6 +1,7 @@
 """Takes one exchange of a live call through the worker that the call already holds."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -21,7 +22,9 @@ from runcontrol_server.supervisor.placed import PlacedRun
 class ExchangeDriver(RunDriver):
     """A stop of the run is a stop of the whole connection, since its tasks are not told apart by run."""
 
-    def __init__(self, owner: Owner, connection: Connection, question: BeginExchange) -> None:
+    def __init__(
+        self, owner: Owner, connection: Connection, question: BeginExchange, on_end: Callable[[], None]
+    ) -> None:
         replica = owner.replica
         super().__init__(
             replica.pool,
@@ -34,6 +37,7 @@ class ExchangeDriver(RunDriver):
         )
         self._connection = connection
         self._question = question
+        self._on_end = on_end
         self.has_ended_connection = False
         self._end: asyncio.Future[EndExchange] = asyncio.get_running_loop().create_future()
 
@@ -87,6 +91,7 @@ class ExchangeDriver(RunDriver):
 
     async def end_leftovers_if_stopped(self) -> None:
         """A stop can be accepted after the exchange has ended in the worker, and before that is stored."""
+        self._on_end()
         stop = self.record.run.stop
         if stop.cause == pb.STOP_CAUSE_REQUESTED:
             await self._connection.disconnect(stop.reason or "The run was cancelled")

@@ -34,7 +34,7 @@ def _caller_left(reason: str) -> pb.Stop:
 async def live_run(
     router: Router, requests: AsyncIterator[api.LiveRunRequest], caller: Caller, user_settings: frozenset[str]
 ) -> AsyncGenerator[bytes, None]:
-    replica, line = router.replica, Line()
+    replica, line = router.replica, Line(caller.call.frames)
     command = _command(await anext(requests, None), caller, user_settings)
     caller.call.request.release()
     command.line_id, session_id = line.id, command.session_id
@@ -57,6 +57,7 @@ async def live_run(
             raise line.closing.error
     finally:
         line.close(_caller_left("The caller left"))
+        line.room = None
         for task in tasks:
             task.cancel()
         reader.close()
