@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from runcontrol.v1 import ledger_pb2 as runcontrol_dot_v1_dot_ledger__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runcontrol/v1/live.proto\x12\rruncontrol.v1\x1a\x1aruncontrol/v1/ledger.proto\"\xb3\x01\n\tLiveFrame\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x14.runcontrol.v1.MediaH\x00\x12%\n\x05image\x18\x03 \x01(\x0b\x32\x14.runcontrol.v1.MediaH\x00\x12+\n\x06signal\x18\x04 \x01(\x0e\x32\x19.runcontrol.v1.LiveSignalH\x00\x12\x13\n\tdata_json\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"9\n\x05Media\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x03 \x01(\t\"\xad\x01\n\x0fLiveRunResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12$\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x14.runcontrol.v1.Event\x12#\n\x05media\x18\x04 \x01(\x0b\x32\x14.runcontrol.v1.Media\x12\x13\n\x0b\x63lear_media\x18\x05 \x01(\x08\x12\x16\n\x0e\x64ropped_frames\x18\x06 \x01(\r*\x9e\x01\n\nLiveSignal\x12\x1b\n\x17LIVE_SIGNAL_UNSPECIFIED\x10\x00\x12\x1e\n\x1aLIVE_SIGNAL_SPEECH_STARTED\x10\x01\x12\x1c\n\x18LIVE_SIGNAL_SPEECH_ENDED\x10\x02\x12\x1c\n\x18LIVE_SIGNAL_AUDIO_PAUSED\x10\x03\x12\x17\n\x13LIVE_SIGNAL_HANG_UP\x10\x04\x42\x30\n\x10io.runcontrol.v1P\x01Z\x1aruncontrol/v1;runcontrolv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runcontrol/v1/live.proto\x12\rruncontrol.v1\x1a\x1aruncontrol/v1/ledger.proto\"\xb3\x01\n\tLiveFrame\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x14.runcontrol.v1.MediaH\x00\x12%\n\x05image\x18\x03 \x01(\x0b\x32\x14.runcontrol.v1.MediaH\x00\x12+\n\x06signal\x18\x04 \x01(\x0e\x32\x19.runcontrol.v1.LiveSignalH\x00\x12\x13\n\tdata_json\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"9\n\x05Media\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x03 \x01(\t\"\xc7\x01\n\x0fLiveRunResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12$\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x14.runcontrol.v1.Event\x12#\n\x05media\x18\x04 \x01(\x0b\x32\x14.runcontrol.v1.Media\x12\x13\n\x0b\x63lear_media\x18\x05 \x01(\x08\x12\x16\n\x0e\x64ropped_frames\x18\x06 \x01(\r\x12\x18\n\x10settled_messages\x18\x07 \x01(\x04*\x9e\x01\n\nLiveSignal\x12\x1b\n\x17LIVE_SIGNAL_UNSPECIFIED\x10\x00\x12\x1e\n\x1aLIVE_SIGNAL_SPEECH_STARTED\x10\x01\x12\x1c\n\x18LIVE_SIGNAL_SPEECH_ENDED\x10\x02\x12\x1c\n\x18LIVE_SIGNAL_AUDIO_PAUSED\x10\x03\x12\x17\n\x13LIVE_SIGNAL_HANG_UP\x10\x04\x42\x30\n\x10io.runcontrol.v1P\x01Z\x1aruncontrol/v1;runcontrolv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +33,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runcontrol.v1.live_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.runcontrol.v1P\001Z\032runcontrol/v1;runcontrolv1'
-  _globals['_LIVESIGNAL']._serialized_start=489
-  _globals['_LIVESIGNAL']._serialized_end=647
+  _globals['_LIVESIGNAL']._serialized_start=515
+  _globals['_LIVESIGNAL']._serialized_end=673
   _globals['_LIVEFRAME']._serialized_start=72
   _globals['_LIVEFRAME']._serialized_end=251
   _globals['_MEDIA']._serialized_start=253
   _globals['_MEDIA']._serialized_end=310
   _globals['_LIVERUNRESPONSE']._serialized_start=313
-  _globals['_LIVERUNRESPONSE']._serialized_end=486
+  _globals['_LIVERUNRESPONSE']._serialized_end=512
 # @@protoc_insertion_point(module_scope)

@@ -111,7 +111,7 @@ global___Media = Media
 
 @typing.final
 class LiveRunResponse(google.protobuf.message.Message):
-    """It has events, `media` or `clear_media`. A response with none of them is a heartbeat."""
+    """It has events, `media`, `clear_media` or `settled_messages`. A response with none of them is a heartbeat."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -121,6 +121,7 @@ class LiveRunResponse(google.protobuf.message.Message):
     MEDIA_FIELD_NUMBER: builtins.int
     CLEAR_MEDIA_FIELD_NUMBER: builtins.int
     DROPPED_FRAMES_FIELD_NUMBER: builtins.int
+    SETTLED_MESSAGES_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """These three are as in WatchResponse. Media comes without them."""
     run_id: builtins.str
@@ -128,6 +129,10 @@ class LiveRunResponse(google.protobuf.message.Message):
     """The answer was cut off, so drop the media that has arrived and has not been played."""
     dropped_frames: builtins.int
     """So many frames of media before this one were dropped, since the caller read too slowly."""
+    settled_messages: builtins.int
+    """So many of the call's first text and data frames are stored, or have been dealt with by the agent.
+    A caller that has to connect again sends the others again. It is set only when it has grown.
+    """
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[runcontrol.v1.ledger_pb2.Event]: ...
     @property
@@ -141,8 +146,9 @@ class LiveRunResponse(google.protobuf.message.Message):
         media: global___Media | None = ...,
         clear_media: builtins.bool = ...,
         dropped_frames: builtins.int = ...,
+        settled_messages: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["media", b"media"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clear_media", b"clear_media", "dropped_frames", b"dropped_frames", "events", b"events", "media", b"media", "run_id", b"run_id", "session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clear_media", b"clear_media", "dropped_frames", b"dropped_frames", "events", b"events", "media", b"media", "run_id", b"run_id", "session_id", b"session_id", "settled_messages", b"settled_messages"]) -> None: ...
 
 global___LiveRunResponse = LiveRunResponse
