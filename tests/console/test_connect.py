@@ -217,7 +217,7 @@ def test_json_takes_as_large_a_file_as_grpc_and_no_larger(http, api, session):
 
 def test_the_manuals_curl_commands_work(server):
     require("curl")
-    manual = (ROOT / "docs" / "console.md").read_text()
+    manual = (ROOT / "docs" / "http.md").read_text()
     commands = "".join(re.findall(r"```sh\n(.*?)```", manual.partition("## JSON over HTTP")[2], re.DOTALL))
     commands = commands.replace("http://127.0.0.1:8080", server.http)
     output = subprocess.run(["bash", "-euc", commands], capture_output=True, check=True).stdout

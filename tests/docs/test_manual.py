@@ -3,17 +3,20 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from runcontrol_server.testing import Server
-from tests.harness import ROOT, require
+from tests.harness import ROOT, free_port, require
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 BLOCK = re.compile(r'^(<!-- not run: .+ -->\n)?```(\w*)(?: title="(.+)")?\n((?s:.*?))^```$', re.M)
 SERVE = re.compile(r"^\S*runcontrol serve .*", re.M)
 INSTALL = re.compile(r"^pip install '\.\[(.+)]'", re.M)
@@ -40,7 +43,47 @@ def serve(line):
     return Server(*words[words.index("serve") + 1 :], env=OFFLINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def shown(page):
+    """The output that the page shows."""
+    return [text for _, kind, _, text in BLOCK.findall(page.read_text()) if kind == "text"]
+
+
+def without_installs(shell):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {extra for names in INSTALL.findall(shell) for extra in names.split(",")} <= set(extras)
+    return INSTALL.sub("", shell)
+
+
+def environment(address):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, "RUNCONTROL_ADDRESS": address}
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    """It starts and restarts its own server, so its commands run as they stand, in one shell."""
+    address, shell = f"127.0.0.1:{free_port()}", ""
+    for _, name, text in blocks(TUTORIAL):
+        if name:
+            (tmp_path / name).write_text(text.replace("127.0.0.1:50051", address))
+        else:
+            shell += text.replace(":8080", ":0")
+    env = {**environment(address), "RUNCONTROL_LISTEN": address}
+    command = ["bash", "-eo", "pipefail", "-c", without_installs(shell)]
+    with (tmp_path / "printed").open("w") as printed:
+        process = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=printed, start_new_session=True)
+    try:
+        assert process.wait() == 0, (tmp_path / "server.log").read_text()
+    finally:
+        # A command that fails leaves the server running.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    for text in shown(TUTORIAL):
+        assert text in (tmp_path / "printed").read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_commands_and_snippets_work(page, tmp_path, monkeypatch):
     recipe = subprocess.check_output(["make", "-n", "-o", "setup", "serve"], cwd=ROOT, text=True)
     monkeypatch.chdir(tmp_path)
@@ -51,15 +94,12 @@ def test_the_commands_and_snippets_work(page, tmp_path, monkeypatch):
             Path(name).write_text(text)
         python += text if kind == "python" and not name else ""
         shell += text if kind == "sh" else ""
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(INSTALL.findall(shell)) <= set(extras)
     line = SERVE.search(shell) or SERVE.search(recipe)
-    shell = SERVE.sub("", INSTALL.sub("", shell)).replace("sleep 3", WAIT_FOR_THE_TOOL)
+    shell = SERVE.sub("", without_installs(shell)).replace("sleep 3", WAIT_FOR_THE_TOOL)
     for program in re.findall(r"\b(grpcurl|curl) ", shell):
         require(program)
     with serve(line[0]) as server:
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        env = {**os.environ, "PATH": path, "RUNCONTROL_ADDRESS": server.address}
+        env = environment(server.address)
         printed = ""
         for program, text in ([sys.executable], python), (["bash", "-eo", "pipefail"], shell):
             text = text.replace("127.0.0.1:50051", server.address).replace("Write a long story", LONG_STORY)
@@ -75,8 +115,8 @@ def test_the_commands_and_snippets_work(page, tmp_path, monkeypatch):
         assert "cancelled, rewound" in printed
         assert printed.split()[-4:] == ["user:", "Hello", "assistant:", "Hello"]
     if page.name == "README.md":
-        (shown,) = [text for _, kind, _, text in BLOCK.findall(page.read_text()) if kind == "text"]
-        assert shown.strip() in result.stdout
+        (answer,) = shown(page)
+        assert answer.strip() in result.stdout
         assert "TOOL_OUTCOME_UNKNOWN" in result.stdout
 
 
@@ -85,7 +125,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_and_named_tests_exist(page):
     text = BLOCK.sub("", page.read_text())
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
