@@ -25,8 +25,8 @@ from runcontrol_server.worker.threads import OwnThread
 
 log = logging.getLogger("runcontrol.worker")
 
-# How long a report may wait to share a commit with later ones.
-_LINGER_SECONDS = 0.005
+# How long a report may wait to share a commit with later ones. A screen shows nothing sooner.
+_LINGER_SECONDS = 0.016
 # Roughly what an event costs beyond its content.
 _OVERHEAD = 48
 _BACKLOG = 128 * limits.KIB
