@@ -14,7 +14,7 @@ AGENTS = {
     "second_try built_late redacting blocking masking_in_a_thread",
     "steppers": "chain as_node invoked invoked_in_a_thread handled remembered unsaved tasks tasks_in_threads "
     "fanned in_parallel all_in_one calling questions questions_in_parallel break_before break_after "
-    "misrouted rewriting checked limited looping structured returning stamping",
+    "misrouted rewriting checked limited looping structured returning stamping untracked untracked_inside",
     "clients": "on_anthropic on_chat on_responses on_gemini cached",
 }
 

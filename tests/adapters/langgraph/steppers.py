@@ -13,6 +13,7 @@ from langchain.agents.middleware import ModelCallLimitMiddleware, after_agent, a
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
+from langgraph.channels import UntrackedValue
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -284,3 +285,24 @@ async def in_one_node(state):
 
 
 stamping = sequence(("ask", respond), ("act", in_one_node), ("answer", respond)).compile()
+
+
+class SignedIn(MessagesState):
+    token: Annotated[str, UntrackedValue]
+
+
+def use_token(state: SignedIn):
+    return {"messages": [chat.invoke(f"The token is {state.get('token')}")]}
+
+
+untracked = sequence(
+    ("sign_in", lambda state: {"token": "t"}), saying("b"), ("use", use_token), state=SignedIn
+).compile()
+
+
+async def invoke_untracked(state):
+    with suppress(Exception):
+        return await untracked.ainvoke(state)
+
+
+untracked_inside = around(invoke_untracked)

@@ -214,3 +214,14 @@ def test_a_crash_after_a_tool_that_returns_directly_keeps_the_answer(talk_to, pa
 def test_a_models_refusal_is_not_retryable():
     error = recognise(ModelRefusalError())
     assert (error.reason, error.retryable) == ("REQUEST_REFUSED", False)
+
+
+@pytest.mark.parametrize(
+    ("graph", "how"), [("untracked", kill), ("untracked", pause), ("untracked_inside", kill)]
+)
+def test_a_graph_does_not_go_on_without_an_untracked_value(talk_to, player, path, graph, how):
+    talk = talk_to(graph)
+    with player.script(lambda request: ["ok"]) as model:
+        assert "'token' is gone" in disturbed(how, talk, path, "go").failure.message
+        talk.run("again", labels={"path": path})
+    assert [request.entries[-1].text for request in model.requests] == ["The token is t"]

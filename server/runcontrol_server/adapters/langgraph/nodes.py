@@ -19,7 +19,7 @@ from runcontrol_server.adapters.langgraph.position import Position
 from runcontrol_server.adapters.langgraph.saver import Halted, LedgerSaver
 from runcontrol_server.adapters.langgraph.speech import Speech
 from runcontrol_server.adapters.langgraph.thread import Recorder
-from runcontrol_server.agent import Run, Step
+from runcontrol_server.agent import AgentError, Run, Step
 
 current_nodes: ContextVar["Nodes | None"] = ContextVar("runcontrol_langgraph_nodes", default=None)
 current_node: ContextVar["Node | None"] = ContextVar("runcontrol_langgraph_node", default=None)
@@ -63,7 +63,17 @@ class Nodes:
             return nullcontext()
         if (node := current_node.get()) and loop.durability != "exit":
             node.graphs.add(given.get(CONFIG_KEY_CHECKPOINT_NS, ""))
-        return self.position.going_on(loop) if self._run.attempts else nullcontext()
+        return self._going_on(loop) if self._run.attempts else nullcontext()
+
+    @contextmanager
+    def _going_on(self, loop: PregelLoop) -> Iterator[None]:
+        try:
+            with self.position.going_on(loop):
+                yield
+        except AgentError as error:
+            # The node around a subgraph may catch it.
+            self._failure = self._failure or error
+            raise
 
     @contextmanager
     def running(self, task: PregelExecutableTask) -> Iterator[Step | None]:

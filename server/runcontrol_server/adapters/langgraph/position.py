@@ -12,10 +12,10 @@ from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP, CONFIG_KEY
 from langgraph.channels import UntrackedValue
 from langgraph.pregel._loop import PregelLoop
 
-from runcontrol_server.adapters.langgraph.records import Counted
+from runcontrol_server.adapters.langgraph.records import Counted, Untracked
 from runcontrol_server.adapters.langgraph.saver import LedgerSaver
 from runcontrol_server.adapters.langgraph.thread import Recorder
-from runcontrol_server.agent import Run
+from runcontrol_server.agent import AgentError, Run
 
 # LangChain's middleware for limits keeps these out of checkpoints. Other such channels may hold secrets.
 _COUNTERS = ("run_model_call_count", "run_tool_call_count")
@@ -36,6 +36,7 @@ class Position:
                 self._recorder.write(Counted("|".join(loop.checkpoint_ns), name, value))
             elif isinstance(loop.specs.get(name), UntrackedValue):
                 self._run.stay()
+                self._recorder.write(Untracked("|".join(loop.checkpoint_ns), name))
 
     @contextmanager
     def going_on(self, loop: PregelLoop) -> Iterator[None]:
@@ -49,6 +50,7 @@ class Position:
         yield
         if loop.checkpoint["id"] != id:
             return
+        self._check_nothing_is_lost(loop)
         if id in self._earlier.checkpoints:
             loop.checkpoint["versions_seen"][INTERRUPT] = seen
             if loop.interrupt_after and self._follows_breakpoint(loop):
@@ -58,6 +60,13 @@ class Position:
             for (ns, name), count in self._earlier.counts.items():
                 if ns == "|".join(loop.checkpoint_ns) and name in loop.channels:
                     loop.channels[name].update([count])
+
+    def _check_nothing_is_lost(self, loop: PregelLoop) -> None:
+        if lost := [name for ns, name in self._earlier.untracked if ns == "|".join(loop.checkpoint_ns)]:
+            raise AgentError(
+                f"The run cannot go on, since the value of its channel {min(lost)!r} is gone. An "
+                "UntrackedValue is never stored. Send a new message instead"
+            )
 
     def _follows_breakpoint(self, loop: PregelLoop) -> bool:
         before = self._saver.get_tuple(loop.prev_checkpoint_config) if loop.prev_checkpoint_config else None

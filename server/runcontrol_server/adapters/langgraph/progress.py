@@ -15,6 +15,7 @@ from runcontrol_server.adapters.langgraph.records import (
     Made,
     Put,
     Unsaid,
+    Untracked,
     Writes,
     is_root_step,
     task_of,
@@ -37,11 +38,12 @@ class Progress:
     direct: set[str] = field(default_factory=set)
     drafts: dict[int, Unsaid] = field(default_factory=dict)
     counts: dict[tuple[str, str], Any] = field(default_factory=dict)
+    untracked: set[tuple[str, str]] = field(default_factory=set)
     # The tasks whose writes hold their answers.
     answered: set[str] = field(default_factory=set)
 
     def copy(self) -> Self:
-        names = ("checkpoints", "direct", "drafts", "counts", "answered")
+        names = ("checkpoints", "direct", "drafts", "counts", "untracked", "answered")
         calls = {task: made.copy() for task, made in self.calls.items()}
         return replace(self, calls=calls, **{name: getattr(self, name).copy() for name in names})
 
@@ -68,6 +70,8 @@ class Progress:
                         self.drafts.pop(number, None)
             case Counted():
                 self.counts[entry.ns, entry.name] = entry.count
+            case Untracked():
+                self.untracked.add((entry.ns, entry.name))
             case Began():
                 self.began = True
             case Ended():

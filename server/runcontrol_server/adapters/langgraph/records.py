@@ -124,8 +124,15 @@ class Counted(Entry):
     count: Any
 
 
+class Untracked(Entry):
+    """The graph with this namespace has written a channel that it keeps out of its checkpoints."""
+
+    ns: str
+    name: str
+
+
 _OfThread = Put | Writes | Delete | Said | Refused | Aside | Unsure | Shown | Ended
-Record = tuple[NewLists[Value], _OfThread | Began | Made | Drafts | Counted]
+Record = tuple[NewLists[Value], _OfThread | Began | Made | Drafts | Counted | Untracked]
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Record).decode
 
