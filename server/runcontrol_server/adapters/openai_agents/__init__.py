@@ -10,7 +10,7 @@ from agents.run_config import DEFAULT_MAX_TURNS
 from runcontrol_server.adapters.openai_agents import clients, patches
 from runcontrol_server.adapters.openai_agents.calls import Calls
 from runcontrol_server.adapters.openai_agents.conversation import Conversation, Conversations
-from runcontrol_server.adapters.openai_agents.copies import can_be_found
+from runcontrol_server.adapters.openai_agents.copies import can_be_found, check_names
 from runcontrol_server.adapters.openai_agents.declared import any_checks_replies, context_type
 from runcontrol_server.adapters.openai_agents.recall import Notes
 from runcontrol_server.adapters.openai_agents.run import goes_on, run_served
@@ -35,6 +35,7 @@ def host(
 ) -> Agent:
     """The options are those of the SDK's runner. One that is a function of the run is called for each run."""
     patches.install()
+    check_names(agent)
     kind = None if context else context_type(agent)
     typed = ContextType(kind) if kind else None
     fixed_config = run_config if isinstance(run_config, agents.RunConfig) else agents.RunConfig()

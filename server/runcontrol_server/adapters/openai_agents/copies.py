@@ -1,6 +1,7 @@
 """Copies of agents for one conversation of one run. The user's objects are shared, and never changed."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,6 +10,7 @@ from agents import Agent, FunctionTool, Handoff, Tool, handoff
 
 from runcontrol_server.adapters.openai_agents import handoffs, servers
 from runcontrol_server.adapters.openai_agents.hooks import Hooks, own_hooks
+from runcontrol_server.agent import AgentError
 
 if TYPE_CHECKING:
     from runcontrol_server.adapters.openai_agents.conversation import Conversation
@@ -32,11 +34,20 @@ def reachable(root: Agent[Any], *, through_tools: bool = False) -> Iterator[Agen
                 found.append(target)
 
 
+def check_names(served: Agent[Any]) -> None:
+    """The ledger knows the agent that has the turn by its name, also in an agent that is a tool."""
+    for root in reachable(served, through_tools=True):
+        ((name, count),) = Counter(agent.name for agent in reachable(root)).most_common(1)
+        if count > 1:
+            raise AgentError(
+                f"{root.name!r} and its handoffs include two agents named {name!r}, so a session could not "
+                "tell which has the turn. Give each a name of its own"
+            )
+
+
 def can_be_found(root: Agent[Any]) -> bool:
-    """Whether a later attempt could tell, from a name, which agent had the turn and where a handoff led."""
-    agents = list(reachable(root))
-    targets = (handoffs.target_of(entry) for agent in agents for entry in agent.handoffs)
-    return all(targets) and len({agent.name for agent in agents}) == len(agents)
+    """Whether a later attempt could tell where a handoff led."""
+    return all(handoffs.target_of(entry) for agent in reachable(root) for entry in agent.handoffs)
 
 
 class Originals:

@@ -1,6 +1,7 @@
 """A run of the served agent: how it begins, how the SDK's runner is called, and how it ends."""
 
 import json
+import logging
 from typing import Any
 
 from agents import Agent, InputGuardrailTripwireTriggered, MaxTurnsExceeded, RunResult, RunResultStreaming
@@ -14,6 +15,8 @@ from runcontrol_server.adapters.openai_agents.copies import named
 from runcontrol_server.adapters.openai_agents.items import Item
 from runcontrol_server.adapters.openai_agents.progress import Progress
 from runcontrol_server.agent import AgentError, Document, RunStopped, clone, encodable, json_text
+
+log = logging.getLogger("runcontrol.agent")
 
 
 def goes_on(document: Document) -> bool:
@@ -75,13 +78,23 @@ def _drop_turn(conversation: Conversation, agent: Agent[Any], earlier: list[Item
     conversation.keep(earlier, ending=Ending(failure=refusal) if is_final else None)
 
 
+def _last_agent(root: Agent[Any], document: Document) -> Agent[Any]:
+    name = document.value.get("agent", root.name)
+    if found := named(root, name):
+        return found
+    log.warning(
+        "The agent %r had the turn, but no handoff leads to it, so %r takes the message", name, root.name
+    )
+    return root
+
+
 async def _begin_turn(root: Agent[Any], conversation: Conversation) -> tuple[Agent[Any], Any, list[Item]]:
     """Gives the agent, its input, and the history that stands if a guardrail refuses the input."""
     group, config = conversation.group, conversation.config
     document = group.document
     earlier = await history.repaired(document)
     group.calls.ids.update(items.call_ids(earlier))
-    last = named(root, document.value.get("agent", root.name)) or root
+    last = _last_agent(root, document)
     agent = conversation.start(last)
     # The SDK runs only the first agent's, and a handoff must not be a way around the root's.
     inherited = [] if last is root else root.input_guardrails
