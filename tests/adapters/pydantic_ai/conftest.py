@@ -8,7 +8,8 @@ NAMES = {
         garbling delegating unstreamed validated guarded screened compacting shop counting supplied
         with_mcp""",
     "stepping": """shopper_on_chat shopper_on_anthropic shopper_on_gemini shopper_on_responses judging
-        judging_at_length proofreading signing researching rationed marked hinted""",
+        judging_at_length proofreading signing researching rationed marked hinted submitting
+        submitting_to_a_function loading""",
 }
 
 

@@ -16,7 +16,7 @@ from pydantic_ai import (
     ToolReturn,
     UsageLimits,
 )
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, Capability
 from pydantic_ai.mcp import MCPToolset
 
 from runcontrol_server.adapters.pydantic_ai import host
@@ -114,3 +114,22 @@ marked = Agent(
 )
 _transport = StdioTransport(sys.executable, [str(Path(__file__).parents[1] / "hinting_mcp_server.py")])
 hinted = Agent(CHAT, toolsets=[MCPToolset(_transport, init_timeout=120)])
+
+
+async def settle(ctx: RunContext, args: dict) -> str:
+    await ctx.submit_output("final_result", args)
+    return "settled"
+
+
+submitting = Agent(CHAT, output_type=Receipt, tools=[settle, tools.look_for_file], end_strategy="exhaustive")
+submitting_to_a_function = Agent(
+    CHAT, output_type=tools.note, tools=[settle, tools.look_for_file], end_strategy="exhaustive"
+)
+
+
+def open_refunds(ctx: RunContext) -> bool:
+    return ctx.load_capability("refunds")
+
+
+_refunds = Capability(id="refunds", description="Refunds.", tools=[constant("refund")], defer_loading=True)
+loading = Agent(CHAT, tools=[open_refunds, tools.look_for_file], capabilities=[_refunds])

@@ -162,3 +162,29 @@ def test_an_mcp_tools_hints_are_marks(talk_to):
         "peek": pb.TOOL_SAFETY_READ_ONLY,
         "put": pb.TOOL_SAFETY_SAFE_TO_REPEAT,
     }
+
+
+def test_a_finished_call_keeps_the_output_that_it_submitted(talk_to, player, path):
+    with player.script([[Call("settle", {"args": {"total": 3}}), wait(path)], Output({"total": 9})]):
+        run = disturbed(talk_to("submitting"), "kill", path, results=1).run
+    assert json.loads(run.output_json) == {"total": 3}
+
+
+def test_a_rejected_submission_uses_up_the_same_retry_after_a_kill(talk_to, player, path):
+    bad = Call("settle", {"args": {"total": "many"}})
+    with player.script([[bad, wait(path)], bad]) as model:
+        disturbed(talk_to("submitting"), "kill", path, results=1, expect=FAILED)
+    assert "integer" in values(model.requests[-1])[0]
+
+
+def test_an_output_function_that_a_call_submits_to_runs_once(talk_to, player, path):
+    with player.script([[Call("settle", {"args": {"path": path, "line": "a"}}), wait(path)]]):
+        disturbed(talk_to("submitting_to_a_function"), "kill", path, results=1)
+    assert lines(path) == ["a"]
+
+
+@killed_and_paused
+def test_a_finished_call_keeps_the_capability_that_it_loaded(talk_to, player, path, how):
+    with player.script([[Call("open_refunds"), wait(path)], Call("refund"), "Done."]) as model:
+        disturbed(talk_to("loading"), how, path, results=1)
+    assert values(model.requests[-1])[-1] == "refund"

@@ -21,7 +21,7 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
 from pydantic_ai.output import OutputContext
 
-from runcontrol_server.adapters.pydantic_ai import results
+from runcontrol_server.adapters.pydantic_ai import directions, results
 from runcontrol_server.adapters.pydantic_ai.inner_calls import earlier_inner_ids, new_inner_id
 from runcontrol_server.adapters.pydantic_ai.marks import safety_of_tool
 from runcontrol_server.adapters.pydantic_ai.position import Position
@@ -35,6 +35,7 @@ class Place:
     position: Position
     tool: str = ""
     call_id: str = ""
+    capability_changes: directions.CapabilityChanges = field(default_factory=list)
 
 
 # None where no served agent is running.
@@ -60,9 +61,13 @@ class Calls(AbstractCapability[Any]):
     ) -> Any:
         use, earlier = self._prepare(ctx, call)
         if earlier is None:
-            return await self._admitted(use, call.tool_name, args, handler, is_counted=not self.author)
+            return await self._admitted(ctx, use, call.tool_name, args, handler, is_counted=not self.author)
         note = self.within.position.earlier_note(earlier.call_id)
+        directions.repeat(ctx, note)
         if earlier.outcome != "succeeded":
+            if "retry" in note and note.get("submitted", {}).get("status") == "rejected":
+                # Unlike a ModelRetry, this uses up none of the tool's own retries.
+                raise ToolRetryError(results.rejection(call, note["retry"]))
             raise ModelRetry(note["retry"]) if "retry" in note else ToolFailed(_problem(earlier))
         self.within.position.recallable_calls += not self.author
         raise SkipToolExecution(results.joined(earlier.value, note))
@@ -74,10 +79,13 @@ class Calls(AbstractCapability[Any]):
         call = output_context.tool_call
         if not (call and output_context.has_function) or ctx.partial_output:
             return await handler(output)
+        if directions.submission_of(ctx, call.tool_call_id):
+            # A tool has submitted the output, so the function is part of that tool's call.
+            return await handler(output)
         self.before_output_function(ctx)
         use, earlier = self._prepare(ctx, call)
         if earlier is None:
-            return await self._admitted(use, call.tool_name, output, handler, is_counted=False)
+            return await self._admitted(ctx, use, call.tool_name, output, handler, is_counted=False)
         if earlier.outcome != "succeeded":
             raise ModelRetry(_problem(earlier))
         return earlier.value
@@ -94,30 +102,36 @@ class Calls(AbstractCapability[Any]):
         use = self.run.tool(call.tool_name, shown, id=call_id, author=self.author, safety=safety)
         return use, use.recall(among=earlier_inner_ids(self.run, outer_id))
 
-    async def _admitted(self, use: ToolUse, tool: str, args: Any, handler: Any, is_counted: bool) -> Any:
+    async def _admitted(
+        self, ctx: RunContext[Any], use: ToolUse, tool: str, args: Any, handler: Any, is_counted: bool
+    ) -> Any:
         position = self.within.position
         await use.start()
+        changes: directions.CapabilityChanges = []
         try:
-            result = await _execute(Place(position, tool, self.within.call_id or use.id), args, handler)
+            result = await _execute(
+                Place(position, tool, self.within.call_id or use.id, changes), args, handler
+            )
         except Exception as error:
             with self.run.together():
-                self._end_with(use, error, is_counted)
+                self._end_with(use, error, is_counted, directions.noted(ctx, changes))
             raise
         with self.run.together():
-            self._succeed(use, result, is_counted)
+            self._succeed(use, result, is_counted, directions.noted(ctx, changes))
         return result
 
-    def _succeed(self, use: ToolUse, result: Any, is_counted: bool) -> None:
+    def _succeed(self, use: ToolUse, result: Any, is_counted: bool, directed: dict[str, Any]) -> None:
         value, note = results.split(result)
         self.within.position.recallable_calls += is_counted
-        self.within.position.save_call(use.id, note)
+        self.within.position.save_call(use.id, note | directed)
         use.end(value)
 
-    def _end_with(self, use: ToolUse, error: Exception, is_counted: bool) -> None:
+    def _end_with(self, use: ToolUse, error: Exception, is_counted: bool, directed: dict[str, Any]) -> None:
         position = self.within.position
         if isinstance(error, SkipToolExecution):
-            # Pydantic AI has yet to count this call.
-            self._succeed(use, error.result, is_counted=False)
+            # Pydantic AI has yet to count this call, and to discard what it submitted.
+            directed.pop("submitted", None)
+            self._succeed(use, error.result, is_counted=False, directed=directed)
             position.recallable_calls += is_counted
         elif isinstance(error, ApprovalRequired | CallDeferred):
             # Only the served agent's calls can wait for an interrupt.
@@ -130,12 +144,12 @@ class Calls(AbstractCapability[Any]):
             # The model reads this error, so it must be encodable as a result is.
             vars(error).update(encodable(vars(error)))
             is_retry = isinstance(error, ModelRetry | ToolRetryError)
-            position.save_call(use.id, {"retry": encodable(str(error))} if is_retry else {})
+            position.save_call(use.id, directed | ({"retry": encodable(str(error))} if is_retry else {}))
             use.end({"error": str(error)}, "failed")
         else:
             # Pydantic AI has the model try again after a ValidationError, too.
             if isinstance(error, ValidationError):
-                position.save_call(use.id, {"retry": encodable(str(error))})
+                position.save_call(use.id, directed | {"retry": encodable(str(error))})
             use.fail(error)
 
 

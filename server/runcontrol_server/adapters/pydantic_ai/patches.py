@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic_ai import Agent, CustomEvent
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.toolsets._deferred_capability_loader import _registered_capability_id
 
 from runcontrol_server.adapters.common.clients import share_fastmcp_servers
 from runcontrol_server.adapters.common.patches import Patcher
 from runcontrol_server.adapters.pydantic_ai import usage
 from runcontrol_server.adapters.pydantic_ai.calls import Calls, place
+from runcontrol_server.adapters.pydantic_ai.directions import Recalled
 from runcontrol_server.adapters.pydantic_ai.position import Position
 from runcontrol_server.adapters.pydantic_ai.prompts import Sendable
 from runcontrol_server.adapters.pydantic_ai.values import jsonable
@@ -29,6 +31,10 @@ def install() -> None:
     replace = _pydantic_ai.replace
     replace("pydantic_ai:Agent.iter", "self, user_prompt, capabilities", _admit_calls)
     replace("pydantic_ai:RunContext.emit", "self, event", _forward_events)
+    for method in "load_capability", "unload_capability":
+        replace(f"pydantic_ai:RunContext.{method}", "self, capability", _note_capability_change)
+    submitter = "pydantic_ai._agent_graph:_GraphOutputSubmitter"
+    replace(f"{submitter}.discard_submission", "self, tool_call_id", _keep_recalled_submission)
     replace("pydantic_ai._agent_graph:_record_billed_usage", "usage, billed", _count_response)
     replace("pydantic_ai._agent_graph:_record_attempts_usage", "usage, attempts", _count_attempts)
     replace("pydantic_ai.direct:_prepare_model", "model, instrument", _count_direct_calls)
@@ -36,6 +42,10 @@ def install() -> None:
     for field in "run_step", "output_retries_used":
         _pydantic_ai.require(f"pydantic_ai._agent_graph:GraphAgentState.{field}")
     _pydantic_ai.require("pydantic_ai.tool_manager:ToolManager.ctx")
+    # directions.py uses these.
+    _pydantic_ai.require("pydantic_ai:RunContext._live_output_submitter")
+    for field in "status", "output", "refusal", "exhausted":
+        _pydantic_ai.require(f"pydantic_ai._output:OutputSubmission.{field}")
     # guards.py reads these.
     _pydantic_ai.require("pydantic_ai.capabilities:Hooks._get", "self, key")
     _pydantic_ai.require("pydantic_ai._fallback:FallbackPredicates", "exception_handlers, response_handlers")
@@ -90,6 +100,26 @@ def _forward_events(emit: Function) -> Function:
         if isinstance(emitted, CustomEvent) and emitted.ui and _in_run():
             current_run().emit(emitted.name, jsonable(emitted.to_payload()))
         return emitted
+
+    return patched
+
+
+def _note_capability_change(change: Function) -> Function:
+    def patched(self: Any, capability: Any, **options: Any) -> Any:
+        changed = change(self, capability, **options)
+        # A hook of an agent inside the tool has no call's id, and changes only that agent.
+        if self.tool_call_id and (within := place.get()):
+            capability_id = _registered_capability_id(capability, self)
+            within.capability_changes.append((change.__name__, capability_id, options))
+        return changed
+
+    return patched
+
+
+def _keep_recalled_submission(discard: Function) -> Function:
+    def patched(self: Any, tool_call_id: str) -> None:
+        if not isinstance(self.ctx.deps.output_submissions.get(tool_call_id), Recalled):
+            discard(self, tool_call_id)
 
     return patched
 
