@@ -20,7 +20,7 @@ from runcontrol_server.adapters.common.calls import unique_call_id
 from runcontrol_server.agent import AgentError, ToolUse
 
 
-class _CannotAsk(AgentError, MiddlewareFailure):
+class _FailsRun(AgentError, MiddlewareFailure):
     """The framework hands a tool's error to the model, unless it is a `MiddlewareFailure`."""
 
 
@@ -82,6 +82,8 @@ class ToolCalls(FunctionMiddleware):
                 kept = outcomes.kept(result, error) | offers.changes(context, offered) | changes
                 if kept and not is_cut_off:
                     calls.update(**{use.id: kept})
+                if not (offers.can_restore(context, kept) or safety_of_tool(context.function)):
+                    self._hosting.run.stay()
                 if outcomes.asks_user(result, error):
                     self._hosting.waiting[use.id] = use
                     use.step.end()
@@ -107,7 +109,12 @@ class ToolCalls(FunctionMiddleware):
         hosting.unrecalled.discard(call_id)
         self._agent_call.changes.repeat_step(context.session, kept)
         note_handoff(self._middleware, tool.name, use.id)
-        if not offers.restore(context, kept) and safety_of_tool(tool):
+        if lost := offers.restore(context, kept):
+            if not safety_of_tool(tool):
+                raise _FailsRun(
+                    f"The run cannot go on, since {tool.name!r} added the tool {lost[0]!r}, which is gone. "
+                    f"Send a new message instead. If {tool.name!r} may run twice, mark it @safe_to_repeat"
+                )
             with enclosing.get().at(f"call#{call_id}").entered():
                 await call_next()
         outcomes.restore(context, kept, use.result)
@@ -121,5 +128,5 @@ async def _run_tool(tool: FunctionTool, call_next: Next) -> None:
     except (ToolExecutionException, UserInputRequiredException) as error:
         # The framework has no class for this error. Its message names both tools, and what to do instead.
         if getattr(tool, "_wrapped_agent", None) and "its sub-agent requested approval" in str(error):
-            raise _CannotAsk(str(error)) from error
+            raise _FailsRun(str(error)) from error
         raise

@@ -19,18 +19,27 @@ def changes(context: FunctionInvocationContext, before: list[str]) -> Json:
     return {"adds": [name for name in after if name not in before], "removes": sorted({*before} - {*after})}
 
 
-def restore(context: FunctionInvocationContext, kept: Json) -> bool:
-    """A function cannot be stored, so an added tool is looked for among those that the tool's code names."""
+def can_restore(context: FunctionInvocationContext, kept: Json) -> bool:
+    return "adds" not in kept or _named_tools(context).keys() >= {*kept["adds"]}
+
+
+def restore(context: FunctionInvocationContext, kept: Json) -> list[str]:
+    """Gives the names of the added tools that it could not find."""
     if "adds" not in kept:
-        return True
+        return []
     context.remove_tools(kept["removes"])
+    known = _named_tools(context)
+    missing = [name for name in kept["adds"] if name not in names(context)]
+    context.add_tools([known[name] for name in missing if name in known])
+    return [name for name in missing if name not in known]
+
+
+def _named_tools(context: FunctionInvocationContext) -> dict[str | None, Any]:
+    """A function cannot be stored, so an added tool is looked for among those that the tool's code names."""
     function = inspect.unwrap(context.function.func or names)
     variables = inspect.getclosurevars(function) if inspect.isfunction(function) else None
     values = [*variables.globals.values(), *variables.nonlocals.values()] if variables else []
-    known = {_name(tool): tool for value in values for tool in _members(value) if callable(tool)}
-    missing = [name for name in kept["adds"] if name not in names(context)]
-    context.add_tools([known[name] for name in missing if name in known])
-    return all(name in known for name in missing)
+    return {_name(tool): tool for value in values for tool in _members(value) if callable(tool)}
 
 
 def _members(value: Any) -> list[Any]:
