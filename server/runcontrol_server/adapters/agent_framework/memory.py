@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from agent_framework import (
+    MESSAGE_INJECTION_PENDING_MESSAGES_STATE_KEY,
     Agent,
     AgentMiddlewareLayer,
     AgentResponse,
@@ -108,6 +109,8 @@ class Memory:
             member.source_id for member in middleware if hasattr(member, "source_id")
         }
         private = self._pause_keys | {provider.source_id for provider in others}
+        # Whatever is under this key goes into the prompt.
+        private.add(MESSAGE_INJECTION_PENDING_MESSAGES_STATE_KEY)
         self.public = None if key else PublicState(run, private)
         # Whether nothing but the framework's own code comes between the last reply and `end`.
         self.ends_at_once = not middleware and len(others) == 1 and type(agent) is Agent
