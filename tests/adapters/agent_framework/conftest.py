@@ -14,7 +14,8 @@ NAMES = {
         functional_agent reviewed magentic""",
     "stepped": """observed saving limited thinking_responses thinking_chat thinking_anthropic thinking_gemini
         repeating fanned nesting nesting_agent unstorable sequential side_by_side handing chatting managed
-        stepping clerk counting""",
+        stepping clerk counting ordering equipping unstorable_fan unstorable_inside unstorable_steps
+        injecting""",
 }
 
 

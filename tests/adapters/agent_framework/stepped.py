@@ -12,6 +12,7 @@ from agent_framework import (
     Executor,
     FunctionInvocationContext,
     HistoryProvider,
+    MessageInjectionMiddleware,
     RunContext,
     WorkflowBuilder,
     WorkflowContext,
@@ -270,3 +271,70 @@ async def stepping(text: str, ctx: RunContext) -> dict:
     third = await weigh(1)
     answer = await ctx.request_info(errand, str)
     return {"parcels": repr([first, second, third]), "weighed": ctx.get_state("weighed"), "answer": answer}
+
+
+@executor(id="order")
+async def order(parcel: Parcel, ctx: WorkflowContext[Never, str]) -> None:
+    trace(parcel)
+    await gate.func()
+
+
+ordering = WorkflowBuilder(start_executor=order).build()
+
+
+async def equip(context: FunctionInvocationContext) -> str:
+    context.add_tools([tool(lambda: "made", name="made")])
+    return "equipped"
+
+
+equipping = Agent(model, tools=[equip, gate])
+
+
+async def marked_closure(line):
+    """A finished tool call, and then a value that cannot be pickled."""
+    reply = await clerk.run(script([["call", "mark", {"line": line}]], [["say", line]]))
+    return lambda: reply.text
+
+
+@executor(id="makes")
+async def makes(text: str, ctx: WorkflowContext[object]) -> None:
+    await ctx.send_message(await marked_closure("made"))
+
+
+@executor(id="takes")
+async def takes(make: object, ctx: WorkflowContext[object]) -> None:
+    await ctx.send_message(await marked_closure(f"took {make()}"))
+
+
+@executor(id="waits")
+async def waits(make: object, ctx: WorkflowContext[str, str]) -> None:
+    await ctx.yield_output((await clerk.run(ERRAND)).text)
+
+
+_first = relay("before")
+unstorable_fan = (
+    WorkflowBuilder(start_executor=_first)
+    .add_edge(_first, makes)
+    .add_fan_out_edges(makes, [takes, waits])
+    .build()
+)
+unstorable_inside = chain(
+    relay("before"), WorkflowExecutor(chain(makes, takes, waits), "inner", allow_direct_output=True)
+)
+
+
+@step(replay_key=lambda earlier: "second" if earlier else "first")
+async def make_closure(earlier: object) -> object:
+    return await marked_closure(f"took {earlier()}" if earlier else "made")
+
+
+@workflow
+async def unstorable_steps(text: str) -> str:
+    async def both():
+        return await make_closure(await make_closure(None))
+
+    made, errand = await asyncio.gather(both(), run_errand())
+    return f"{made()} {errand}"
+
+
+injecting = Agent(model, middleware=[MessageInjectionMiddleware()])

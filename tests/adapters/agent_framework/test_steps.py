@@ -9,9 +9,10 @@ import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
+from tests.adapters.disturbing import disturbed, pause
 from tests.conformance.player import prompt_of
 from tests.conformance.script import report, script
-from tests.conformance.talk import call, custom, last_prompt, lines, results, said
+from tests.conformance.talk import call, custom, has, last_prompt, lines, results, said, until_all
 from tests.conformance.test_runs import PICK
 from tests.harness import YES, answer
 from tests.providers import Call
@@ -213,3 +214,56 @@ def test_a_burst_of_steering_messages_is_joined_where_only_one_is_taken(talk_to,
 def test_an_agent_whose_steps_cannot_be_seen_cannot_continue(talk_to):
     agents = talk_to("custom").api.ListAgents().agents
     assert [agent.name for agent in agents if not agent.can_continue] == ["custom"]
+
+
+def steer(talk, path, first, *steers):
+    """Each input is a dict of fields. The later ones come while the first waits at the gate."""
+    settings = json.dumps({"path": path})
+    talk.start(**first, settings_json=settings).until(custom("waiting"))
+    for fields in steers:
+        stream = talk.start(**fields, settings_json=settings, on_busy=api.ON_BUSY_STEER)
+        stream.until("run_accepted")
+    Path(f"{path}.go").touch()
+    return stream.finish()
+
+
+def test_a_burst_that_a_workflow_cannot_take_as_one_json_value_fails(talk_to, path):
+    run = steer(
+        talk_to("ordering"), path, *({"data_json": json.dumps({"weights": {n: "kg"}})} for n in "123")
+    )
+    assert "2 steering messages" in run.failure.message
+    assert len(lines(path)) == 1
+
+
+def test_a_later_participant_gets_the_message_of_a_turn_that_was_steered(talk_to, player, path):
+    talk = talk_to("sequential")
+    with player.script([Call("gate", {}), *"abcd"]) as model:
+        assert steer(talk, path, {"text": "write"}, {"text": "in French"}).status == pb.RUN_STATUS_COMPLETED
+        talk.run("next")
+    heard = [said(prompt_of(request), "user") for request in model.requests[1:]]
+    assert heard == [["write", "in French"]] * 2 + [["write", "in French", "next"]] * 2
+
+
+def test_an_agent_does_not_go_on_without_a_tool_that_a_finished_call_added(talk_to, player, path):
+    talk, settings = talk_to("equipping"), json.dumps({"path": path})
+    with player.script([Call("equip", {}), Call("gate", {}), "done"]):
+        run = disturbed(talk, "kill", path, expect=pb.RUN_STATUS_FAILED, settings_json=settings).run
+        assert "'equip' added the tool 'made'" in run.failure.message
+        assert talk.run("next", settings_json=settings).text == "done"
+
+
+@pytest.mark.parametrize("name", ["unstorable_fan", "unstorable_inside", "unstorable_steps"])
+def test_code_that_is_repeated_for_an_unstorable_message_repeats_no_finished_call(talk_to, path, name):
+    for how in "kill", "pause":
+        talk, own = talk_to(name), f"{path}{how}"
+        stream = talk.start("go", settings_json=json.dumps({"path": own}))
+        until_all(stream, has("waiting"), lambda seen: len(seen.of("tool_result")) == 3)
+        if how == "kill":
+            waiting = next(event for event in stream.of("custom") if event.name == "waiting")
+            os.kill(int(waiting.value_json), signal.SIGKILL)
+            stream.until("run_continued")
+            Path(f"{own}.go").touch()
+            assert stream.finish().status == pb.RUN_STATUS_COMPLETED
+        elif pause(talk, stream, own).status == pb.RUN_STATUS_CANCELLED:
+            talk.run(proceed=True)
+        assert sorted(line for line in lines(own) if line != "before") == ["errand", "made", "took made"]

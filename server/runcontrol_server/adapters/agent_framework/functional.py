@@ -12,7 +12,6 @@ from agent_framework import (
 
 from runcontrol_server.adapters.agent_framework import interrupts, requests, typed
 from runcontrol_server.adapters.agent_framework.context import Hosting
-from runcontrol_server.adapters.agent_framework.inputs import joined_input
 from runcontrol_server.adapters.agent_framework.outputs import Outputs
 from runcontrol_server.adapters.agent_framework.pickles import Pickles
 from runcontrol_server.adapters.agent_framework.progress import Progress, enclosing
@@ -74,7 +73,7 @@ async def _run_function(blueprint: FunctionalBlueprint, hosting: Hosting, loaded
         responses = pause["responses"] | dict.fromkeys(pause["requests"])
         responses |= await requests.responses(hosting, pause["requests"])
     else:
-        message = typed.first_message([blueprint.input_type], await joined_input(run))
+        message = await typed.first_message([blueprint.input_type], run)
     with document.together():
         hosting.begin_task()
         interrupts.store_denials(hosting)

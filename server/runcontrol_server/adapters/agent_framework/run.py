@@ -9,12 +9,12 @@ from agent_framework import AgentMiddlewareLayer, AgentResponse, Content, Messag
 from runcontrol_server.adapters.agent_framework import history, interrupts, middleware
 from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting
 from runcontrol_server.adapters.agent_framework.history import Json
-from runcontrol_server.adapters.agent_framework.inputs import joined_input
 from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
 from runcontrol_server.adapters.agent_framework.progress import Progress
 from runcontrol_server.adapters.agent_framework.responses import finished, followed
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.common.steering import with_steering
 from runcontrol_server.agent import AgentError
 
 
@@ -34,7 +34,7 @@ async def _answer(agent: SupportsAgentRun, hosting: Hosting, memory: Memory) -> 
     inputs, missed = [Message(role, list(contents)) for role, contents in roles], []
     if not inputs and memory.screens_input:
         # Middleware that checks only the last message must not let an earlier one through unchecked.
-        inputs = [history.user_message(await joined_input(run))]
+        inputs = [history.user_message(await with_steering(run))]
     elif not inputs:
         inputs = [history.user_message(run.input)]
         missed = [history.user_message(input) for input in await Repair.of(document).missed()]

@@ -11,7 +11,8 @@ from agent_framework import Content, Message
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from runcontrol_server.adapters.agent_framework.history import user_message
-from runcontrol_server.agent import AgentError, Input
+from runcontrol_server.adapters.common.steering import burst, joined
+from runcontrol_server.agent import AgentError, Input, Run
 
 _FROM_TEXT: dict[Any, Any] = {
     Content: Content.from_text,
@@ -71,10 +72,28 @@ def response(payload: Any, kind: Any) -> Any:
     return adapter.validate_python(payload) if (adapter := _adapter(kind)) else payload
 
 
-def first_message(input_types: Iterable[Any], input: Input) -> Any:
+async def first_message(input_types: Iterable[Any], run: Run) -> Any:
     kinds: list[Any] = []
     for kind in input_types:
         kinds += get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
+    inputs = await burst(run)
+    if len(inputs) > 1 and any(_is_taken_as_json(kinds, input) for input in inputs):
+        raise AgentError(
+            f"{len(inputs)} steering messages came at once, and the workflow starts from one JSON value, so "
+            "it was given none of them. Send them one at a time, or with ON_BUSY_ENQUEUE"
+        )
+    return _converted(kinds, joined(inputs))
+
+
+def _is_taken_as_json(kinds: list[Any], input: Input) -> bool:
+    with suppress(AgentError):
+        return input.data is not None and not isinstance(
+            _converted([kind for kind in kinds if kind not in _FROM_TEXT], input), str
+        )
+    return False
+
+
+def _converted(kinds: list[Any], input: Input) -> Any:
     problem = ""
     if input.data is not None:
         for adapter in filter(None, map(_adapter, (kind for kind in kinds if kind not in _FROM_TEXT))):

@@ -5,18 +5,18 @@ from typing import Any
 
 from agent_framework import AgentExecutor, AgentResponse, Workflow, WorkflowExecutor, normalize_messages
 
-from runcontrol_server.adapters.agent_framework import interrupts, middleware, requests, typed
+from runcontrol_server.adapters.agent_framework import interrupts, middleware, requests, typed, unfinished
 from runcontrol_server.adapters.agent_framework.blueprints import Blueprint
 from runcontrol_server.adapters.agent_framework.checkpoints import Checkpoints
 from runcontrol_server.adapters.agent_framework.context import AgentCall, Hosting
 from runcontrol_server.adapters.agent_framework.history import Json
-from runcontrol_server.adapters.agent_framework.inputs import joined_input
 from runcontrol_server.adapters.agent_framework.memory import Memory, recalled
 from runcontrol_server.adapters.agent_framework.progress import enclosing
 from runcontrol_server.adapters.agent_framework.responses import finished, given
 from runcontrol_server.adapters.agent_framework.run import start
 from runcontrol_server.adapters.agent_framework.speech import Speaker
 from runcontrol_server.adapters.agent_framework.tools import note_handoff
+from runcontrol_server.adapters.common.steering import with_steering
 from runcontrol_server.agent import RunStopped, clone
 
 
@@ -27,17 +27,19 @@ async def run_workflow(blueprint: Blueprint, hosting: Hosting) -> None:
     hosting.runner_context = workflow._runner.context
     hosting.agent_executors = {name for name in executors if isinstance(executors[name], AgentExecutor)}
     _attach_agents(hosting, workflow, "")
-    message = None if run.answers else typed.first_message(workflow.input_types, await joined_input(run))
+    message = None if run.answers else await typed.first_message(workflow.input_types, run)
     checkpoints = Checkpoints(hosting, workflow, blueprint.pickles)
     restored, pending = checkpoints.latest.checkpoint_id, checkpoints.latest.pending_request_info_events
     responses = {} if checkpoints.is_midway else await requests.responses(hosting, pending)
     if hosting.is_continued:
         enclosing.get().omit_messages(run)
     else:
-        memories = await recalled(document)
+        memories, input = await recalled(document), await with_steering(run)
         with document.together():
             hosting.begin_task()
             document.update(agents=memories)
+            if not run.answers:
+                document.update(turns=unfinished.with_new_turn(document, memories, input))
             interrupts.store_denials(hosting)
     options: dict[str, Any] = {
         "checkpoint_storage": checkpoints,
@@ -87,7 +89,9 @@ def _attach_agent(hosting: Hosting, executor: AgentExecutor, key: str, speaks: b
         if "response" in progress.value:
             return _earlier_response(agent, progress.value["response"], arguments.get("stream", False))
         memory = Memory(hosting.document, progress, agent, executor.id, key)
-        inputs = memory.begin(normalize_messages(messages), hosting.document.value["agents"], [])
+        inputs = normalize_messages(messages)
+        missed = unfinished.missed_by(key, inputs, hosting.document)
+        inputs = memory.begin(inputs, hosting.document.value["agents"], missed)
         speaker = Speaker(hosting.run, executor.id, outer, middleware.checks_responses(agent))
         agent_call = AgentCall(executor.id, progress, speaker if speaks else None, memory)
         return start(hosting, agent, agent_call, inputs, _kept, gives_output=final, **arguments)
