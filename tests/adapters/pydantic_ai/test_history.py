@@ -131,5 +131,5 @@ def test_a_reply_of_only_reasoning_is_retried_and_leaves_the_session_usable(talk
 def test_a_refused_text_file_is_left_out_of_a_history_that_has_its_bytes():
     prompt = UserPromptPart([BinaryContent(b"a,b", media_type="text/csv")])
     file = File("a.csv", "text/csv", b"a,b", Blob("", "a.csv", "text/csv", 3))
-    leave_out([file], [ModelRequest([prompt])])
+    leave_out([file], [ModelRequest([prompt])], untried=False)
     assert "'a.csv' (text/csv) was left out" in prompt.content[0]
