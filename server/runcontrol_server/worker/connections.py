@@ -7,7 +7,7 @@ from typing import Any
 
 from runcontrol.backlog import Backlog
 from runcontrol.v1 import ledger_pb2 as pb
-from runcontrol_server.agent import Agent, Live, Run
+from runcontrol_server.agent import Agent, AgentError, Live, Run
 from runcontrol_server.agent.host import Host
 from runcontrol_server.contract.live import Connect, Frame, Listening, Taken
 from runcontrol_server.contract.reports import Done, Start
@@ -45,7 +45,8 @@ class HostedConnection(HostedRun):
         self._has_all_frames = False
 
     async def _run_with(self, agent: Agent, record: stored.RunRecord) -> None:
-        assert agent.live
+        if not agent.live:
+            raise AgentError("The agent has been reloaded, and can no longer hold a live call")
         self._context = self.scope.run = await self._prepare(ExchangeHost(self), self._start, record)
         # The worker's own list grows with each exchange.
         self._context.past = list(self._context.past)

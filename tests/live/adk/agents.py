@@ -167,6 +167,12 @@ guarded = LlmAgent(
 
 
 class Mask(BasePlugin):
+    async def on_user_message_callback(self, *, invocation_context, user_message):
+        text = user_message.parts[0].text
+        if "forbidden" in text:
+            raise ValueError("Not that")
+        return types.Content(role="user", parts=[types.Part(text=text.replace("1111", "[pin]"))])
+
     async def on_event_callback(self, *, invocation_context, event):
         for transcript in filter(None, (event.input_transcription, event.output_transcription)):
             transcript.text = transcript.text.replace("4242 4242", "[card]")

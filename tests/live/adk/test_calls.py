@@ -335,13 +335,15 @@ def test_a_limit_stops_the_exchange(line):
 # Tools
 
 
-def test_a_tool_that_fails_or_needs_an_approval_only_tells_the_model(line, path):
+def test_the_model_and_the_caller_are_told_that_a_tool_failed_or_needs_an_approval(line, path):
     with line() as talk:
         talk.ask("Try.")
         for tool, args, outcome in ("fail", {}, "FAILED"), ("pay", {"path": path}, "NOT_RUN"):
             talk.model.call(tool, **args)
-            assert "error" in talk.model.next().value
-            assert talk.call.until("tool_result").outcome == pb.ToolOutcome.Value(f"TOOL_OUTCOME_{outcome}")
+            told, result = talk.model.next().value["error"], talk.call.until("tool_result")
+            assert result.outcome == pb.ToolOutcome.Value(f"TOOL_OUTCOME_{outcome}")
+        assert "approv" in told and "live call" in told
+        assert told in result.result_json
         assert talk.answer("Sorry.").status == COMPLETED
         assert not Path(path).exists()
         assert talk.text_run()[-1] == Say("Sorry.")

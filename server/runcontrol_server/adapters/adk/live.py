@@ -49,6 +49,7 @@ class AdkCall(AdkRun):
         self._served, self.history = served, history
         self._run = run = exchanges.run
         self._run_config = live_options.run_config(run.input.settings)
+        live_options.check_modalities(served, self._run_config)
         self._run_config.tool_thread_pool_config = _THREADS
         self._abort = _Abort(run)
         self._speech, self._live_speech = Speech(run), LiveSpeech(exchanges, served.checks_events)
@@ -227,6 +228,18 @@ class AdkCall(AdkRun):
         async with self._exchanges.turn:
             await self._cut_exchange_short()
             await self._exchanges.converse(words(request.content))
+            if self._served.screens_input:
+                request.content = await self._screen_typed(request.content)
+
+    async def _screen_typed(self, message: types.Content) -> types.Content:
+        """ADK shows its plugins the user's message only in text mode."""
+        context = self._runner._new_invocation_context(
+            self._sessions.session, new_message=message, run_config=self._run_config
+        )
+        screened = await context.plugin_manager.run_on_user_message_callback(
+            invocation_context=context, user_message=message
+        )
+        return screened or message
 
     async def _cut_exchange_short(self) -> None:
         if self._exchanges.conversing and self._connection:

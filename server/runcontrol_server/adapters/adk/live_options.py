@@ -13,6 +13,8 @@ from google.adk.workflow import BaseNode, Workflow
 from google.genai import types
 from pydantic import ValidationError
 
+from runcontrol_server.adapters.adk import checks
+from runcontrol_server.adapters.adk.served import Served
 from runcontrol_server.agent import AgentError
 
 # The fields of RunConfig that the setting "live" can have. The others would store media, take a resumption
@@ -24,6 +26,42 @@ _OPTIONS = (
 )
 _TEXT_ONLY_GEMINI = re.compile(r"(.*/)?gemini-(?!.*(live|native-audio|-exp)).*")
 _NEVER_LIVE = {kind._run_live_impl for kind in (BaseAgent, LoopAgent, ParallelAgent)}
+
+
+def may_go_live(served: Served) -> bool:
+    """ADK's live mode skips or delays guardrails, so a caller must not choose it for an app made for text."""
+    is_guarded = _has_callback(
+        served, "on_user_message_callback", "before_model_callback", "after_model_callback"
+    )
+    return can_go_live(served.root) and (not is_guarded or any(map(_is_made_for_calls, served.nodes())))
+
+
+def check_modalities(served: Served, config: RunConfig) -> None:
+    if types.Modality.TEXT in (config.response_modalities or ()) and _has_callback(
+        served, "after_model_callback"
+    ):
+        raise AgentError("The agent cannot answer in text, since ADK would skip its after_model_callback")
+
+
+def _has_callback(served: Served, *names: str) -> bool:
+    of_agents = (getattr(node, name, None) for node in served.nodes() for name in names)
+    return any(of_agents) or not all(map(checks.only_observes, checks.overrides(served.app.plugins, *names)))
+
+
+def _is_made_for_calls(node: BaseNode) -> bool:
+    if not isinstance(node, BaseAgent) or not can_go_live(node):
+        return False
+    if type(node)._run_live_impl is SequentialAgent._run_live_impl:
+        return False
+    if not isinstance(node, LlmAgent) or type(node)._run_live_impl is not LlmAgent._run_live_impl:
+        return True
+    if not node.model:
+        # Only `set_default_live_model` replaces this object, even if with the same name.
+        return node._default_live_model is not LlmAgent.DEFAULT_LIVE_MODEL
+    model = node.canonical_live_model
+    while isinstance(model, FallbackModel):
+        model = model._delegate(model.models[0])
+    return type(model).connect is not Gemini.connect or bool(re.search("live|native-audio", model.model))
 
 
 def can_go_live(node: BaseNode) -> bool:

@@ -19,7 +19,7 @@ from google.genai import types
 from runcontrol_server.adapters.adk.calls import Runner
 from runcontrol_server.adapters.adk.live import AdkCall
 from runcontrol_server.adapters.adk.live_input import ToolInput
-from runcontrol_server.adapters.adk.live_options import can_go_live
+from runcontrol_server.adapters.adk.live_options import may_go_live
 from runcontrol_server.adapters.adk.live_tools import runs_in_thread
 from runcontrol_server.adapters.adk.patches import _adk
 from runcontrol_server.adapters.adk.run import current_adk_run
@@ -51,7 +51,7 @@ def install() -> None:
 
 
 def live_function(served: Served) -> Callable[[Live], Awaitable[None]] | None:
-    if not can_go_live(served.root):
+    if not may_go_live(served):
         return None
     _warm_up(served)
 

@@ -104,8 +104,10 @@ class LiveCalls(Calls):
         response.response = encodable(response.response)
         actions = context.actions
         if id in actions.requested_tool_confirmations or id in actions.requested_auth_configs:
-            # ADK cannot pause a live model, and only tells it that the tool needs an approval.
-            outcome = "not_run"
+            # ADK cannot pause a live model, but would have it ask for an answer that nobody can give.
+            needed = "an approval" if id in actions.requested_tool_confirmations else "a credential"
+            why = f"The tool was not run. It needs {needed}, which cannot be given in a live call."
+            outcome, response.response = "not_run", {"error": why}
         if call.use is None:
             await admit()
         use, call.use, call.task = call.use, None, None
