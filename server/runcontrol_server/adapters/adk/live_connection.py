@@ -41,7 +41,7 @@ class ModelConnection(BaseLlmConnection):
         answers_history: bool,
     ) -> None:
         """`is_watched` says that the app's code can see the audio, which must then pass through ADK."""
-        self.link = Link(model, request, self._try_to_play)
+        self.link = Link(model, request)
         self.turns = Turns()
         self._model = model
         self._request = request
@@ -98,13 +98,6 @@ class ModelConnection(BaseLlmConnection):
                         if ends_exchange(response):
                             await exchanges.end()
                 self.link.awaits_tool = any(self.turns.owed.values())
-
-    def _try_to_play(self, data: bytes, media_type: str) -> bool:
-        """In the middle of an answer, a frame changes nothing."""
-        if self._is_watched or not self.turns.is_in_mid_speech:
-            return False
-        self._exchanges.live.play(data, media_type, author=self._author)
-        return True
 
     def _read(self, response: LlmResponse | None) -> list[LlmResponse]:
         if response is None:

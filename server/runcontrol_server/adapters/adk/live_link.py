@@ -23,7 +23,6 @@ from google.genai import errors, types
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from runcontrol_server.adapters.adk.credentials import jsonable
-from runcontrol_server.adapters.adk.live_audio import AudioSocket, TryToPlay
 from runcontrol_server.adapters.adk.live_turns import ends_exchange, is_output, words
 from runcontrol_server.agent import ProviderError
 
@@ -72,7 +71,7 @@ def result_as_text(result: types.FunctionResponse) -> types.Content:
 
 
 class Link:
-    def __init__(self, model: BaseLlm, request: LlmRequest, try_to_play: TryToPlay) -> None:
+    def __init__(self, model: BaseLlm, request: LlmRequest) -> None:
         # The model has something to answer, or is answering.
         self.busy = False
         # The model waits for a tool, so a new connection must not be made to answer.
@@ -80,8 +79,6 @@ class Link:
         self._model = model
         self._request = request
         self._connection: BaseLlmConnection | None = None
-        self._try_to_play = try_to_play
-        self._audio_socket: AudioSocket | None = None
         self._stack = AsyncExitStack()
         self._ready = asyncio.Event()
         self._closed = False
@@ -102,7 +99,7 @@ class Link:
 
     @property
     def is_gemini(self) -> bool:
-        return self._audio_socket is not None
+        return isinstance(self._connection, GeminiLlmConnection)
 
     @property
     def has_unheard_input(self) -> bool:
@@ -148,10 +145,7 @@ class Link:
         self._unheard_bytes += len(getattr(input, "data", None) or b"")
         while self._unheard_bytes > _UNHEARD_BYTES or len(self._unheard) > _UNHEARD_FRAMES:
             self._forget_input()
-        if (socket := self._audio_socket) and str(getattr(input, "mime_type", "")).startswith("audio/"):
-            await self._send(lambda _: socket.send_audio(input))
-        else:
-            await self._send(lambda connection: connection.send_realtime(input))
+        await self._send(lambda connection: connection.send_realtime(input))
 
     async def send_context_update(self, **update: Any) -> None:
         await self._send(lambda connection: connection.send_context_update(**update))
@@ -278,9 +272,6 @@ class Link:
                     self._check(error)
                 self._handle = None
             else:
-                self._audio_socket = None
-                if isinstance(self._connection, GeminiLlmConnection):
-                    self._audio_socket = AudioSocket(self._connection, self._try_to_play)
                 self._since, self._must_leave = time.monotonic(), False
                 return
 

@@ -38,10 +38,6 @@ class Turns:
         # What was heard during the answer. It is the late end of the question, or the start of a barge-in.
         self._held: list[LlmResponse] = []
 
-    @property
-    def is_in_mid_speech(self) -> bool:
-        return self.speaking and not (self.interrupted or self._discarding or self._held)
-
     def read(self, response: LlmResponse) -> list[LlmResponse]:
         if response.input_transcription:
             return self._hear(response)
