@@ -1,6 +1,7 @@
 """Follows the runs that end, across sessions."""
 
 import contextlib
+import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable
 
 from google.protobuf.message import Message
@@ -41,6 +42,7 @@ async def watch_endings(
         from_start: In place of a cursor, begins with the oldest ending that the server keeps.
         user_id: Only this end user's runs.
         on_cursor: Gets each new cursor once the loop has dealt with all before it, in quiet times too.
+            With AsyncClient it may be an async function.
         reconnect: For how many seconds to retry when the server is unavailable.
     """
     request = api.WatchEndingsRequest(cursor=cursor, from_start=from_start, user_id=user_id)
@@ -49,7 +51,9 @@ async def watch_endings(
         async for response in responses:
             yield response.endings
             if on_cursor and response.cursor != cursor:
-                on_cursor(cursor := response.cursor)
+                cursor = response.cursor
+                if inspect.isawaitable(saving := on_cursor(cursor)):
+                    await saving
 
 
 async def endings_cursor(connection: Connection) -> str:
