@@ -6,7 +6,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 
@@ -33,6 +33,18 @@ def _seconds(retry_after: str) -> float:
     return 0
 
 
+def _proxy_for(url: SplitResult) -> str | None:
+    """aiohttp's own way of finding it takes a thread for each request."""
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if not proxy or urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
+        return None
+    # As for curl, the scheme may be left out.
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.lower().startswith(("http://", "https://")):
+        raise StartupError(f"--webhook needs an http:// or https:// proxy in {url.scheme.upper()}_PROXY")
+    return proxy
+
+
 class Receiver:
     def __init__(self, settings: Settings) -> None:
         os.environ.pop("RUNCONTROL_WEBHOOK", None)
@@ -48,9 +60,7 @@ class Receiver:
         self.host = url.hostname
         self._url = settings.webhook
         self._signer = Signer(settings.webhook_secret_file)
-        # aiohttp's own way of finding the proxy takes a thread for each request.
-        is_direct = is_local or urllib.request.proxy_bypass(url.hostname)
-        self._proxy = None if is_direct else urllib.request.getproxies().get(url.scheme)
+        self._proxy = None if is_local else _proxy_for(url)
         self._http = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -70,6 +80,8 @@ class Receiver:
             return Refusal(f"no answer in {_TIMEOUT_SECONDS} s")
         except aiohttp.ClientConnectorCertificateError as error:
             return Refusal(str(error.certificate_error))
+        except aiohttp.ClientHttpProxyError as error:
+            return Refusal(f"status {error.status} from the proxy")
         except (aiohttp.ClientError, OSError, ValueError) as error:
             return Refusal(type(error).__name__)
         if 200 <= status < 300:
