@@ -17,8 +17,11 @@ class Explaining:
     ("audience", "search"),
     [
         (None, "endings_in_order (position>? AND position<?)"),
-        (Audience("acme", ""), "endings_by_tenant (tenant=? AND position>? AND position<?)"),
-        (Audience("acme", "ada"), "endings_by_user (tenant=? AND user_id=? AND position>? AND position<?)"),
+        (Audience.of("acme", ""), "endings_by_tenant (tenant=? AND position>? AND position<?)"),
+        (
+            Audience.of("acme", "ada"),
+            "endings_by_user (tenant=? AND user_alias=? AND position>? AND position<?)",
+        ),
     ],
 )
 async def test_sqlite_reads_only_the_endings_of_the_audience(path, audience, search):

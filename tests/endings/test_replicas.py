@@ -12,11 +12,11 @@ from tests.harness import error_info, eventually, new_id, refused
 from tests.robustness.cluster import Database, replicas, serving
 from tests.robustness.postgres import Pair
 
-# Holds a commit open after it has stored its ending, for as long as the table `gate` is locked.
+# Holds a commit open after it has stored a user's ending, for as long as the table `gate` is locked.
 HOLD = """
 CREATE TABLE gate ();
 CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM FROM gate; RETURN NEW; END $$;
-CREATE TRIGGER hold AFTER INSERT ON endings FOR EACH ROW WHEN (NEW.user_id = 'slow') EXECUTE FUNCTION hold();
+CREATE TRIGGER hold AFTER INSERT ON endings FOR EACH ROW WHEN (NEW.user_alias <> 0) EXECUTE FUNCTION hold();
 """
 WAITING = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'gate'::regclass"
 

@@ -1,12 +1,16 @@
 """WatchEndings on one server, with each back end."""
 
+import asyncio
 import json
 import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from runcontrol import AsyncClient, Client, errors
+from runcontrol import AbortController, AsyncClient, Client, errors
 from runcontrol.cli.endings import endings as command
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
@@ -58,16 +62,42 @@ def test_a_fork_an_earlier_history_and_a_rewind_are_not_news(connection, session
     assert ended_since(connection, cursor=cursor) == []
 
 
-def test_a_deleted_session_leaves_nothing_and_its_cursor_stays_good(replica, connection, session):
-    follower = Follower(connection)
-    follower.until(connection.run(session, "secret", user_id="forgotten").run_id)
-    kept = connection.run(new_id(), "kept").run_id
+def test_the_runs_of_a_deleted_session_are_heard_of_by_their_ids_alone(replica, connection, session):
+    cursor, private = Follower(connection).cursor, f"private{new_id()}"
+    done = connection.run(session, script(["output", private]), user_id=private, labels={"a": private}).run
+    active = connection.start(session, script(["say", "x"], ["hang"]), **DETACHED)
+    active.until("text_delta")
+    queued = connection.start(session, "never", on_busy=api.ON_BUSY_ENQUEUE, **DETACHED)
+    queued.until("run_accepted")
     connection.DeleteSession(session_id=session)
-    assert ids(ended_since(connection, cursor=follower.endings[0].cursor)) == [kept]
-    assert session not in [run.session_id for run in ended_since(connection, from_start=True)]
+    # Another user's session of the same name.
+    again = connection.run(session, "hi", run_id=done.run_id, user_id="next").run
+
+    def heard(last, **fields):
+        follower = Follower(connection, cursor=cursor, **fields)
+        follower.until(last)
+        follower.call.cancel()
+        return follower.endings
+
+    endings = heard(active.run_id, user_id=private)
+    assert [(each.run.run_id, each.run.status, each.session_deleted) for each in endings] == [
+        (done.run_id, pb.RUN_STATUS_COMPLETED, True),
+        (queued.run_id, pb.RUN_STATUS_CANCELLED, True),
+        (active.run_id, pb.RUN_STATUS_CANCELLED, True),
+    ]
+    assert endings[0].run == pb.Run(
+        session_id=session, run_id=done.run_id, agent="agent", status=done.status, end_time=done.end_time
+    )
+    assert [(each.run, each.session_deleted) for each in heard(again.run_id, user_id="next")] == [
+        (again, False)
+    ]
     # This waits for the erasure, and `verify` finds whatever that has left behind.
-    succeeds("prune", "--db", replica.server.db, "--older-than", "1000d")
-    assert " 0 problems" in succeeds("verify", "--db", replica.server.db)
+    succeeds("prune", "--db", db := replica.server.db, "--older-than", "1000d")
+    assert " 0 problems" in succeeds("verify", "--db", db)
+    assert heard(active.run_id, user_id=private) == endings
+    if not db.startswith("postgresql:"):
+        files = list(Path(db).parent.iterdir())
+        eventually(lambda: not any(private.encode() in file.read_bytes() for file in files))
 
 
 def test_large_endings_come_in_responses_that_fit(connection, session):
@@ -106,9 +136,17 @@ async def test_the_async_client_follows_one_user(replica):
         cursor = await client.endings_cursor()
         await client.run("hi", user_id="bob")
         result = await client.run("hi", user_id="ada")
-        async for ending in client.watch_endings(cursor, user_id="ada"):
-            assert ending.run == result.run
-            break
+        heard, saved, enough = [], [], AbortController()
+
+        async def save(cursor):
+            await asyncio.sleep(0)
+            saved.append(cursor)
+            if heard:
+                enough.abort()
+
+        async for ending in client.watch_endings(cursor, user_id="ada", on_cursor=save, signal=enough.signal):
+            heard.append(ending)
+        assert [ending.run for ending in heard] == [result.run] and saved[-1] >= heard[0].cursor
 
 
 def test_the_command_goes_on_from_its_file(replica, connection, tmp_path, session):
@@ -131,7 +169,13 @@ def test_a_copy_takes_the_cursors_from_before_it_and_refuses_later_ones(replica,
         assert refused(Follower, copy.api, cursor=follower.cursor).reason == "CURSOR_UNKNOWN"
 
 
-def test_callers_hear_only_of_their_own_and_old_cursors_expire(serve_agents, new_ledger, tmp_path):
+def test_callers_hear_only_of_their_own_and_old_cursors_expire(serve_agents, new_ledger, tmp_path, request):
+    def count_endings(db, query="SELECT count(*) FROM endings"):
+        if db.startswith("postgresql:"):
+            return int(request.getfixturevalue("postgres").sql(db, query))
+        with closing(sqlite3.connect(db)) as connection:
+            return connection.execute(query).fetchone()[0]
+
     callers = write_callers(
         tmp_path / "callers.toml",
         backend={"tenant": "acme"},
@@ -151,18 +195,20 @@ def test_callers_hear_only_of_their_own_and_old_cursors_expire(serve_agents, new
     with pytest.raises(errors.PermissionDenied):
         next(ada.watch_endings(user_id="bob"))
 
+    latest = backend.endings_cursor()
     server.stop()
     server = serve_agents(AGENT, "--auth-file", callers, "--keep-endings", "1", db=server.db)
     backend = Client(server.address, token=token_of("backend"))
 
-    def has_expired():
-        try:
-            next(backend.watch_endings(cursor))
-        except errors.CursorExpired:
-            return True
-
-    eventually(has_expired)
+    # The last endings go too, though none follows them.
+    eventually(lambda: not count_endings(server.db))
+    with pytest.raises(errors.CursorExpired):
+        next(backend.watch_endings(cursor))
     # However old it is, a cursor that has missed nothing stays good.
-    endings = backend.watch_endings(backend.endings_cursor())
+    headers = [("authorization", f"Bearer {token_of('backend')}")]
+    call = Api(server.address).stub.WatchEndings(api.WatchEndingsRequest(cursor=latest), metadata=headers)
+    assert next(call).cursor == latest
     run = backend.run("hi").run
-    assert next(endings).run == run
+    assert [ending.run for ending in next(call).endings] == [run]
+    call.cancel()
+    assert " 0 problems" in succeeds("verify", "--db", server.db)

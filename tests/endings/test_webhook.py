@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import os
 import signal
@@ -78,7 +79,7 @@ def test_a_delivery_is_signed_and_names_the_run_without_quoting_it(replica, back
         "timestamp": run.end_time.ToJsonString(),
         "data": {
             "tenant": "", "session_id": session, "run_id": run.run_id, "agent": "agent", "user_id": "ada",
-            "status": "completed", "labels": {"job": "é\"7"},
+            "status": "completed", "labels": {"job": "é\"7"}, "session_deleted": False,
         },
     }  # fmt: skip
     failed = backend.wait_for(replica.api.run(session, script(["fail"])).run_id)
@@ -116,11 +117,24 @@ def test_deliveries_that_are_refused_or_hang_hold_up_no_other(replica, backend, 
     assert 'runcontrol_webhook_attempts_total{outcome="failed"} 0.0' not in scrape()
     assert 'runcontrol_webhook_attempts_total{outcome="given_up"} 0.0' in scrape()
 
-    # Nothing more is sent about a session once it is deleted.
-    replica.api.DeleteSession(session_id=session)
-    attempts = len(backend.of(moved))
+    del backend.answers[moved]
     drained(replica)
-    assert len(backend.of(moved)) == attempts
+
+
+def test_a_run_that_a_deletion_stops_is_delivered_without_what_was_erased(replica, backend, session):
+    backend.answers[run_id := new_id()] = lambda: (
+        204 if backend.of(run_id)[-1].data["session_deleted"] else 500,
+        {},
+    )
+    steps = script(["say", "x"], ["hang"])
+    replica.api.start(session, steps, run_id=run_id, user_id="ada", labels={"a": "b"}).until("text_delta")
+    replica.api.DeleteSession(session_id=session)
+    (delivery,) = eventually(lambda: [each for each in backend.of(run_id) if each.data["session_deleted"]])
+    assert Webhook(SECRET).verify(delivery.body, delivery.headers)["data"] == {
+        "tenant": "", "session_id": session, "run_id": run_id, "agent": "agent", "user_id": "",
+        "status": "cancelled", "labels": {}, "session_deleted": True, "stop_cause": "unspecified",
+    }  # fmt: skip
+    assert len({each.headers["webhook-id"] for each in backend.of(run_id)}) == 1
 
 
 def test_a_crash_loses_no_delivery_and_repeats_none_that_was_settled(replica, backend):
@@ -197,6 +211,34 @@ async def test_nothing_is_sent_to_a_stranger_or_in_clear_text_to_another_machine
     # Making a receiver opens no connection.
     with pytest.raises(StartupError, match="needs https://"):
         receiver("http://backend.invalid/")
+
+
+@pytest.mark.parametrize("proxy", ["http://ada:p%40ss@127.0.0.1:{}", "127.0.0.1:{}"])
+async def test_a_proxy_is_heeded_as_people_name_it(secrets, monkeypatch, proxy):
+    requests = []
+
+    async def refuse(reader, writer):
+        requests.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        writer.write(b"HTTP/1.1 407 No\r\ncontent-length: 0\r\n\r\n")
+        writer.close()
+
+    settings = SimpleNamespace(
+        webhook="https://backend.invalid:8443/hook", webhook_secret_file=secrets, trust_network=False
+    )
+    async with await asyncio.start_server(refuse, "127.0.0.1") as server:
+        monkeypatch.setenv("https_proxy", proxy.format(server.sockets[0].getsockname()[1]))
+        monkeypatch.setenv("no_proxy", "other.invalid")
+        receiver = Receiver(settings)
+        assert (await receiver.post("msg_1", b"{}")).why == "status 407 from the proxy"
+        await receiver.close()
+    assert requests[0].startswith("CONNECT backend.invalid:8443 ")
+    assert (base64.b64encode(b"ada:p@ss").decode() in requests[0]) == ("ada" in proxy)
+    monkeypatch.setenv("https_proxy", "socks5://127.0.0.1:1")
+    with pytest.raises(StartupError, match="HTTPS_PROXY"):
+        Receiver(settings)
+    # Making a receiver opens no connection.
+    monkeypatch.setenv("no_proxy", "other.invalid, backend.invalid:8443")
+    await Receiver(settings).close()
 
 
 def test_delays_grow_to_an_hour_and_heed_the_receiver():

@@ -56,7 +56,8 @@ def endings(
         if as_json:
             terminal.emit(ending)
         else:
-            terminal.say(f"Run {run.run_id} of session {run.session_id}: {describe.ending(run)}")
+            kind = "deleted session" if ending.session_deleted else "session"
+            terminal.say(f"Run {run.run_id} of {kind} {run.session_id}: {describe.ending(run)}")
         if number == limit:
             if save:
                 save(ending.cursor)

@@ -49,8 +49,12 @@ class Cursor(NamedTuple):
 
 class Audience(NamedTuple):
     tenant: str
-    # Empty for all the tenant's users.
-    user_id: str
+    # 0 for all the tenant's users. A user's id would outlast the deletion of their sessions.
+    user_alias: int
+
+    @classmethod
+    def of(cls, tenant: str, user_id: str) -> Self:
+        return cls(tenant, tables.alias(tenant, user_id) if user_id else 0)
 
 
 class _Round(NamedTuple):
@@ -67,15 +71,28 @@ class StoredEnding:
     tenant: str
     # None if its rows are damaged.
     run: pb.Run | None
+    # Then `run` is only the outline.
+    session_deleted: bool = False
 
 
 def add_rows(transaction: Transaction, address: Address, endings: list[Ending]) -> None:
     """Only for runs that end here and now. Those that are forked or imported are not news."""
+    audience = Audience.of(address.tenant, address.user_id)
     transaction.rows["insert_ending"] = [
-        tables.bare(0, address.key, ending.record.number, address.tenant, address.user_id)
+        tables.sealed(0, address.key, ending.record.number, *audience, data=_outline(ending.record.run))
         for ending in endings
     ]
     transaction.notices.append(ENDINGS)
+
+
+def _outline(run: pb.Run) -> bytes:
+    return pb.Run(
+        session_id=run.session_id,
+        run_id=run.run_id,
+        agent=run.agent,
+        status=run.status,
+        end_time=run.end_time,
+    ).SerializeToString()
 
 
 def position_at(seconds_ago: float) -> int:
@@ -83,9 +100,12 @@ def position_at(seconds_ago: float) -> int:
 
 
 def _ending(row: Row) -> StoredEnding:
-    (_, position, session, _, tenant, _, _), run_row = row[:7], row[7:]
-    if not (tables.CHECKS["endings"](row[:7]) and tables.is_sound_run(run_row)):
+    is_deleted, own_row, run_row = row[0], row[1:9], row[9:]
+    _, position, session, _, tenant, _, _, outline = own_row
+    if not (tables.CHECKS["endings"](own_row) and (is_deleted or tables.is_sound_run(run_row))):
         return StoredEnding(position, session, tenant, None)
+    if is_deleted:
+        return StoredEnding(position, session, tenant, pb.Run.FromString(outline), session_deleted=True)
     run = stored.RunRecord.FromString(run_row[-1]).run
     run.rewound = run_row[5] == tables.REWOUND
     return StoredEnding(position, session, tenant, run)
@@ -129,7 +149,7 @@ class Endings:
         numbered: list[Row] = []
         for position, row in enumerate(rows, first + 1):
             # A damaged row stays so.
-            checksum = tables.bare(position, *row[2:6])[-1] if tables.CHECKS["endings"](row) else 0
+            checksum = tables.checksum((position, *row[2:6]), row[-1]) if tables.CHECKS["endings"](row) else 0
             numbered.append((row[0], row[2], position, checksum, made.last))
         await self._writer.write(
             Transaction({"insert_ending_round": [tables.bare(*made)], "number_ending": numbered})
@@ -143,7 +163,7 @@ class Endings:
         raise LedgerFailed("the database has lost its latest commits")
 
     async def check(self, cursor: Cursor) -> None:
-        """Refuses a cursor unless the ledger has every ending after it, but for those of deleted sessions."""
+        """Refuses a cursor unless the ledger has every ending after it."""
         found = await self._round("round_from", cursor.position)
         if found and found.ledger == cursor.ledger and found.first <= cursor.position:
             return
@@ -164,7 +184,7 @@ class Endings:
     async def audiences(self, after: int, until: int) -> set[Audience]:
         """All who are to hear of an ending between those positions."""
         rows = await self._database.fetch(QUERIES["audiences"], after, until)
-        return {Audience(tenant, user) for tenant, user_id in rows for user in (user_id, "")}
+        return {Audience(tenant, user) for tenant, alias in rows for user in (alias, 0)}
 
     async def measure_page(self, audience: Audience, after: int, until: int) -> tuple[int, int]:
         """The position that a page after `after` reaches, and about its bytes. An empty one has none."""
@@ -182,8 +202,8 @@ class Endings:
     async def _fetch(self, query: str, audience: Audience | None, after: int, until: int) -> Sequence[Row]:
         names: Sequence[Any] = ()
         condition = ""
-        if audience and audience.user_id:
-            names, condition = audience, "AND e.tenant = $3 AND e.user_id = $4 AND e.user_id <> ''"
+        if audience and audience.user_alias:
+            names, condition = audience, "AND e.tenant = $3 AND e.user_alias = $4 AND e.user_alias <> 0"
         elif audience:
             names, condition = audience[:1], "AND e.tenant = $3"
         return await self._database.fetch(QUERIES[query].format(audience=condition), after, until, *names)
@@ -192,7 +212,12 @@ class Endings:
         """Drops some of what lies before that position. Tells whether there was any."""
         if not await self._database.fetch(QUERIES["anything_to_expire"], before):
             return False
-        await self._writer.write(
-            Transaction({"expire_ending_rounds": [(before, _AT_ONCE)], "expire_endings": [(_AT_ONCE,)]})
-        )
+        rows: dict[str, list[Row]] = {
+            "expire_ending_rounds": [(before, _AT_ONCE)],
+            "expire_endings": [(_AT_ONCE,)],
+        }
+        # The round that stays must not keep its endings, which in a quiet ledger would be for good.
+        if (oldest := await self._round("oldest_round")) and oldest.last < before:
+            rows["empty_ending_round"] = [(oldest.last, tables.checksum(oldest._replace(first=oldest.last)))]
+        await self._writer.write(Transaction(rows))
         return True

@@ -24,7 +24,6 @@ _PLAIN_TABLES = (
     "runs",
     "memories",
     "memory_vectors",
-    "endings",
     "search_documents",
 )
 # Sessions that are deleted in quick succession share their commits, and the scrub that follows.

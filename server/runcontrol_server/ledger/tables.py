@@ -282,7 +282,7 @@ CHECKS: dict[str, Callable[[Row], bool]] = {
     "blobs": is_sound,
     "blob_links": is_sound_without_data,
     "receipts": is_sound,
-    "endings": lambda row: is_sound_without_data(row[1:]),
+    "endings": lambda row: is_sound(row[1:]),
     "ending_rounds": is_sound_without_data,
     "webhook": lambda row: is_sound_without_data(row[2:]),
     "deliveries": is_sound_without_data,

@@ -86,7 +86,7 @@ class EndingFeed:
 
     async def watch(self, request: api.WatchEndingsRequest, caller: Caller) -> AsyncGenerator[bytes, None]:
         fields.name("user_id", request.user_id)
-        audience, share = Audience(caller.tenant, caller.user(request.user_id)), caller.call.response
+        audience, share = Audience.of(caller.tenant, caller.user(request.user_id)), caller.call.response
         cursor, news = await self._start_of(request), asyncio.Event()
         with self.following(audience, news):
             # The first response tells a caller that it has got through, and where it is.
@@ -132,7 +132,7 @@ def _response(reached: Cursor, found: list[StoredEnding]) -> api.WatchEndingsRes
     for ending in found:
         cursor = str(reached._replace(position=ending.position))
         if ending.run is not None:
-            response.endings.add(run=ending.run, cursor=cursor)
+            response.endings.add(run=ending.run, cursor=cursor, session_deleted=ending.session_deleted)
         elif response.endings:
             response.cursor = response.endings[-1].cursor
             break

@@ -15,7 +15,7 @@ def id_of(session_key: int, run: pb.Run) -> str:
     return f"msg_{blake2b(names, digest_size=16).hexdigest()}"
 
 
-def body_of(tenant: str, run: pb.Run) -> bytes:
+def body_of(tenant: str, run: pb.Run, session_deleted: bool) -> bytes:
     status = facts.STATUSES[run.status]
     data: dict[str, Any] = {
         "tenant": tenant,
@@ -25,6 +25,7 @@ def body_of(tenant: str, run: pb.Run) -> bytes:
         "user_id": run.user_id,
         "status": status,
         "labels": dict(sorted(run.labels.items())),
+        "session_deleted": session_deleted,
     }
     if run.status == pb.RUN_STATUS_FAILED:
         data["failure_code"] = run.failure.code

@@ -115,13 +115,14 @@ class Sender:
 
     async def _attempt(self, delivery: Delivery) -> Delivery | None:
         try:
-            # Anew for each attempt, so that nothing of a deleted session is sent.
+            # Anew for each attempt, so that nothing is sent that has been erased meanwhile.
             found = await self._endings.read(None, delivery.position - 1, delivery.position)
-            if not found and delivery.position < (await self._endings.oldest()).position:
-                _give_up({"why": "it is older than --keep-endings"})
         except LedgerFailed:
             return delivery._replace(due=_now() + 1000)
-        return await self._deliver(delivery, found[0]) if found else None
+        if not found:
+            _give_up({"why": "it is older than --keep-endings"})
+            return None
+        return await self._deliver(delivery, found[0])
 
     async def _deliver(self, delivery: Delivery, ending: StoredEnding) -> Delivery | None:
         if (run := ending.run) is None:
@@ -130,7 +131,8 @@ class Sender:
         message_id, attempt = message.id_of(ending.session, run), delivery.failures + 1
         fields = {"webhook_id": message_id, "tenant": ending.tenant, "attempt": attempt}
         fields.update(session_id=run.session_id, run_id=run.run_id)
-        refusal = await self._receiver.post(message_id, message.body_of(ending.tenant, run))
+        body = message.body_of(ending.tenant, run, ending.session_deleted)
+        refusal = await self._receiver.post(message_id, body)
         if refusal is None:
             log.log(logging.INFO if delivery.failures else logging.DEBUG, "Webhook delivered", extra=fields)
             observer.webhook_attempted("delivered")

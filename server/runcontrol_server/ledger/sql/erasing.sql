@@ -32,9 +32,6 @@ SELECT size FROM memories WHERE session = $1 ORDER BY number LIMIT $2;
 -- name: memory_vectors
 SELECT length(data) FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2;
 
--- name: endings
-SELECT 0 FROM endings WHERE session = $1 ORDER BY id LIMIT $2;
-
 -- name: search_documents
 SELECT length(words) FROM search_documents WHERE session = $1 LIMIT $2;
 

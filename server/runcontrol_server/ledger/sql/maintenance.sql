@@ -10,8 +10,8 @@ SELECT setval(pg_get_serial_sequence('writes', 'id'), (SELECT max(id) FROM write
     setval(pg_get_serial_sequence('memories', 'id'), (SELECT max(id) FROM memories));
 
 -- name: forget_endings
--- A server makes these rows even in a ledger that has no sessions.
-TRUNCATE ending_rounds, webhook, deliveries;
+-- A ledger that has no sessions can still have these rows.
+TRUNCATE endings, ending_rounds, webhook, deliveries;
 
 -- name: format
 SELECT version FROM runcontrol_format;
@@ -105,7 +105,6 @@ SELECT session, name FROM (
     UNION ALL SELECT DISTINCT session, 'messages' FROM messages
     UNION ALL SELECT DISTINCT session, 'private records' FROM records
     UNION ALL SELECT DISTINCT session, 'receipts' FROM receipts
-    UNION ALL SELECT DISTINCT session, 'endings' FROM endings
     UNION ALL SELECT DISTINCT session, 'memories' FROM memories
     UNION ALL SELECT DISTINCT session, 'vectors' FROM memory_vectors
     UNION ALL SELECT session, 'words' FROM search_documents

@@ -96,7 +96,7 @@ INSERT INTO receipts (session, name, alias, checksum, data)
 VALUES ((SELECT key FROM sessions WHERE key = $1 FOR KEY SHARE), $2, $3, $4, $5);
 
 -- name: insert_ending
-INSERT INTO endings (position, session, run, tenant, user_id, checksum) VALUES ($1, $2, $3, $4, $5, $6);
+INSERT INTO endings (position, session, run, tenant, user_alias, checksum, outline) VALUES ($1, $2, $3, $4, $5, $6, $7);
 
 -- name: insert_caller
 INSERT INTO callers (session, run, replica)
@@ -153,9 +153,6 @@ DELETE FROM memories WHERE id IN (SELECT id FROM memories WHERE session = $1 ORD
 DELETE FROM memory_vectors WHERE session = $1
     AND vectors_key IN (SELECT vectors_key FROM memory_vectors WHERE session = $1 ORDER BY vectors_key LIMIT $2);
 
--- name: erase_endings
-DELETE FROM endings WHERE id IN (SELECT id FROM endings WHERE session = $1 ORDER BY id LIMIT $2);
-
 -- name: erase_search_documents
 DELETE FROM search_documents WHERE session IN (SELECT session FROM search_documents WHERE session = $1 LIMIT $2);
 
@@ -185,21 +182,23 @@ SELECT $1, $2, $3, $4, $5 WHERE @rounds_lock AND $2 = (SELECT coalesce(max(last)
 ON CONFLICT DO NOTHING;
 
 -- name: number_ending
--- Only if round $5 was made. A row that is locked is being erased. SQLite can give its id to another.
+-- Only if round $5 was made. A fail-over that loses the row can give its id to another.
 UPDATE endings SET position = $3, checksum = $4
-WHERE id = (SELECT id FROM endings WHERE id = $1 AND session + 0 = $2 FOR UPDATE SKIP LOCKED)
-    AND EXISTS (SELECT 1 FROM ending_rounds WHERE last = $5);
+WHERE id = $1 AND session = $2 AND EXISTS (SELECT 1 FROM ending_rounds WHERE last = $5);
 
 -- name: expire_ending_rounds
--- The newest round before position $1 stays, since a cursor in it has missed nothing that is older.
+-- The newest round before position $1 stays, since a cursor at its end has missed nothing.
 DELETE FROM ending_rounds WHERE @rounds_lock AND last IN (
     SELECT last FROM ending_rounds WHERE last < (SELECT max(last) FROM ending_rounds WHERE last < $1)
     ORDER BY last LIMIT $2
 );
 
+-- name: empty_ending_round
+UPDATE ending_rounds SET first = last, checksum = $2 WHERE @rounds_lock AND last = $1;
+
 -- name: expire_endings
 DELETE FROM endings WHERE id IN (
-    SELECT id FROM endings WHERE position > 0 AND position < (SELECT first FROM ending_rounds ORDER BY last LIMIT 1)
+    SELECT id FROM endings WHERE position > 0 AND position <= (SELECT first FROM ending_rounds ORDER BY last LIMIT 1)
     ORDER BY position LIMIT $1 FOR UPDATE SKIP LOCKED
 );
 

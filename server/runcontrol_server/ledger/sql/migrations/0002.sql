@@ -250,6 +250,7 @@ CREATE TABLE erasures (
 );
 
 -- The runs that have ended here lately, for WatchEndings. endings.py says how they are put in order.
+-- A row outlasts its session until it expires, so it has only what tells a backend which run has ended.
 CREATE TABLE endings (
     -- Orders the endings of one session until they have their positions.
     id {serial},
@@ -258,13 +259,15 @@ CREATE TABLE endings (
     session BIGINT NOT NULL,
     run BIGINT NOT NULL,
     tenant {name} NOT NULL,
-    user_id {name} NOT NULL,
-    checksum BIGINT NOT NULL
+    -- 0 if the session has no user.
+    user_alias BIGINT NOT NULL,
+    checksum BIGINT NOT NULL,
+    -- A Run with its ids, agent, status and end time.
+    outline {bytes} NOT NULL
 );
 CREATE INDEX endings_in_order ON endings (position, id);
-CREATE INDEX endings_by_session ON endings (session, id);
 CREATE INDEX endings_by_tenant ON endings (tenant, position) WHERE position <> 0;
-CREATE INDEX endings_by_user ON endings (tenant, user_id, position) WHERE position <> 0 AND user_id <> '';
+CREATE INDEX endings_by_user ON endings (tenant, user_alias, position) WHERE position <> 0 AND user_alias <> 0;
 
 -- The ranges of positions that have been given out. A cursor is good for as long as one of them has it.
 CREATE TABLE ending_rounds (
@@ -287,7 +290,7 @@ CREATE TABLE webhook (
     checksum BIGINT NOT NULL
 );
 
--- What the webhook has yet to deliver. A row has nothing of a session, and finds nothing once that is erased.
+-- What the webhook has yet to deliver. Each attempt reads the ending anew.
 CREATE TABLE deliveries (
     position BIGINT NOT NULL PRIMARY KEY,
     failures BIGINT NOT NULL,
