@@ -794,8 +794,11 @@ class Ending(google.protobuf.message.Message):
 
     RUN_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    SESSION_DELETED_FIELD_NUMBER: builtins.int
     cursor: builtins.str
     """Resumes after this ending."""
+    session_deleted: builtins.bool
+    """The run's session no longer exists, and `run` has only its ids, agent, status and end time."""
     @property
     def run(self) -> runcontrol.v1.ledger_pb2.Run:
         """As GetRun gives it when this is sent, so it may have been rewound or answered since it ended."""
@@ -805,9 +808,10 @@ class Ending(google.protobuf.message.Message):
         *,
         run: runcontrol.v1.ledger_pb2.Run | None = ...,
         cursor: builtins.str = ...,
+        session_deleted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "run", b"run", "session_deleted", b"session_deleted"]) -> None: ...
 
 global___Ending = Ending
 

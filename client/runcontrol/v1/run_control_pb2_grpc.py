@@ -285,7 +285,7 @@ class RunControlServicer(object):
 
     def WatchEndings(self, request, context):
         """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
-        From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+        From a cursor it repeats none and misses none, even if their session has been deleted since.
         Forked and imported runs are left out. The first response comes at once, and has only a cursor.
 
         FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.

@@ -124,7 +124,7 @@ class RunControlStub:
         runcontrol.v1.run_control_pb2.WatchEndingsResponse,
     ]
     """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
-    From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+    From a cursor it repeats none and misses none, even if their session has been deleted since.
     Forked and imported runs are left out. The first response comes at once, and has only a cursor.
 
     FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
@@ -375,7 +375,7 @@ class RunControlAsyncStub:
         runcontrol.v1.run_control_pb2.WatchEndingsResponse,
     ]
     """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
-    From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+    From a cursor it repeats none and misses none, even if their session has been deleted since.
     Forked and imported runs are left out. The first response comes at once, and has only a cursor.
 
     FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
@@ -642,7 +642,7 @@ class RunControlServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[runcontrol.v1.run_control_pb2.WatchEndingsResponse], collections.abc.AsyncIterator[runcontrol.v1.run_control_pb2.WatchEndingsResponse]]:
         """Streams the runs of the caller's tenant as they end or come to need input, across sessions and replicas.
-        From a cursor it repeats none and misses none, but for those whose session has been deleted since.
+        From a cursor it repeats none and misses none, even if their session has been deleted since.
         Forked and imported runs are left out. The first response comes at once, and has only a cursor.
 
         FAILED_PRECONDITION: CURSOR_EXPIRED, CURSOR_UNKNOWN.
