@@ -91,6 +91,7 @@ async def play(live, run, steps):
                     "connected_with": [message.text for message in live.context.history],
                     "state": run.state.snapshot(),
                     "settings": run.input.settings,
+                    "untrusted": [live.context.input.untrusted, run.input.untrusted],
                     "reconnected": live.reconnected,
                 }
                 run.emit("look", seen)

@@ -54,6 +54,13 @@ def test_a_call_needs_a_caller_that_may_write(caller, session):
     assert Call(caller("alice"), session, settings={"model": "dear"}).refusal().reason == "PERMISSION_DENIED"
 
 
+@pytest.mark.parametrize(("name", "untrusted"), [("backend", False), ("alice", True)])
+def test_an_agent_knows_that_an_end_users_input_is_untrusted(caller, session, name, untrusted):
+    with Call(caller(name), session) as call:
+        assert call.look()["untrusted"] == [untrusted, untrusted]
+        call.hang_up()
+
+
 def test_others_can_neither_see_nor_disturb_a_call(caller, session):
     with Call(caller("alice"), session) as call:
         assert call.exchange(["say", "Private"]).user_id == "alice"

@@ -285,6 +285,30 @@ def test_the_last_callback_can_write_when_the_caller_leaves(adk_server, stand_in
     wait_until_over(Api(adk_server.address), own_id(session))
 
 
+def gives_only_the_results_left_to_it(url, stand_in, headers):
+    """It is part of the next test, to share that one's server."""
+
+    def result(id, name):
+        response = {"id": id, "name": name, "response": {"paid": True}}
+        return json.dumps({"content": {"parts": [{"functionResponse": response}]}})
+
+    with dial(url, new_session(url, "voice", headers=headers), additional_headers=headers) as socket:
+        model = stand_in.accept()
+        socket.send(typed("Ask me."))
+        model.next()
+        call_id = model.call("ask_caller")
+        read_until(socket, "functionCall")
+        socket.send(result(call_id, "ask_caller"))
+        assert model.next() == Result(call_id, {"paid": True})
+        model.speak("Thanks.")
+        model.complete()
+        read_until(socket, "turnComplete")
+        socket.send(result(call_id, "pay"))
+        code, reason = closing(socket)
+        assert (code, "tied to a user" in reason) == (1011, True)
+        assert model.closed.wait(30) and len(model.received) == 2
+
+
 def test_callers_reach_only_their_own_and_hear_of_a_shutdown(stand_in, tmp_path):
     callers = {"ann": {"tenant": "a", "user_id": "ann"}, "other": {"tenant": "b"}}
     callers["viewer"] = {"tenant": "a", "read_only": True}
@@ -300,6 +324,7 @@ def test_callers_reach_only_their_own_and_hear_of_a_shutdown(stand_in, tmp_path)
         assert ending(url, session, additional_headers=as_("viewer")) == 403
         assert ending(url, session | {"user_id": "bob"}, additional_headers=as_("ann")) == 403
         assert ending(url, session, additional_headers=as_("other")) == (1002, "Session not found")
+        gives_only_the_results_left_to_it(url, stand_in, as_("ann"))
         with dial(url, session, subprotocols=["bearer", token_of("ann")]) as socket:
             model = stand_in.accept()
             assert ending(url, session, additional_headers=as_("ann"))[0] == 1013

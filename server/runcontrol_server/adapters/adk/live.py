@@ -20,7 +20,7 @@ from runcontrol_server.adapters.adk.history import History
 from runcontrol_server.adapters.adk.journal import enclosure
 from runcontrol_server.adapters.adk.live_connection import ModelConnection, play
 from runcontrol_server.adapters.adk.live_exchanges import Exchanges
-from runcontrol_server.adapters.adk.live_input import Requests, request_of
+from runcontrol_server.adapters.adk.live_input import Requests, check_not_forged, request_of
 from runcontrol_server.adapters.adk.live_speech import LiveSpeech
 from runcontrol_server.adapters.adk.live_tools import LiveCalls
 from runcontrol_server.adapters.adk.live_turns import words
@@ -210,6 +210,8 @@ class AdkCall(AdkRun):
         )
 
     async def _take_message(self, request: LiveRequest, parts: list[types.Part]) -> None:
+        if self._live.context.input.untrusted:
+            check_not_forged(parts, self._sessions.session.events)
         if results := [part.function_response for part in parts if part.function_response]:
             for result in results:
                 await self.calls.take_callers_result(result)

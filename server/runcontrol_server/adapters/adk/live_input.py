@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from google.adk.events import Event
 from google.adk.live.live_request_queue import LiveRequest, LiveRequestQueue
 from google.genai import types
 from pydantic import ValidationError
@@ -70,6 +71,25 @@ def request_of(frame: Frame, detects_speech: bool) -> LiveRequest:
     if isinstance(value, dict) and value.keys() == {_ADK}:
         return _adks_own(json.dumps(value[_ADK]))
     return LiveRequest(content=types.Content(role="user", parts=[types.Part(text=frame.text)]))
+
+
+def check_not_forged(parts: list[types.Part], events: list[Event]) -> None:
+    """An end user gives only its own message, or else the results that long-running tools have left to it."""
+    left_to_caller = {
+        (call.id, call.name)
+        for event in events
+        for call in event.get_function_calls()
+        if call.id in (event.long_running_tool_ids or ())
+    }
+    results = [part.function_response for part in parts if part.function_response]
+    allowed = {"function_response"} if results else {"text", "inline_data", "file_data"}
+    if any(part.model_dump(exclude_none=True).keys() - allowed for part in parts) or any(
+        (result.id, result.name) not in left_to_caller for result in results
+    ):
+        raise AgentError(
+            "A caller that is tied to a user can send only text and files, or else the results of "
+            "long-running calls, unless the server has --user-history"
+        )
 
 
 def _adks_own(text: str) -> LiveRequest:

@@ -12,6 +12,7 @@ from runcontrol_server.contract.live import BeginExchange, Connect
 from runcontrol_server.contract.reports import AddUndo, Admit, Question, Report, Seal, SetFiles
 from runcontrol_server.control.briefing import Briefing
 from runcontrol_server.control.chores import answer_of_ledger
+from runcontrol_server.control.history import is_trusted
 from runcontrol_server.control.live.connection import Connection
 from runcontrol_server.control.live.exchange import ExchangeDriver
 from runcontrol_server.control.live.line import Closing, Line
@@ -58,6 +59,7 @@ class LiveCall:
         self._pool = owner.replica.pool
         self._request: api.StartRunRequest = command.start
         self._trace = dict(command.trace)
+        self._is_untrusted = not is_trusted(owner.replica, command.user_id)
         self._pool.keep_place(owner.address.tenant, owner.address.key)
         self._connection: Connection | None = None
         self._driver: ExchangeDriver | None = None
@@ -131,7 +133,7 @@ class LiveCall:
     async def _briefing(self, reconnected: bool) -> Connect:
         owner, address = self._owner, self._owner.address
         record = live.record_of_connection(owner.session)
-        record.trace.update(observer.trace_of_run(self._trace))
+        self._note_caller(record)
         state, artifacts = await owner.ledger.values(address)
         accepted = pb.RunAccepted(settings_json=self._request.input.settings_json)
         secrets = owner.replica.holdings.secrets.of_run(address, record.previous)
@@ -147,6 +149,10 @@ class LiveCall:
             address.tenant,
             reconnected=reconnected,
         )
+
+    def _note_caller(self, record: stored.RunRecord) -> None:
+        record.trace.update(observer.trace_of_run(self._trace))
+        record.untrusted = self._is_untrusted
 
     async def _attend(self, connection: Connection) -> None:
         """Returns when the connection has ended, and its last exchange."""
@@ -254,7 +260,7 @@ class LiveCall:
     def _start_run(self, connection: Connection, question: BeginExchange) -> None:
         owner = self._owner
         record, accepted = live.accept(owner.session, self._request, owner.replica.policy.limits, question)
-        record.trace.update(observer.trace_of_run(self._trace))
+        self._note_caller(record)
         owner.start(record, accepted)
         self._driver = ExchangeDriver(owner, connection, question, self._line.unanswered.end_exchange)
         owner.drive(self._driver, Briefing.of(accepted))
