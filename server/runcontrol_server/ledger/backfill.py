@@ -62,8 +62,8 @@ class Backfill:
         self.session.change.writes += [Write(0, False, key, text.encode()) for key, text in values.items()]
         self._initial_keys += values
 
-    async def add(self, run: stored.FinishedRun) -> stored.RunRecord:
-        for _ in finished.add_in_steps(self.session, run):
+    async def add(self, run: stored.FinishedRun, *, is_imported: bool = False) -> stored.RunRecord:
+        for _ in finished.add_in_steps(self.session, run, is_imported):
             change = self.session.change
             count = len(change.messages) + len(change.records) + len(change.writes) + 4 * len(change.runs)
             if change.size + count * ROW_COST >= PIECE and (self._creation or not self.session.active):

@@ -39,6 +39,15 @@ def place_in_time(when: Timestamp, number: int) -> int:
     return key_at(when.ToNanoseconds()) | number % 1024 if when.seconds else 0
 
 
+def imported_write_id(nanoseconds: int) -> int:
+    """The id orders a key's writes. An imported one's is negative, so those that are made here come later."""
+    return min(key_at(max(nanoseconds, 0)) - 2**62, -(2**32))
+
+
+def time_of_imported_write(write_id: int) -> int:
+    return (write_id + 2**62 >> 10) * 1000
+
+
 def session_name(tenant: str, session_id: str) -> str:
     return f"session {session_id!r}" + (f" of tenant {tenant!r}" if tenant else "")
 
@@ -189,7 +198,10 @@ def _add_contents(rows: dict[str, list[Row]], address: Address, change: Change) 
         name = (tables.ARTIFACT if write.artifact else tables.STATE) + write.key.encode()
         scope = address.scope_of(write.key, write.artifact)
         row = tables.write_row(key, write.run, scope, name, write.blob_id, write.value)
-        add("insert_write", write.run, row, write.value).writes += 1
+        statement = "insert_write"
+        if write.imported_time is not None and scope != address.scopes[0]:
+            statement, row = "insert_imported_write", (*row, imported_write_id(write.imported_time))
+        add(statement, write.run, row, write.value).writes += 1
     for link in change.blob_links:
         size = tables.UNFINISHED if link.size is None else link.size
         scope = address.scope_of(link.artifact_name, True)

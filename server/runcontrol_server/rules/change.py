@@ -36,6 +36,8 @@ class Write:
     key: str
     value: bytes | None
     blob_id: str = ""
+    # For an imported value: when it was written, in nanoseconds. That orders it among other sessions' values.
+    imported_time: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

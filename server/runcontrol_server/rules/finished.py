@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext, limits, reports, storage
@@ -20,7 +21,7 @@ def add(session: Session, given: stored.FinishedRun) -> stored.RunRecord:
     return session.head
 
 
-def add_in_steps(session: Session, given: stored.FinishedRun) -> Iterator[None]:
+def add_in_steps(session: Session, given: stored.FinishedRun, is_imported: bool = False) -> Iterator[None]:
     """`add`, with a pause wherever the change can be taken. Only the first step can be refused."""
     assert not (session.public.active_run_id or session.summary.pending)
     _check(session, given)
@@ -30,7 +31,11 @@ def add_in_steps(session: Session, given: stored.FinishedRun) -> Iterator[None]:
         active = _start(session, record, given, blobs)
         for item in given.items:
             yield
+            writes = session.change.writes
+            known = len(writes)
             _apply(session, active, item, blobs)
+            if is_imported and item.HasField("state"):
+                writes[known:] = [replace(write, imported_time=session.clock()) for write in writes[known:]]
         _end(session, active, given)
     yield
 
@@ -128,6 +133,12 @@ def _apply(session: Session, active: ActiveRun, item: stored.FinishedItem, blobs
                 progress.apply(session, active, storage.Record(part, last=len(part) < storage.PART))
         case "custom":
             session.emit_active(active, pb.Event(custom=item.custom))
+
+
+def change_artifacts(session: Session, active: ActiveRun, given: stored.FinishedRun) -> None:
+    """Makes the changes, which are all to artifacts, a part of the active run."""
+    for item in given.items:
+        _apply(session, active, item, _Blobs(session))
 
 
 def _add_artifact(session: Session, active: ActiveRun, given: stored.FinishedArtifact) -> None:

@@ -46,10 +46,8 @@ class Appender:
         self._files = files
         self._saves = deque(saves_after(cursor, files))
 
-    async def add_all(self, reading: Reading, withheld: set[str]) -> None:
+    async def add_all(self, reading: Reading) -> None:
         for number, turn in enumerate(reading.turns, 1):
-            if withheld:
-                _withhold(turn.run, withheld)
             if number == len(reading.turns) and (corrections := reading.corrections):
                 change = turn.run.items.add().state
                 change.set_json = jsontext.join({key: text for key, text in corrections.items() if text})
@@ -108,16 +106,4 @@ class Appender:
         latest = max([self._cursor.artifacts_time, *(save.time for save in saves)])
         self._cursor = replace(self._cursor, run=self._cursor.run + 1, artifacts_time=latest)
         self._backfill.session.change.receipts.append(self._cursor.receipt())
-        await self._backfill.add(run)
-
-
-def _withhold(run: stored.FinishedRun, keys: set[str]) -> None:
-    for item in run.items:
-        if item.HasField("state"):
-            values = {
-                key: text for key, text in jsontext.split(item.state.set_json).items() if key not in keys
-            }
-            if values:
-                item.state.set_json = jsontext.join(values)
-            else:
-                item.ClearField("state")
+        await self._backfill.add(run, is_imported=True)

@@ -16,6 +16,7 @@ from runcontrol_server.commands.importing import stores, target
 from runcontrol_server.commands.importing.artifacts import Artifacts
 from runcontrol_server.commands.importing.locations import locations
 from runcontrol_server.commands.importing.sessions import DeletedHere, Importer
+from runcontrol_server.commands.importing.shared import Shared
 from runcontrol_server.contract import adk_ids
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.ledger.database import Conflict, LedgerFailed
@@ -99,6 +100,7 @@ async def import_adk(
         stack.callback(progress.clear)
         ledger = await stack.enter_async_context(target.opened(db, dry_run))
         importer = Importer(ledger, tenant, dry_run, again, progress.on_events)
+        shared = Shared(ledger, tenant)
         for store, artifacts, sessions in sources:
             for listed in store.in_batches(sessions):
                 name = f"session {adk_ids.session_id(listed.app, listed.user, listed.id)!r}"
@@ -108,7 +110,7 @@ async def import_adk(
             for owner in await stack.enter_async_context(store.owners()):
                 name = f"app {owner.app!r}" if owner.user is None else f"user {owner.user!r} of {owner.app!r}"
                 with _skipping(f"the shared state of {name}", importer.counts, progress):
-                    async for key in importer.shared.settle(owner, artifacts, dry_run):
+                    async for key in shared.settle(owner, artifacts, dry_run):
                         progress.clear()
                         terminal.say(f"Kept RunControl's {key!r} for {name}, since it has changed here")
         return importer.counts

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.adapters.adk.import_runs import nanoseconds
 from runcontrol_server.adapters.adk.import_turns import Turn, Turns
 from runcontrol_server.commands.importing.services import Listed
@@ -34,6 +35,8 @@ class Reading:
     # JSON text by key: the state as ADK has it, and the last value that the session's events give each key.
     state: dict[str, str] = field(default_factory=dict)
     written: dict[str, str] = field(default_factory=dict)
+    # When each of those values was written, in nanoseconds.
+    times: dict[str, int] = field(default_factory=dict)
     # Where the session's own state differs from what its events lead to. None removes a key.
     corrections: dict[str, str | None] = field(default_factory=dict)
 
@@ -71,13 +74,18 @@ class Reading:
     def _take(self, turn: Turn | None, known: int) -> None:
         if turn is None:
             return
-        if turn.rewind_before_run_id and (shared := {k: v for k, v in self.written.items() if is_shared(k)}):
-            # A rewind here takes shared values back, and ADK's did not.
-            turn.run.items.add().state.set_json = jsontext.join(shared)
+        for key in filter(is_shared, self.written) if turn.rewind_before_run_id else ():
+            # A rewind here takes shared values back, and ADK's did not. Each keeps its place in time.
+            change = pb.StateChanged(set_json=jsontext.join({key: self.written[key]}))
+            turn.run.items.insert(0, stored.FinishedItem(time=self.times[key], state=change))
+        time = turn.run.time
         for item in turn.run.items:
+            time = item.time or time
             if item.HasField("state"):
                 fields.state("a change to its state", item.state.set_json)
-                self.written |= jsontext.split(item.state.set_json)
+                values = jsontext.split(item.state.set_json)
+                self.written |= values
+                self.times |= dict.fromkeys(values, time)
         if turn.event_count > known:
             _check(turn.run)
             self.turns.append(turn)

@@ -10,7 +10,6 @@ from runcontrol_server.commands.importing.artifacts import Artifact, Artifacts
 from runcontrol_server.commands.importing.cursors import Cursor, last_cursor
 from runcontrol_server.commands.importing.reading import Reading
 from runcontrol_server.commands.importing.services import Listed
-from runcontrol_server.commands.importing.shared import Shared
 from runcontrol_server.commands.importing.stores import Store
 from runcontrol_server.commands.importing.tombstones import mark_imported, was_imported
 from runcontrol_server.contract import adk_ids
@@ -39,7 +38,6 @@ class Importer:
         on_events: Callable[[int], None],
     ) -> None:
         self.counts = Counter[str]()
-        self.shared = Shared(ledger, tenant)
         self._ledger = ledger
         self._tenant = tenant
         self._dry_run = dry_run
@@ -121,5 +119,4 @@ class Importer:
                 session.session.public.update_time.FromNanoseconds(reading.create_time)
                 session.session.change.receipts.append(cursor.receipt())
             await mark_imported(self._ledger, self._tenant, address.session_id)
-        withheld = await self.shared.withheld(address, reading)
-        await Appender(self._ledger, address, session, cursor, files).add_all(reading, withheld)
+        await Appender(self._ledger, address, session, cursor, files).add_all(reading)

@@ -1,17 +1,17 @@
 """The `user:` and `app:` state and the `user:` artifacts that ADK's sessions share.
 
-An imported run writes the keys that its events did, so that a rewind takes them back. Sessions are not stored
-in the order of those writes, and some values come from no event, so `settle` finally gives each key ADK's
-value. What has been set or rewound in RunControl stays as it is.
+An imported run writes the keys that its events did, so that a rewind takes them back. The ledger orders
+those writes by their time, and before all that were made in RunControl. Some values come from no event, so
+`settle` finally gives each key ADK's value. What has been set or rewound in RunControl stays as it is.
 """
 
+import random
 from collections.abc import AsyncIterator
 from hashlib import blake2b
 
 from runcontrol_server.adapters.adk.import_secrets import Scrubber
 from runcontrol_server.commands.importing.artifacts import Artifact, Artifacts
-from runcontrol_server.commands.importing.cursors import cursor_at
-from runcontrol_server.commands.importing.reading import Reading, is_shared, same_json, sorted_json, texts
+from runcontrol_server.commands.importing.reading import same_json, sorted_json, texts
 from runcontrol_server.commands.importing.services import SQL
 from runcontrol_server.commands.importing.stores import Owner
 from runcontrol_server.contract import jsontext
@@ -39,21 +39,6 @@ class Shared:
         writes = sorted((StoredWrite(*tables.WRITES.check(row)) for row in found), key=lambda write: write.id)
         return {bytes(write.key): write for write in writes if write.scope != address.scopes[0]}
 
-    async def _is_imported(self, write: StoredWrite) -> bool:
-        return write.session == NO_SESSION or bool(await cursor_at(self._ledger, write.session, write.run))
-
-    async def withheld(self, address: Address, reading: Reading) -> set[str]:
-        """The keys for which the ledger has a later value than this session's."""
-        keys = [key for key in reading.written if is_shared(key)]
-        current, withheld = await self._current(address) if keys else {}, set()
-        for key in keys:
-            if write := current.get(STATE + key.encode()):
-                final = reading.state.get(key)
-                is_overtaken = _has(write, final) and not (final and same_json(reading.written[key], final))
-                if is_overtaken or not await self._is_imported(write):
-                    withheld.add(key)
-        return withheld
-
     async def settle(self, owner: Owner, artifacts: Artifacts, dry_run: bool) -> AsyncIterator[str]:
         """Gives the keys and names for which RunControl has a value of its own."""
         if owner.user is not None:
@@ -67,17 +52,15 @@ class Shared:
             write = current.get(STATE + key.encode())
             if write and _has(write, text):
                 continue
-            if (write and not await self._is_imported(write)) or await self._was_rewound(
-                address, key, text, write
-            ):
+            if (write and not _is_imported(write)) or await self._was_rewound(address, key, text, write):
                 yield key
             else:
-                change.writes.append(Write(0, False, key, text.encode()))
+                change.writes.append(Write(0, False, key, text.encode(), imported_time=_time_after(write)))
         if change.writes and not dry_run:
             await self._store(address, change)
         for name, artifact in files.items():
             write = current.get(ARTIFACT + name.encode())
-            if write and not await self._is_imported(write):
+            if write and not _is_imported(write):
                 yield name
             elif not dry_run:
                 await self._add_versions(address, artifact, write)
@@ -91,7 +74,7 @@ class Shared:
                         self._rewound[write.scope, bytes(write.key)] = write.id, _digest(write.value.decode())
                 after = page[-1][0]
         id, digest = self._rewound.get((address.scope_of(key, False), STATE + key.encode()), (0, b""))
-        return digest == _digest(text) and id > (current.id if current else 0)
+        return digest == _digest(text) and id > (current.id if current else LOWEST)
 
     async def _add_versions(self, address: Address, artifact: Artifact, latest: StoredWrite | None) -> None:
         known = stored.Artifact.FromString(latest.value).version if latest and latest.value else -1
@@ -111,6 +94,18 @@ class Shared:
         await self._ledger.writer.write(
             rows.transaction_of(address, stored.Summary(), None, False, change, [])
         )
+
+
+def _is_imported(write: StoredWrite) -> bool:
+    return write.session == NO_SESSION or write.id < 0
+
+
+def _time_after(write: StoredWrite | None) -> int:
+    """For a value that no event has written. It must come before the events of a later import."""
+    if write:
+        return rows.time_of_imported_write(write.id) + 1000
+    # Some time in 1970. If all took the same, the search for a free id would grow with their number.
+    return random.randrange(10**16)
 
 
 def _has(write: StoredWrite, text: str | None) -> bool:

@@ -47,7 +47,9 @@ _DIALECT = {
     " FOR SHARE": "",
     " FOR UPDATE": "",
     expanded("@rounds_lock"): "TRUE",
-    "nextval(pg_get_serial_sequence('writes', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM writes)",
+    "nextval(pg_get_serial_sequence('writes', 'id'))": (
+        "(SELECT coalesce(max(id), 0) + 1 FROM writes WHERE id > 0)"
+    ),
     "nextval(pg_get_serial_sequence('memories', 'id'))": "(SELECT coalesce(max(id), 0) + 1 FROM memories)",
     "string_agg(": "group_concat(",
     "strpos(": "instr(",

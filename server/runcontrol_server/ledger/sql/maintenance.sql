@@ -5,7 +5,7 @@ SELECT 1 FROM sessions UNION ALL SELECT 1 FROM writes UNION ALL SELECT 1 FROM er
 SELECT 1 FROM replicas WHERE expires > extract(epoch FROM clock_timestamp()) LIMIT 1;
 
 -- name: continue_writes
-SELECT setval(pg_get_serial_sequence('writes', 'id'), (SELECT max(id) FROM writes)),
+SELECT setval(pg_get_serial_sequence('writes', 'id'), (SELECT max(id) FROM writes WHERE id > 0)),
     setval(pg_get_serial_sequence('endings', 'id'), (SELECT max(id) FROM endings)),
     setval(pg_get_serial_sequence('memories', 'id'), (SELECT max(id) FROM memories));
 

@@ -27,6 +27,17 @@ INSERT INTO writes (id, id_alias, live, scope_alias, session, run, scope, key, k
 SELECT id, id, 1, $1, $2, $3, $4, $5, $6, $7, $8, $9
 FROM (SELECT nextval(pg_get_serial_sequence('writes', 'id')) AS id) next;
 
+-- name: insert_imported_write
+-- It takes the first free id from $10 on.
+INSERT INTO writes (id, id_alias, live, scope_alias, session, run, scope, key, key_alias, blob_id, checksum, value)
+SELECT id, id, 1, $1, $2, $3, $4, $5, $6, $7, $8, $9
+FROM (
+    SELECT CASE WHEN EXISTS (SELECT 1 FROM writes WHERE id = CAST($10 AS BIGINT)) THEN (
+        SELECT w.id + 1 FROM writes w WHERE w.id >= $10 AND (SELECT 1 FROM writes n WHERE n.id = w.id + 1) IS NULL
+        ORDER BY w.id LIMIT 1
+    ) ELSE $10 END AS id
+) next;
+
 -- name: insert_memory
 INSERT INTO memories (
     id, number, expires, expires_copy, session, run, alias, alias_copy, scope, namespace, key, created, updated,
