@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from runcontrol_server.testing import Server
-from tests.adk_rest.support import APPS, Conversation, calls, parts
+from tests.adk_rest.support import APPS, Conversation, calls, parts, responding
 
 CALLERS = {
     "acme": 'tenant = "acme"',
@@ -86,8 +86,15 @@ def test_each_caller_reaches_only_what_is_its_own(clients):
 
 def test_a_user_cannot_reach_past_its_own_sessions(clients):
     ada, shared = Conversation(clients["ada"], "shop", "ada", "s"), {"app:price": 0}
-    assert ada.run("Hi")
+    ada.http.post(
+        f"{ada.path}/artifacts", json={"filename": "f", "artifact": {"text": ""}}
+    ).raise_for_status()
+    (ordinary,) = parts(ada.run(calls(("where", {}))), "functionCall")
+    (order,) = parts(ada.run(calls(("order", {"item": "tea"}))), "functionCall")
+    for status in "packed", "sent":
+        assert ada.run(responding(order, {"status": status}))
     for response in [
+        ada.post("/run", responding(ordinary, {"role": "admin"})),
         ada.post("/run", "Hi", stateDelta=shared),
         ada.post("/run", "Hi", customMetadata={"role": "admin"}),
         ada.http.patch(ada.path, json={"stateDelta": shared}),

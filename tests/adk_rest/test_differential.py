@@ -183,9 +183,10 @@ class User:
         amounts = range(self.chance.randint(1, 2))
         requests = self.asked("adk_request_confirmation", calls(*(("pay", {"amount": n}) for n in amounts)))
         assert len(requests) == len(amounts)
-        # A rewind to here would leave the request open, and the next message would decline it.
-        if not self.rewinds and self.chance.random() < 0.5:
+        if self.chance.random() < 0.5:
             self.patch()
+        if self.chance.random() < 0.4:
+            self.send("What is this for?")
         forms = [
             {"confirmed": True},
             {"confirmed": False},
@@ -325,7 +326,22 @@ def test_sessions_are_made_alike(both):
         both.ask("GET", f"{sessions}/{made.get('id')}")
     for body in None, {"k": 1}:
         both.ask("POST", f"{sessions}/b%25", body)
+    both.ask("POST", sessions, {"sessionId": "adk-eval-session-1"})
     both.ask("GET", sessions)
+
+
+def test_a_file_can_be_uploaded_before_its_session_is_made(both):
+    session = Conversation(None, "shop", new_id(), "s")
+    sessions, artifacts = session.path.rpartition("/")[0], f"{session.path}/artifacts"
+    for name in "a", "b", "user:c":
+        both.ask("POST", artifacts, {"filename": name, "artifact": {"text": name}})
+    both.ask("DELETE", f"{artifacts}/b")
+    for _ in "before", "after":
+        for path in sessions, session.path, artifacts:
+            both.ask("GET", path)
+        both.ask("POST", "/run", session.body(calls(("load", {"name": "a"}))))
+        both.ask("POST", session.path, {"k": 1})
+        both.ask("DELETE", f"{artifacts}/user:c")
 
 
 def test_a_session_begins_with_the_same_events(both):

@@ -15,7 +15,7 @@ import pytest
 from runcontrol.v1 import ledger_pb2 as pb
 from tests.adk_rest.support import Conversation, calls, frames, parts, responding
 from tests.harness import YES, answer, eventually, new_id
-from tests.providers import Call, Hold, HttpError
+from tests.providers import Call, Hold, HttpError, Result
 
 MIB = 1 << 20
 
@@ -188,6 +188,54 @@ def test_either_edge_answers_the_others_confirmation_and_only_once(shop, api, ht
         json.loads(m.tool_result.result_json) for m in api.messages(shop.name) if m.role == pb.ROLE_TOOL
     ]
     assert results == [{"paid": 1}, {"paid": 2}, {"paid": 3}]
+
+
+def test_a_confirmation_outlasts_messages_by_rest_and_counts_once(shop, api):
+    def confirmation():
+        request = parts(shop.run(calls(("pay", {"amount": 1}))), "functionCall")[-1]
+        return responding(request, {"confirmed": True})
+
+    cancelled = confirmation()
+    api.Cancel(session_id=shop.name)
+    superseded = confirmation()
+    api.run(shop.name, "By gRPC", on_busy="ON_BUSY_CANCEL")
+    passed_over = confirmation()
+    shop.run("What is this for?")
+    assert [shop.post("/run", each).status_code for each in (cancelled, superseded)] == [409, 409]
+    with ThreadPoolExecutor() as threads:
+        answers = threads.map(lambda _: shop.post("/run", passed_over).status_code, range(3))
+    assert sorted(answers) == [200, 409, 409]
+    assert [each.tool_result.result_json for each in api.messages(shop.name)].count('{"paid":1}') == 1
+
+
+def test_the_model_is_told_when_a_late_confirmations_call_was_cut_off(shop, api, stand_in, tmp_path):
+    ticks = tmp_path / "ticks"
+    request = parts(shop.run(calls(("tick_if_allowed", {"path": str(ticks)}))), "functionCall")[-1]
+    shop.run("What is this for?")
+    with shop.stream(responding(request, {"confirmed": True})):
+        eventually(ticks.exists)
+        api.Cancel(session_id=shop.name)
+    with stand_in.script([["Done"]], when=shop.user) as script:
+        shop.run(shop.user)
+    (result,) = (entry.value for entry in script.requests[-1].entries if isinstance(entry, Result))
+    in_ledger = [each.tool_result for each in api.messages(shop.name) if each.role == pb.ROLE_TOOL][-1]
+    assert (in_ledger.outcome, json.loads(in_ledger.result_json)) == (pb.TOOL_OUTCOME_UNKNOWN, result)
+
+
+def test_an_upload_during_a_run_is_made_at_once(shop, http, api, stand_in):
+    hold, artifacts = Hold(), f"{shop.path}/artifacts"
+    with stand_in.script([["One ", hold, "two"]], when=shop.user), shop.stream(shop.user) as response:
+        run_id = next(events := events_of(response))["invocationId"]
+        for name in "a", "a", "b":
+            http.post(artifacts, json={"filename": name, "artifact": {"text": name}}).raise_for_status()
+        http.delete(f"{artifacts}/b").raise_for_status()
+        assert (http.get(artifacts).json(), http.get(f"{artifacts}/a/versions").json()) == (["a"], [0, 1])
+        hold.release()
+        assert parts(list(events)[-1:], "text")[0] == "One two"
+    (loaded,) = parts(shop.run(calls(("load", {"name": "a"}))), "functionResponse")
+    assert loaded["response"] == {"part": {"text": "a"}}
+    shop.rewind(run_id).raise_for_status()
+    assert http.get(artifacts).json() == []
 
 
 def test_a_credential_is_neither_stored_nor_shown(shop, api):

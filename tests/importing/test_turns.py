@@ -149,7 +149,8 @@ def test_adks_rest_api_shows_the_sessions_and_goes_on_with_them(tenant, source, 
                 kept = [
                     each
                     for each in events
-                    if id not in ("rewound", "files") or each["invocationId"] in in_conversation
+                    if (id not in ("rewound", "files") or each["invocationId"] in in_conversation)
+                    and "rewindBeforeInvocationId" not in each["actions"]
                 ]
                 assert shown["events"] == kept, id
 

@@ -121,7 +121,7 @@ class Catalog:
         address = Address(rows.new_key(), caller.tenant, request.session_id or uuid4().hex, agent, user_id)
         if request.state_json:
             fields.state_fits("state_json", (await self._ledger.values(address))[0], request.state_json)
-        if runs:
+        if any(run.items for run in runs):
             history.check_trusted(self._replica, caller)
         earlier = await history.read(self._replica, caller, agent, request.messages)
 

@@ -12,7 +12,7 @@ from google.genai import types
 from pydantic import BaseModel
 
 from runcontrol_server.adapters.adk import records
-from runcontrol_server.adapters.adk.open_calls import ABORTED, HIDDEN, OpenCall, Origin, track
+from runcontrol_server.adapters.adk.open_calls import ABORTED, CONFIRMATION, HIDDEN, OpenCall, Origin, track
 from runcontrol_server.adapters.adk.prompts import file_of, with_parts
 from runcontrol_server.adapters.common.files import left_out_note, with_refused_files
 from runcontrol_server.adapters.common.given import Reply, given_turn
@@ -217,6 +217,8 @@ class History:
                 continue
             if not event.partial:
                 has_input |= event.author == "user"
+                if first.is_native and event.author == "user":
+                    self._reopen_confirmed(event, parsed)
                 parsed.add(event)
             elif responses := event.get_function_responses():
                 # The ledger's result lacks a call's images and files.
@@ -245,6 +247,18 @@ class History:
                 id: call for id, call in parsed.open_calls.items() if not (call.long_running or call.held)
             }
         return parsed
+
+    def _reopen_confirmed(self, answer: Event, parsed: ParsedRun) -> None:
+        """A call that is confirmed after further messages runs now, and so can be cut off."""
+        late = {each.id for each in answer.get_function_responses() if each.name == CONFIRMATION}
+        late -= parsed.open_calls.keys()
+        for event in self.events if late else ():
+            for request in event.get_function_calls():
+                if request.id in late and request.args:
+                    made = request.args["originalFunctionCall"]
+                    parsed.open_calls[made["id"]] = OpenCall(
+                        made["id"], made["name"], made.get("args", {}), Origin.of(event), parsed.index, False
+                    )
 
     async def _add_given(self, past: PastRun, parsed: ParsedRun) -> None:
         origin = Origin(self._root, f"given-{past.index}", None, None)
@@ -277,8 +291,12 @@ class History:
 
     async def _decline(self, parsed: ParsedRun, is_native: bool) -> None:
         if is_native:
-            # By ADK's own API a user can talk on while a long-running tool works, which reports later.
-            parsed.open_calls = {id: call for id, call in parsed.open_calls.items() if call.interim is None}
+            # By ADK's own API a user can talk on, and confirm a call or report on a long-running one later.
+            later = {call.id for call in parsed.open_calls.values() if call.interim is not None}
+            for call in parsed.open_calls.values():
+                if call.name == CONFIRMATION:
+                    later |= {call.id, call.args["originalFunctionCall"]["id"]}
+            parsed.open_calls = {id: call for id, call in parsed.open_calls.items() if id not in later}
         await self._close(parsed, DECLINED)
 
     async def _close(self, parsed: ParsedRun, otherwise: str) -> None:

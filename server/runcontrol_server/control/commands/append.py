@@ -1,9 +1,12 @@
-"""The command that stores a change which needs no agent, such as one to state, as a run of its own."""
+"""The command that stores a change which needs no agent, such as one to state.
+
+It is a run of its own, but for a change to artifacts during a run, which becomes a part of that.
+"""
 
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.owner import Owner
-from runcontrol_server.rules import admission, fields, finished
+from runcontrol_server.rules import admission, fields, finished, status
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -12,7 +15,11 @@ async def append(owner: Owner, command: stored.Command) -> stored.Reply:
     # A command that was forwarded to a replica which then died is sent again.
     if record := await owner.runs.find(given.run.run_id):
         return stored.Reply(run=record)
-    if session.run_under_way:
+    only_artifacts = bool(given.items) and all(
+        item.WhichOneof("kind") in ("artifact", "deleted_artifact") for item in given.items
+    )
+    active = session.active if only_artifacts and not owner.line else None
+    if session.run_under_way and not (active and status.may_work(active.record.run)):
         raise admission.busy(session.run_under_way)
     if session.summary.pending:
         raise Refused("SESSION_BUSY", "The session is being rewound")
@@ -25,6 +32,11 @@ async def append(owner: Owner, command: stored.Command) -> stored.Reply:
                 item.artifact.version = stored.Artifact.FromString(latest).version + 1
             elif len(artifacts) >= limits.ARTIFACTS:
                 raise invalid("artifact", f"would take the session past {limits.ARTIFACTS} artifacts")
+    if active:
+        if active is not session.active:
+            raise admission.busy(active.record.run.run_id)
+        finished.change_artifacts(session, active, given)
+        return stored.Reply(run=active.record)
     if owner.line:
         await owner.line.disconnect("The session's state or artifacts were changed")
     record = finished.add(session, given)

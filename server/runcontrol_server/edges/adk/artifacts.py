@@ -11,9 +11,9 @@ import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract import jsontext
-from runcontrol_server.edges.adk import bodies, wire
+from runcontrol_server.edges.adk import bodies, sessions, wire
 from runcontrol_server.edges.adk.replies import Problem
-from runcontrol_server.edges.adk.request import Request
+from runcontrol_server.edges.adk.request import ARTIFACT_RUN, Request
 from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
@@ -38,7 +38,7 @@ def _described(artifact: stored.Artifact) -> dict[str, Any]:
 
 async def _place(request: Request) -> pb.Session:
     """As in ADK, the path of a session that does not exist still leads to its user's artifacts."""
-    return await request.find_session() or pb.Session(agent=request.app, user_id=request.user)
+    return await request.find_stored() or pb.Session(agent=request.app, user_id=request.user)
 
 
 async def _versions(request: Request, session: pb.Session) -> list[stored.Artifact]:
@@ -134,7 +134,7 @@ async def save(request: Request) -> None:
     else:
         raise Problem(400, "Not supported artifact type.")
     # The run's id finds the version again, even if another request has saved a later one by then.
-    run_id, request.artifact = f"a-{uuid4()}", body.filename
+    run_id, request.artifact = f"{ARTIFACT_RUN}{uuid4()}", body.filename
     change = stored.FinishedRun(run=pb.Run(run_id=run_id))
     change.items.add().artifact.CopyFrom(
         stored.FinishedArtifact(
@@ -142,7 +142,7 @@ async def save(request: Request) -> None:
             metadata_json=jsontext.dumps({"adk": notes, "run_id": run_id}),
         )
     )
-    session = await request.get_session()
+    session = await sessions.holder_of_artifacts(request)
     await request.append(session, change)
     for artifact in reversed(await _versions(request, session)):
         if run_id in artifact.metadata_json:
@@ -153,7 +153,7 @@ async def save(request: Request) -> None:
 async def delete(request: Request) -> None:
     request.caller.must_write()
     if await _versions(request, await _place(request)):
-        change = stored.FinishedRun(run=pb.Run(run_id=f"a-{uuid4()}"))
+        change = stored.FinishedRun(run=pb.Run(run_id=f"{ARTIFACT_RUN}{uuid4()}"))
         change.items.add(deleted_artifact=request.artifact)
-        await request.append(await request.get_session(), change)
+        await request.append(await sessions.holder_of_artifacts(request), change)
     await request.reply.write_json(None)

@@ -112,7 +112,8 @@ class Events:
         if not data or (note and _decode_note(note).private):
             return None
         fields = msgspec.json.decode(data)
-        if fields.get("partial"):
+        # An imported rewind's marker would name an invocation that is not listed.
+        if fields.get("partial") or "rewind_before_invocation_id" in fields.get("actions", ()):
             return None
         event = wire.public_event(fields)
         return wire.redacted(event) if wire.may_have_credentials(data) else event

@@ -15,9 +15,11 @@ from runcontrol_server.edges.adk import bodies, wire
 from runcontrol_server.edges.adk.events import Events, parts_of
 from runcontrol_server.edges.adk.replies import Problem
 from runcontrol_server.edges.adk.request import Request
+from runcontrol_server.stored.v1 import stored_pb2 as stored
 
+_CONFIRMATION = "adk_request_confirmation"
 # An answer to one of these lets a tool run, so it counts only once.
-_GATES = ("adk_request_confirmation", "adk_request_credential")
+_GATES = (_CONFIRMATION, "adk_request_credential")
 
 
 class Start:
@@ -127,8 +129,7 @@ class Start:
         if not session.open_interrupts:
             return {}
         head = await request.service.run_record(session.session_id, session.head_run_id, request.caller)
-        ids = [msgspec.json.decode(context)["request"] for context in head.contexts]
-        return dict(zip(ids, session.open_interrupts, strict=True))
+        return dict(zip(_request_ids(head), session.open_interrupts, strict=True))
 
     def _payload(self, interrupt: pb.Interrupt, response: bodies.FunctionResponse) -> Any:
         value = response.response or {}
@@ -148,18 +149,54 @@ class Start:
         return value
 
     async def _check_late(self, responses: list[bodies.FunctionResponse]) -> None:
-        """A long-running tool may report again and again. Such a response is a message of its own."""
-        unknown = {response.id for response in responses}
-        if not unknown:
+        """A response that answers no interrupt is a message of its own, which ADK gives to the call."""
+        ids = {response.id for response in responses}
+        if not ids:
             return
+        names: dict[str, str] = {}
+        answered, long_running = set[str](), set[str]()
         async with aclosing(self._events().read()) as events:
             async for _, event in events:
-                for call in filter(None, (part.get("functionCall") for part in parts_of(event))):
-                    if call.get("id") in unknown and call.get("name") in _GATES:
-                        raise Problem(409, f"The request {call['id']!r} was already answered or declined")
-                    unknown.discard(call.get("id"))
-        if unknown:
+                long_running.update(id for id in event.get("longRunningToolIds", ()) if id in ids)
+                for part in parts_of(event):
+                    if (call := part.get("functionCall", {})) and call.get("id") in ids:
+                        names[call["id"]] = call.get("name")
+                    elif (response := part.get("functionResponse")) and response.get("id") in names:
+                        answered.add(response["id"])
+        if unknown := ids - names.keys():
             raise Problem(400, f"Function call not found for function response ids: {unknown}.")
+        for id, name in names.items():
+            if id not in long_running and self._request.caller.user_id:
+                raise Problem(403, f"A caller that is tied to a user cannot replace the result of {name!r}")
+            if name in _GATES:
+                # A late credential would be stored, as any message is.
+                if id in answered or name != _CONFIRMATION or not await self._was_passed_over(id):
+                    raise Problem(409, f"The request {id!r} was already answered or declined")
+                # Of two answers that race, only one gets through.
+                self.command.expected_head_run_id = self._session.head_run_id
+
+    async def _was_passed_over(self, request_id: str) -> bool:
+        """Whether a message by ADK's API came in place of its answer. For ADK the request is still open."""
+        service, name, caller = self._request.service, self._session.session_id, self._request.caller
+        declined = None
+        async with aclosing(service.read_records(name, caller)) as items:
+            async for item in items:
+                if isinstance(item, bytes):
+                    continue
+                if declined:
+                    if not (item.native_json or item.given):
+                        return False
+                    break
+                if item.declined_sequence and request_id in _request_ids(item):
+                    declined = item
+        if declined is None:
+            return False
+        return (await service.why_declined(name, declined, caller)).cause == pb.STOP_CAUSE_SUPERSEDED
+
+
+def _request_ids(record: stored.RunRecord) -> list[str]:
+    """Of the function calls with which ADK has asked, in the order of the run's interrupts."""
+    return [msgspec.json.decode(context)["request"] for context in record.contexts]
 
 
 def _parsed(value: Any) -> Any:

@@ -21,6 +21,12 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 T = TypeVar("T")
 
+# The ids of the runs that change artifacts begin so.
+ARTIFACT_RUN = "a-"
+# ADK takes artifacts for a session that does not exist. Here they need one, which begins with this run.
+# ADK's callers do not see it for as long as it has nothing but artifacts.
+HOLDING_RUN = ARTIFACT_RUN + "0"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -65,6 +71,21 @@ class Request:
             raise Problem(404, f"Agent not found: {self.app[:300]!r}. The ADK agents are: {', '.join(apps)}")
 
     async def find_session(self) -> pb.Session | None:
+        found = await self.find_stored()
+        return None if found is None or await self.only_holds_artifacts(found) else found
+
+    async def only_holds_artifacts(self, session: pb.Session) -> bool:
+        if not session.head_run_id.startswith(ARTIFACT_RUN):
+            return False
+        async with aclosing(self.service.read_records(session.session_id, self.caller)) as items:
+            async for item in items:
+                if isinstance(item, bytes) or not item.run.run_id.startswith(ARTIFACT_RUN):
+                    return False
+                if item.depth == 1 and item.run.run_id != HOLDING_RUN:
+                    return False
+        return True
+
+    async def find_stored(self) -> pb.Session | None:
         """The session APP/USER/ID, or else one of this app and user that another edge has named ID."""
         names = [adk_ids.session_id(self.app, self.user, self.session)]
         if adk_ids.adk_id(self.app, self.user, self.session) == self.session:

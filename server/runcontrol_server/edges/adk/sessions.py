@@ -15,8 +15,11 @@ from runcontrol_server.contract.errors import Refused
 from runcontrol_server.edges.adk import bodies, wire
 from runcontrol_server.edges.adk.events import Events
 from runcontrol_server.edges.adk.replies import Problem
-from runcontrol_server.edges.adk.request import Request
+from runcontrol_server.edges.adk.request import HOLDING_RUN, Request
 from runcontrol_server.stored.v1 import stored_pb2 as stored
+
+# The ids of the sessions that `adk eval` has made begin so, and ADK does not list those.
+_EVALUATIONS = "adk-eval-session-", "___eval___session___"
 
 
 def _lasting(state: dict[str, Any] | None) -> dict[str, Any]:
@@ -61,7 +64,10 @@ async def list_all(request: Request) -> None:
     more = request.app in await request.apps()
     while more:
         page = await request.service.list_sessions(listing, request.caller)
-        names |= dict.fromkeys(session.session_id for session in page.sessions)
+        for session in page.sessions:
+            id = adk_ids.adk_id(request.app, request.user, session.session_id)
+            if not (id.startswith(_EVALUATIONS) or await request.only_holds_artifacts(session)):
+                names[session.session_id] = None
         listing.page_token = page.next_page_token
         more = bool(page.next_page_token)
     await request.reply.write(b"[")
@@ -105,19 +111,49 @@ async def new_session(
     await request.check_app()
     request.session = request.session.strip()
     taken = Problem(409, f"Session already exists: {request.session}")
-    if request.session and await request.find_session():
+    found = await request.find_stored() if request.session else None
+    if found and not await request.only_holds_artifacts(found):
         raise taken
-    runs = await _runs_of(request, events) if events else []
+    state_json = jsontext.dumps(lasting) if (lasting := _lasting(state)) else ""
+    if found:
+        if events:
+            raise Problem(409, "A session that has artifacts already cannot begin with events")
+        beginning = stored.FinishedRun(run=pb.Run(run_id=f"p-{uuid4()}"))
+        if state_json:
+            beginning.items.add(state=pb.StateChanged(set_json=state_json))
+        await request.append(found, beginning)
+        return await _with_state(request, found.session_id)
+    request.session = request.session or str(uuid4())
+    if made := await _create(request, state_json, await _runs_of(request, events) if events else []):
+        return made
+    raise taken
+
+
+async def holder_of_artifacts(request: Request) -> pb.Session:
+    request.caller.must_write()
+    if found := await request.find_stored():
+        return found
+    await request.check_app()
+    made = await _create(request, "", [stored.FinishedRun(run=pb.Run(run_id=HOLDING_RUN))])
+    if found := made or await request.find_stored():
+        return found
+    raise Problem(404, "Session not found")
+
+
+async def _create(request: Request, state_json: str, runs: list[stored.FinishedRun]) -> pb.Session | None:
+    """None if the name is taken."""
     creation = api.CreateSessionRequest(
-        session_id=adk_ids.session_id(request.app, request.user, request.session or str(uuid4())),
+        session_id=adk_ids.session_id(request.app, request.user, request.session),
         agent=request.app,
         user_id=request.user,
-        state_json=jsontext.dumps(lasting) if (lasting := _lasting(state)) else "",
+        state_json=state_json,
     )
     try:
         return (await request.service.create_session(creation, request.caller, runs)).session
     except Refused as error:
-        raise taken if error.reason == "SESSION_EXISTS" else error from None
+        if error.reason != "SESSION_EXISTS":
+            raise
+        return None
 
 
 async def _runs_of(request: Request, events: list[dict[str, Any]]) -> list[stored.FinishedRun]:
@@ -131,7 +167,7 @@ async def _runs_of(request: Request, events: list[dict[str, Any]]) -> list[store
 
 async def delete(request: Request) -> None:
     request.caller.must_write()
-    if session := await request.find_session():
+    if session := await request.find_stored():
         deletion = api.DeleteSessionRequest(session_id=session.session_id)
         try:
             await request.service.delete_session(deletion, request.caller)

@@ -82,6 +82,11 @@ def tick(path: str) -> dict:
     return {"ticked": True}
 
 
+def tick_if_allowed(path: str) -> dict:
+    """Ticks, once the user has confirmed it."""
+    return tick(path)
+
+
 def process() -> dict:
     """Tells which process runs the agent."""
     return {"id": os.getpid()}
@@ -101,6 +106,7 @@ root_agent = LlmAgent(
     tools=[
         *(note, where, save, load, recall, sign_in, crash, tick, process, large),
         FunctionTool(pay, require_confirmation=True),
+        FunctionTool(tick_if_allowed, require_confirmation=True),
         LongRunningFunctionTool(order),
     ],
 )
