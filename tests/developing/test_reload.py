@@ -97,10 +97,11 @@ def test_an_active_run_finishes_on_the_old_code_and_a_new_one_has_the_new(projec
 
 
 @isolated
-def test_an_edit_that_keeps_the_size_and_the_time_counts_and_so_does_a_prompt(project):
+def test_an_edit_counts_at_once_even_if_it_keeps_the_size_and_the_time_and_so_does_a_prompt(project):
     folder, server, api = project
-    with reloading(server):
-        save(folder / "words.py", "WORD = 2")
+    save(folder / "words.py", "WORD = 2")
+    # The event of the save has yet to come.
+    assert api.run(new_id(), "hi").text.startswith("2 ")
     stat = (folder / "words.py").stat()
     with reloading(server):
         (folder / "draft").write_text("WORD = 3")
@@ -119,6 +120,10 @@ def test_code_that_does_not_load_leaves_the_old_and_says_why(project):
     with reloading(server, "SyntaxError"):
         save(folder / "words.py", "WORD = (")
     assert "words.py" in outcomes(server)[-1]
+    count = len(outcomes(server))
+    with reloading(server, "ValueError"):
+        save(folder / "words.py", "raise ValueError('one\\ntwo')")
+    assert len(outcomes(server)) == count + 1 and records(server, traceback="two")
     with reloading(server, "No module named 'parts'"):
         save(folder / "words.py", "from parts.word import WORD")
     assert api.run(new_id(), "hi").text == before

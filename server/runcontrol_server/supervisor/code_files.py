@@ -25,10 +25,19 @@ def _matches(path: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch(os.path.basename(path), pattern) for pattern in patterns)
 
 
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    """An editor that saves by renaming changes the inode, if nothing else."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+
 @dataclass
 class Snapshot:
     folders: set[str] = field(default_factory=set)
-    # By path. An editor that saves by renaming changes the inode, if nothing else.
+    # By path.
     stamps: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
     def changed_since(self, earlier: "Snapshot") -> list[str]:
@@ -68,12 +77,15 @@ class CodeFiles:
         # A .env may be above the agent's folder.
         settings = [path for path in self._read if _matches(path, _SETTINGS) and self.is_code(path)]
         for path in *self._walk(found.folders), *settings:
-            with suppress(OSError):
-                stat = os.stat(path)
-                found.stamps[path] = stat.st_ino, stat.st_mtime_ns, stat.st_size
+            if stamp := _stamp(path):
+                found.stamps[path] = stamp
                 # The file that a link leads to changes in its own folder.
                 found.folders.add(os.path.dirname(os.path.realpath(path) if os.path.islink(path) else path))
         return found
+
+    def has_edits(self, since: Snapshot) -> bool:
+        """Quicker than a snapshot, since it does not look for new files."""
+        return any(_stamp(path) != stamp and self.is_code(path) for path, stamp in list(since.stamps.items()))
 
     def _walk(self, folders: set[str]) -> Iterator[str]:
         waiting = deque(self._roots)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -53,8 +54,8 @@ class Pool:
         self.queued = self.claims.queued
         self._kept = KeptPlaces(self.claims)
         self.isolated = config.isolated
-        # Set while `--reload` imports changed code.
-        self.reloading: asyncio.Future[None] | None = None
+        # With `--reload`, it returns once new workers have the code as it is saved.
+        self.catch_up_with_edits: Callable[[], Coroutine[None, None, None]] | None = None
         self._placement = Placement(self.workers, self.isolated, settings.size, self._may_spread)
         self._backoff = Backoff()
         self._serving = False
@@ -144,8 +145,9 @@ class Pool:
 
     async def place(self, claim: Claim) -> Worker | None:
         """It need not be granted yet. None means that it was withdrawn, or that no worker can start."""
-        if self.reloading:
-            await asyncio.wait([self.reloading, claim.settled], return_when=asyncio.FIRST_COMPLETED)
+        if self.catch_up_with_edits:
+            caught_up = spawn(self.catch_up_with_edits())
+            await asyncio.wait([caught_up, claim.settled], return_when=asyncio.FIRST_COMPLETED)
         if not claim.settled.done():
             if claim.granted.done() and (worker := self._placement.reserved_for(claim)):
                 self._assign(claim, worker)

@@ -14,6 +14,7 @@ from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.supervisor.code_files import MOST_FOLDERS, CodeFiles, Snapshot
 from runcontrol_server.supervisor.pool import Pool
 from runcontrol_server.supervisor.states import LIVE, WorkerState
+from runcontrol_server.system.tasks import spawn
 from runcontrol_server.telemetry import observer
 
 log = logging.getLogger("runcontrol.reload")
@@ -29,6 +30,7 @@ class Reloader:
         self._files = CodeFiles(targets, workspaces)
         # The files as they were when the latest import began.
         self._loaded = self._files.snapshot()
+        self._reloading: asyncio.Task[None] | None = None
         pool.forks.note_inputs()
 
     async def watch(self) -> NoReturn:
@@ -36,16 +38,30 @@ class Reloader:
         log.info("Watching %d files for changes", len(self._loaded.stamps))
         if len(self._loaded.folders) >= MOST_FOLDERS:
             log.warning("Only the %d folders nearest to the agents are watched", MOST_FOLDERS)
-        while True:
-            await self._wait_for_change()
-            # New runs wait for it, so that one which follows a save gets the code that was saved.
-            reloading = self._pool.reloading = asyncio.get_running_loop().create_future()
-            try:
-                await self._reload()
-            finally:
-                self._pool.reloading = None
-                reloading.set_result(None)
-            await self._take_in_inputs()
+        self._pool.catch_up_with_edits = self._catch_up
+        try:
+            while True:
+                await self._wait_for_change()
+                self._begin_reload()
+                await self._await_reload()
+        finally:
+            if self._reloading:
+                self._reloading.cancel()
+
+    async def _catch_up(self) -> None:
+        """A run that follows a save gets the code that was saved, even before the save's event has come."""
+        await self._await_reload()
+        if await asyncio.to_thread(self._files.has_edits, self._loaded):
+            self._begin_reload()
+        await self._await_reload()
+
+    def _begin_reload(self) -> None:
+        if not self._reloading or self._reloading.done():
+            self._reloading = spawn(self._reload())
+
+    async def _await_reload(self) -> None:
+        if self._reloading:
+            await asyncio.wait([self._reloading])
 
     async def _wait_for_change(self) -> None:
         """An event only prompts a look at the files, so none is missed while the watch is being renewed."""
@@ -118,13 +134,16 @@ class Reloader:
         try:
             await self._pool.forks.reload()
         except StartupError as error:
-            for problem in str(error).splitlines():
-                log.error("The new code does not load, so the old code goes on serving: %s", problem)
-            return
-        self._retire_workers()
-        if observer.metrics:
-            observer.metrics.expect(self._pool.agents)
-        log.info("Reloaded", extra={"agents": ", ".join(self._pool.agents)})
+            first, _, rest = str(error).partition("\n")
+            # That field keeps its lines on a terminal.
+            message = "The new code does not load, so the old code goes on serving: %s"
+            log.error(message, first, extra={"traceback": rest})
+        else:
+            self._retire_workers()
+            if observer.metrics:
+                observer.metrics.expect(self._pool.agents)
+            log.info("Reloaded", extra={"agents": ", ".join(self._pool.agents)})
+        await self._take_in_inputs()
 
     def _retire_workers(self) -> None:
         """Runs finish where they are. The processes that sessions have left running outlast their workers."""
