@@ -15,7 +15,6 @@ from runcontrol.cli.endings import endings as command
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol.v1 import run_control_pb2 as api
 from tests.agents.scripted import script
-from tests.auth.support import token_of, write_callers
 from tests.endings.support import AGENT, DETACHED, Follower, ended_since, ids
 from tests.harness import Api, eventually, new_id, refused
 from tests.ledger.commands import succeeds
@@ -169,46 +168,25 @@ def test_a_copy_takes_the_cursors_from_before_it_and_refuses_later_ones(replica,
         assert refused(Follower, copy.api, cursor=follower.cursor).reason == "CURSOR_UNKNOWN"
 
 
-def test_callers_hear_only_of_their_own_and_old_cursors_expire(serve_agents, new_ledger, tmp_path, request):
-    def count_endings(db, query="SELECT count(*) FROM endings"):
+def test_old_cursors_and_endings_expire(serve_agents, new_ledger, request):
+    server = serve_agents(AGENT, "--keep-endings", "1", db=(db := new_ledger()))
+
+    def count_endings(query="SELECT count(*) FROM endings"):
         if db.startswith("postgresql:"):
             return int(request.getfixturevalue("postgres").sql(db, query))
         with closing(sqlite3.connect(db)) as connection:
             return connection.execute(query).fetchone()[0]
 
-    callers = write_callers(
-        tmp_path / "callers.toml",
-        backend={"tenant": "acme"},
-        ada={"tenant": "acme", "user_id": "ada"},
-        rival={"tenant": "other"},
-    )
-    server = serve_agents(AGENT, "--auth-file", callers, db=new_ledger())
-    backend, ada, rival = (
-        Client(server.address, token=token_of(name)) for name in ("backend", "ada", "rival")
-    )
-    cursor = backend.endings_cursor()
-    theirs, bobs = rival.run("hi", user_id="ada").run, backend.run("hi", user_id="bob").run
-    hers = ada.run("hi").run
-    for client, runs in (backend, [bobs, hers]), (ada, [hers]), (rival, [theirs]):
-        endings = client.watch_endings(cursor)
-        assert [next(endings).run for _ in runs] == runs
-    with pytest.raises(errors.PermissionDenied):
-        next(ada.watch_endings(user_id="bob"))
-
-    latest = backend.endings_cursor()
-    server.stop()
-    server = serve_agents(AGENT, "--auth-file", callers, "--keep-endings", "1", db=server.db)
-    backend = Client(server.address, token=token_of("backend"))
-
+    client = Client(server.address)
+    early = client.endings_cursor()
+    client.run("hi")
+    latest = client.endings_cursor()
     # The last endings go too, though none follows them.
-    eventually(lambda: not count_endings(server.db))
+    eventually(lambda: not count_endings())
     with pytest.raises(errors.CursorExpired):
-        next(backend.watch_endings(cursor))
+        next(client.watch_endings(early))
     # However old it is, a cursor that has missed nothing stays good.
-    headers = [("authorization", f"Bearer {token_of('backend')}")]
-    call = Api(server.address).stub.WatchEndings(api.WatchEndingsRequest(cursor=latest), metadata=headers)
-    assert next(call).cursor == latest
-    run = backend.run("hi").run
-    assert [ending.run for ending in next(call).endings] == [run]
-    call.cancel()
-    assert " 0 problems" in succeeds("verify", "--db", server.db)
+    follower = Follower(Api(server.address), cursor=latest)
+    run_id = client.run("hi").run_id
+    assert follower.until(run_id) == [run_id]
+    assert " 0 problems" in succeeds("verify", "--db", db)

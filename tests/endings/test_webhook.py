@@ -54,6 +54,10 @@ def secure(tmp_path):
         yield backend, str(authority.ca)
 
 
+def receiver(url, secret_file):
+    return Receiver(SimpleNamespace(webhook=url, webhook_secret_file=secret_file, trust_network=False))
+
+
 def sql(replica, statement):
     with closing(sqlite3.connect(replica.server.db, timeout=30)) as connection, connection:
         return connection.execute(statement).fetchall()
@@ -117,7 +121,9 @@ def test_deliveries_that_are_refused_or_hang_hold_up_no_other(replica, backend, 
     assert 'runcontrol_webhook_attempts_total{outcome="failed"} 0.0' not in scrape()
     assert 'runcontrol_webhook_attempts_total{outcome="given_up"} 0.0' in scrape()
 
+    # A delivery whose row is damaged is due at once.
     del backend.answers[moved]
+    sql(replica, "UPDATE deliveries SET checksum = 0")
     drained(replica)
 
 
@@ -200,17 +206,14 @@ def test_a_delivery_is_given_up_in_the_end_and_agents_never_see_the_secret(tmp_p
 
 
 async def test_nothing_is_sent_to_a_stranger_or_in_clear_text_to_another_machine(secure, secrets):
-    def receiver(url):
-        return Receiver(SimpleNamespace(webhook=url, webhook_secret_file=secrets, trust_network=False))
-
     backend, _ = secure
-    untrusted = receiver(backend.url)
+    untrusted = receiver(backend.url, secrets)
     assert "certificate verify failed" in (await untrusted.post("msg_1", b"{}")).why
     await untrusted.close()
     assert backend.deliveries == []
     # Making a receiver opens no connection.
     with pytest.raises(StartupError, match="needs https://"):
-        receiver("http://backend.invalid/")
+        receiver("http://backend.invalid/", secrets)
 
 
 @pytest.mark.parametrize("proxy", ["http://ada:p%40ss@127.0.0.1:{}", "127.0.0.1:{}"])
@@ -222,23 +225,21 @@ async def test_a_proxy_is_heeded_as_people_name_it(secrets, monkeypatch, proxy):
         writer.write(b"HTTP/1.1 407 No\r\ncontent-length: 0\r\n\r\n")
         writer.close()
 
-    settings = SimpleNamespace(
-        webhook="https://backend.invalid:8443/hook", webhook_secret_file=secrets, trust_network=False
-    )
+    url = "https://backend.invalid:8443/hook"
     async with await asyncio.start_server(refuse, "127.0.0.1") as server:
         monkeypatch.setenv("https_proxy", proxy.format(server.sockets[0].getsockname()[1]))
         monkeypatch.setenv("no_proxy", "other.invalid")
-        receiver = Receiver(settings)
-        assert (await receiver.post("msg_1", b"{}")).why == "status 407 from the proxy"
-        await receiver.close()
+        proxied = receiver(url, secrets)
+        assert (await proxied.post("msg_1", b"{}")).why == "status 407 from the proxy"
+        await proxied.close()
     assert requests[0].startswith("CONNECT backend.invalid:8443 ")
     assert (base64.b64encode(b"ada:p@ss").decode() in requests[0]) == ("ada" in proxy)
     monkeypatch.setenv("https_proxy", "socks5://127.0.0.1:1")
     with pytest.raises(StartupError, match="HTTPS_PROXY"):
-        Receiver(settings)
+        receiver(url, secrets)
     # Making a receiver opens no connection.
     monkeypatch.setenv("no_proxy", "other.invalid, backend.invalid:8443")
-    await Receiver(settings).close()
+    await receiver(url, secrets).close()
 
 
 def test_delays_grow_to_an_hour_and_heed_the_receiver():
@@ -248,15 +249,11 @@ def test_delays_grow_to_an_hour_and_heed_the_receiver():
     assert delay_after(10**6, -5) <= 3600
 
 
-@pytest.mark.parametrize(
-    ("url", "secret", "problem"),
-    [
-        ("http://127.0.0.1:1/", None, "needs a secret"),
-        ("http://127.0.0.1:1/", "hunter2", "24 to 64 random bytes"),
-        ("http://127.0.0.1:99999/", SECRET, "no valid host and port"),
-    ],
-)
-def test_a_webhook_that_cannot_work_stops_the_start(tmp_path, url, secret, problem):
-    (file := tmp_path / "secret").write_text(secret or "")
-    said = startup_error(tmp_path, "--webhook", url, *(["--webhook-secret-file", file] if secret else []))
-    assert problem in said and "hunter2" not in said
+def test_a_webhook_that_cannot_work_stops_the_start(tmp_path, secrets):
+    (file := tmp_path / "secret").write_text("hunter2")
+    said = startup_error(tmp_path, "--webhook", "http://127.0.0.1:1/", "--webhook-secret-file", file)
+    assert "24 to 64 random bytes" in said and "hunter2" not in said
+    with pytest.raises(StartupError, match="needs a secret"):
+        receiver("http://127.0.0.1:1/", None)
+    with pytest.raises(StartupError, match="no valid host and port"):
+        receiver("http://127.0.0.1:99999/", secrets)

@@ -68,10 +68,10 @@ def test_earlier_messages_and_files_give_titles(olga, user, find, tmp_path):
     assert olga.get_session(session).title == "invoice.pdf" and find("invoice.pdf") == [session]
 
 
-def test_both_databases_find_the_same_by_what_people_type(made, find):
+def test_both_databases_find_the_same_by_what_people_type(made, find, servers):
     sessions = {text: made(text) for text in dict(FOUND + NOT_FOUND)}
     # PostgreSQL looks through the latest sessions without its index.
-    for _ in range(256):
+    for _ in range(256 if servers[0].db.startswith("postgresql:") else 0):
         made()
     assert [(text, query) for text, query in FOUND if sessions[text] not in find(query)] == []
     assert [(text, query) for text, query in NOT_FOUND if sessions[text] in find(query)] == []
