@@ -132,6 +132,14 @@ def test_edit_and_resubmit_keeps_the_attached_file(console, api, session):
     assert (blob.name, blob.media_type, api.blob(session, blob.blob_id)) == tuple(file.values())
 
 
+def test_the_tab_forgets_the_title_of_a_deleted_session(console, api, session):
+    turns(api, session, "private")
+    console.open(session)
+    expect(console.page).to_have_title("private · RunControl")
+    api.DeleteSession(session_id=session)
+    expect(console.page).to_have_title(f"{session} · RunControl")
+
+
 def test_a_fork_opens_and_can_be_deleted_on_its_own(console, api, session):
     turns(api, session, "one", "two")
     console.open(session)

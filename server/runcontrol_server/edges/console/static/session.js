@@ -55,6 +55,8 @@ export function sessionPage({ id = "" }, signal) {
   }
 
   function draw() {
+    // The tab must not keep the title of a session that has been deleted.
+    document.title = `${(!model.error && model.session?.title) || id} · RunControl`;
     if (model.error) return redraw(page, [model.error], () => h("p.empty", { role: "alert" }, model.error.message));
     const { session, rows, order } = model;
     if (!session) return;
@@ -66,10 +68,7 @@ export function sessionPage({ id = "" }, signal) {
       path = [...pathTo(tip), ...(tip?.lane ? [] : order.filter((row) => row.queued).map((row) => row.runId))];
     }
     const aside = row?.lane > 0;
-    redraw(title, [session.title], () => {
-      document.title = `${session.title ?? id} · RunControl`;
-      return (title.title = session.title ?? id);
-    });
+    redraw(title, [session.title], () => (title.title = session.title ?? id));
     redraw(status, [session, model.active], () => sessionBadges(session, model.active));
     redraw(totals, [order], () => {
       const rewound = order.filter((row) => row.lane).length;
