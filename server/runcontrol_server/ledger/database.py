@@ -21,9 +21,9 @@ _FRAGMENTS = {
     "run": "r.message_count, r.record_count, r.write_count, r.blob_count, r.size, r.place, r.created,"
     " r.place_checksum, r.effects_checksum, r.session, r.number, r.run_id, r.previous, r.depth, r.status,"
     " r.tenant, r.agent, r.user_id, r.alias, r.ended, r.checksum",
-    # A session's row follows the columns of its last batch, which `last_batch` joins to it.
     # Never waits, and lasts until the commit.
     "rounds_lock": "pg_try_advisory_xact_lock(1919905380)",
+    # A session's row follows the columns of its last batch, which `last_batch` joins to it.
     "session": "b.session, b.first, b.last, b.run, b.final, b.checksum, s.owner, s.write_count, s.key,"
     " s.tenant, s.session_id, s.agent, s.user_id, s.alias, s.updated, s.sequence, s.waiting,"
     " s.checksum, s.summary",
