@@ -106,7 +106,7 @@ def test_a_kill_at_any_stage_of_the_upgrade_leaves_the_ledger_as_it_was(new_ledg
     for number, stage in enumerate(["ALTER TABLE runs", "blobs", "INSERT INTO runcontrol_format"]):
         killed = subprocess.run([sys.executable, "-c", KILLED_UPGRADE, stage, db], capture_output=True)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
-        succeeds("backup", tmp_path / f"{number}.db", "--db", db)
+        succeeds("copy", tmp_path / f"{number}.db", "--db", db)
         after = rows_of(tmp_path / f"{number}.db")
         assert {name: set(after[name]) for name in before} == before
     assert succeeds("upgrade", "--db", db).endswith(f"has ledger format {FORMAT}\n")
