@@ -7,6 +7,12 @@ from tests.harness import Api, new_id
 from tests.providers import StandIn
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """These tests share a server."""
+    item.add_marker(pytest.mark.xdist_group("adk_rest"))
+
+
 @pytest.fixture(scope="package")
 def stand_in():
     with StandIn(obey) as stand_in:

@@ -280,6 +280,16 @@ def test_teams_and_workflows_give_the_same_events(both, streaming):
         both.ask("GET", session.path)
 
 
+def test_an_older_confirmation_is_answered_while_a_newer_one_waits(both):
+    user = User(both, 5)
+    requests = [user.asked("adk_request_confirmation", calls(("pay", {"amount": n})))[0] for n in (1, 2)]
+    for amount, request in enumerate(requests, 1):
+        events = user.send(responding(request, {"confirmed": True}))
+        assert parts(events, "functionResponse")[0]["response"] == {"paid": amount}
+    user.send("Thanks")
+    user.look()
+
+
 def test_a_credential_is_asked_for_and_used_alike(both):
     user = User(both, 1)
     (request,) = user.asked("adk_request_credential", calls(("sign_in", {})))
