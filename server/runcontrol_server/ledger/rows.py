@@ -194,13 +194,17 @@ def _add_contents(rows: dict[str, list[Row]], address: Address, change: Change) 
     for run, position, part in change.records:
         row: Row = sealed(key, run, position, part.series, int(part.last), data=part.data)
         add("insert_record", run, row, part.data).records += 1
+    # It spares the search for a free id when one event has set many keys.
+    taken = defaultdict[int, int](int)
     for write in change.writes:
         name = (tables.ARTIFACT if write.artifact else tables.STATE) + write.key.encode()
         scope = address.scope_of(write.key, write.artifact)
         row = tables.write_row(key, write.run, scope, name, write.blob_id, write.value)
         statement = "insert_write"
         if write.imported_time is not None and scope != address.scopes[0]:
-            statement, row = "insert_imported_write", (*row, imported_write_id(write.imported_time))
+            first = imported_write_id(write.imported_time)
+            statement, row = "insert_imported_write", (*row, first + taken[first])
+            taken[first] += 1
         add(statement, write.run, row, write.value).writes += 1
     for link in change.blob_links:
         size = tables.UNFINISHED if link.size is None else link.size
