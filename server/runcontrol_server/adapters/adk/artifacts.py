@@ -7,37 +7,23 @@ from google.genai import types
 
 from runcontrol_server.adapters.adk.credentials import jsonable
 from runcontrol_server.adapters.adk.sessions import only_this_session
+from runcontrol_server.adapters.common.adk_rest import artifact_form, artifact_notes
 from runcontrol_server.agent import Artifact, Run, adk_id
-
-
-def _notes(artifact: Artifact) -> dict[str, Any]:
-    """Empty for an artifact that was not saved through ADK."""
-    notes: dict[str, Any] = artifact.metadata.get("adk", {}) if isinstance(artifact.metadata, dict) else {}
-    return notes
 
 
 def _version(artifact: Artifact) -> ArtifactVersion:
     return ArtifactVersion(
         version=artifact.version,
         canonical_uri=f"runcontrol://blobs/{artifact.blob.id}",
-        custom_metadata=_notes(artifact).get("custom") or {},
+        custom_metadata=artifact_notes(artifact.metadata).get("custom") or {},
         create_time=artifact.create_time,
-        mime_type=_notes(artifact).get("mime_type", artifact.blob.media_type),
+        mime_type=artifact_notes(artifact.metadata).get("mime_type", artifact.blob.media_type),
     )
 
 
 def stored_form(part: types.Part, custom_metadata: dict[str, Any] | None) -> tuple[bytes, str, Any]:
     """An artifact's content, media type and metadata."""
-    notes = {"custom": jsonable(custom_metadata)}
-    if file := part.inline_data:
-        data, media_type = file.data or b"", file.mime_type or "application/octet-stream"
-        notes["display_name"] = file.display_name
-    elif part.text is not None:
-        data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
-    else:
-        data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
-        notes |= {"form": "part", "mime_type": part.file_data and part.file_data.mime_type}
-    return data, media_type, {"adk": notes}
+    return artifact_form(part, jsonable(custom_metadata))
 
 
 class Artifacts(BaseArtifactService):
@@ -62,7 +48,7 @@ class Artifacts(BaseArtifactService):
     ) -> types.Part | None:
         if not (artifact := await self._find(filename, version, where)):
             return None
-        data, notes = await self._run.read_blob(artifact.blob), _notes(artifact)
+        data, notes = await self._run.read_blob(artifact.blob), artifact_notes(artifact.metadata)
         if notes.get("form") == "text":
             return types.Part(text=data.decode())
         if notes.get("form") == "part":

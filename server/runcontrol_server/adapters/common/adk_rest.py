@@ -57,3 +57,23 @@ class Inquiry(Struct):
 class Refusal(Struct):
     status: int
     detail: Any
+
+
+def artifact_form(part: Any, custom_metadata: Any) -> tuple[bytes, str, dict[str, Any]]:
+    """An artifact's content, media type and metadata. `part` is genai's type, or the edge's copy of that."""
+    notes = {"custom": custom_metadata}
+    if file := part.inline_data:
+        data, media_type = file.data or b"", file.mime_type or "application/octet-stream"
+        notes["display_name"] = file.display_name
+    elif part.text is not None:
+        data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
+    else:
+        data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
+        notes |= {"form": "part", "mime_type": part.file_data and part.file_data.mime_type}
+    return data, media_type, {"adk": notes}
+
+
+def artifact_notes(metadata: Any) -> dict[str, Any]:
+    """Empty for an artifact that was not saved through ADK."""
+    notes: dict[str, Any] = metadata.get("adk", {}) if isinstance(metadata, dict) else {}
+    return notes

@@ -10,6 +10,7 @@ from uuid import uuid4
 import msgspec
 
 from runcontrol.v1 import ledger_pb2 as pb
+from runcontrol_server.adapters.common.adk_rest import artifact_form, artifact_notes
 from runcontrol_server.contract import jsontext
 from runcontrol_server.edges.adk import bodies, sessions, wire
 from runcontrol_server.edges.adk.replies import Problem
@@ -18,9 +19,7 @@ from runcontrol_server.stored.v1 import stored_pb2 as stored
 
 
 def _notes(artifact: stored.Artifact) -> dict[str, Any]:
-    metadata = jsontext.loads(artifact.metadata_json)
-    notes: dict[str, Any] = metadata.get("adk", {}) if isinstance(metadata, dict) else {}
-    return notes
+    return artifact_notes(jsontext.loads(artifact.metadata_json))
 
 
 def _described(artifact: stored.Artifact) -> dict[str, Any]:
@@ -122,24 +121,17 @@ async def _in_base64(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[byte
 
 async def save(request: Request) -> None:
     body = await request.body(bodies.SaveArtifact)
-    part, notes = body.artifact, dict[str, Any](custom=body.custom_metadata)
-    if file := part.inline_data:
-        data, media_type = file.data or b"", file.mime_type or "application/octet-stream"
-        notes["display_name"] = file.display_name
-    elif part.text is not None:
-        data, media_type, notes["form"] = part.text.encode(), "text/plain", "text"
-    elif part.file_data:
-        data, media_type = part.model_dump_json(exclude_none=True).encode(), "application/json"
-        notes |= {"form": "part", "mime_type": part.file_data.mime_type}
-    else:
+    part = body.artifact
+    if not (part.inline_data or part.text is not None or part.file_data):
         raise Problem(400, "Not supported artifact type.")
+    data, media_type, metadata = artifact_form(part, body.custom_metadata)
     # The run's id finds the version again, even if another request has saved a later one by then.
     run_id, request.artifact = f"{ARTIFACT_RUN}{uuid4()}", body.filename
     change = stored.FinishedRun(run=pb.Run(run_id=run_id))
     change.items.add().artifact.CopyFrom(
         stored.FinishedArtifact(
             file=pb.File(name=body.filename, media_type=media_type, data=data),
-            metadata_json=jsontext.dumps({"adk": notes, "run_id": run_id}),
+            metadata_json=jsontext.dumps({**metadata, "run_id": run_id}),
         )
     )
     session = await sessions.holder_of_artifacts(request)
