@@ -108,6 +108,18 @@ def test_a_user_cannot_reach_past_its_own_sessions(clients):
     assert ada.http.get("/apps/shop/users/ada/sessions/shop%2Fcy%2Fs").status_code == 404
 
 
+def test_a_user_cannot_take_the_name_of_anothers_session(clients):
+    http, service = clients["ada"], "/runcontrol.v1.RunControl"
+    Conversation(http, "shop", "ada", "mine").create()
+    for name, status in ("shop/hal/", 403), ("shop/ada/", 200), ("notes/hal/", 200):
+        for method, body in [
+            ("CreateSession", {"sessionId": f"{name}1"}),
+            ("ForkSession", {"sessionId": "shop/ada/mine", "newSessionId": f"{name}2"}),
+            ("ExecuteRun", {"start": {"sessionId": f"{name}3", "input": {"text": "Hi"}}}),
+        ]:
+            assert http.post(f"{service}/{method}", json=body).status_code == status, (name, method)
+
+
 def test_the_only_app_need_not_be_named(clients):
     session = Conversation(clients["acme"], None, "dee", "new")
     assert session.run("Hi")

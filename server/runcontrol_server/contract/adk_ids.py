@@ -14,3 +14,9 @@ def adk_id(app: str, user: str, own_id: str) -> str:
     """ADK's id for a session of this agent and user. An id that `session_id` did not make stays as it is."""
     last = own_id.rpartition("/")[2].replace("%2F", "/").replace("%25", "%")
     return last if last and session_id(app, user, last) == own_id else own_id
+
+
+def app_of_another_users(name: str, user: str) -> str:
+    """The APP of a name that has the form APP/USER/ID with another user than this one, or else empty."""
+    parts = name.split("/")
+    return parts[0] if len(parts) == 3 and parts[1] != _encode(user) else ""

@@ -114,6 +114,7 @@ class Catalog:
         caller.must_write()
         for field in "session_id", "agent", "user_id":
             fields.name(field, getattr(request, field))
+        self._replica.check_new_name(request.session_id, caller.user_id)
         fields.state("state_json", request.state_json)
         caller.must_own("state_json", request.state_json)
         title = titles.checked(request.title)
@@ -141,6 +142,7 @@ class Catalog:
     async def fork_session(self, request: api.ForkSessionRequest, caller: Caller) -> api.ForkSessionResponse:
         caller.must_write()
         fields.name("new_session_id", request.new_session_id)
+        self._replica.check_new_name(request.new_session_id, caller.user_id)
         found = await self._find(caller, request.session_id)
         source = found.address
         if request.at_run_id:

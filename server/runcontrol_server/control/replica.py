@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from runcontrol.v1 import run_control_pb2 as api
+from runcontrol_server.contract import adk_ids
 from runcontrol_server.contract.errors import Refused, invalid
 from runcontrol_server.control.driver import RunDriver
 from runcontrol_server.control.holdings import Holdings
@@ -71,6 +72,13 @@ class Replica:
 
     def default_streaming(self, agent: str) -> "api.Streaming.ValueType":
         return self.policy.streaming or self.pool.agents.get(agent, api.Agent()).default_streaming
+
+    def check_new_name(self, session_id: str, tied_user: str) -> None:
+        """The names of ADK's sessions can be guessed, and one that is taken is lost to its own user."""
+        app = self.pool.agents.get(adk_ids.app_of_another_users(session_id, tied_user)) if tied_user else None
+        if app and app.framework == "adk":
+            problem = "has the form APP/USER/ID, and the caller is tied to another user"
+            raise Refused("PERMISSION_DENIED", f"The session id {session_id!r} {problem}", field="session_id")
 
     def agent(self, name: str) -> str:
         agents = self.pool.agents

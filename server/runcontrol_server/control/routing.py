@@ -188,6 +188,7 @@ class Router:
         if found is None:
             if not command.HasField("start"):
                 raise no_session(command.session_id)
+            self.replica.check_new_name(command.session_id, command.user_id)
             agent = self.replica.agent(request.agent)
             address = Address(rows.new_key(), command.tenant, command.session_id, agent, request.user_id)
             session = Session.new(address.session_id, agent, address.user_id, time.time_ns)
