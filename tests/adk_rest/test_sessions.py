@@ -208,6 +208,17 @@ def test_a_confirmation_outlasts_messages_by_rest_and_counts_once(shop, api):
     assert [each.tool_result.result_json for each in api.messages(shop.name)].count('{"paid":1}') == 1
 
 
+def test_a_confirmation_that_was_passed_over_is_answered_in_a_fork_and_after_a_rewind(shop, api):
+    request = parts(shop.run(calls(("pay", {"amount": 1}))), "functionCall")[-1]
+    message = shop.run("What is this for?")[0]["invocationId"]
+    fork = Conversation(shop.http, "shop", shop.user, "fork")
+    api.ForkSession(session_id=shop.name, new_session_id=fork.name)
+    shop.rewind(message).raise_for_status()
+    for session in shop, fork:
+        events = session.run(responding(request, {"confirmed": True}))
+        assert parts(events, "functionResponse")[0]["response"] == {"paid": 1}
+
+
 def test_the_model_is_told_when_a_late_confirmations_call_was_cut_off(shop, api, stand_in, tmp_path):
     ticks = tmp_path / "ticks"
     request = parts(shop.run(calls(("tick_if_allowed", {"path": str(ticks)}))), "functionCall")[-1]

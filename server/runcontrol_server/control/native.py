@@ -30,12 +30,6 @@ class NativeOperations(Catalog):
     async def run_record(self, session_id: str, run_id: str, caller: Caller) -> stored.RunRecord:
         return await self._run(await self._find(caller, session_id), run_id)
 
-    async def why_declined(self, session_id: str, record: stored.RunRecord, caller: Caller) -> pb.Stop:
-        """For a run whose interrupts were declined."""
-        key, sequence = (await self._find(caller, session_id)).address.key, record.declined_sequence
-        batches, _ = await self._ledger.batches(key, sequence - 1, until=sequence)
-        return batches[0].events().events[sequence - batches[0].first].interrupts_declined.stop
-
     async def read_records(
         self, session_id: str, caller: Caller, run_id: str = ""
     ) -> AsyncGenerator[stored.RunRecord | bytes, None]:

@@ -158,7 +158,7 @@ def stop(session: Session, record: stored.RunRecord, why: pb.Stop, grace: float 
         declined = pb.InterruptsDeclined(run_id=run.run_id, interrupt_ids=ids, stop=why)
         session.emit(None, pb.Event(interrupts_declined=declined))
         session.close_interrupts(lambda _: "declined", why.requested_by)
-        record.declined_sequence = session.public.last_sequence
+        record.declined_sequence, record.declined_cause = session.public.last_sequence, why.cause
         session.touch(record)
     else:
         return False

@@ -177,21 +177,16 @@ class Start:
 
     async def _was_passed_over(self, request_id: str) -> bool:
         """Whether a message by ADK's API came in place of its answer. For ADK the request is still open."""
-        service, name, caller = self._request.service, self._session.session_id, self._request.caller
-        declined = None
-        async with aclosing(service.read_records(name, caller)) as items:
+        request, is_superseded = self._request, False
+        async with aclosing(request.service.read_records(self._session.session_id, request.caller)) as items:
             async for item in items:
                 if isinstance(item, bytes):
                     continue
-                if declined:
-                    if not (item.native_json or item.given):
-                        return False
-                    break
-                if item.declined_sequence and request_id in _request_ids(item):
-                    declined = item
-        if declined is None:
-            return False
-        return (await service.why_declined(name, declined, caller)).cause == pb.STOP_CAUSE_SUPERSEDED
+                if is_superseded:
+                    return bool(item.native_json or item.given)
+                if item.declined_cause == pb.STOP_CAUSE_SUPERSEDED:
+                    is_superseded = request_id in _request_ids(item)
+        return is_superseded
 
 
 def _request_ids(record: stored.RunRecord) -> list[str]:
