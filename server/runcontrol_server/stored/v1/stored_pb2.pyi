@@ -223,6 +223,7 @@ class RunRecord(google.protobuf.message.Message):
     CONTEXTS_FIELD_NUMBER: builtins.int
     WAITING_CALLS_FIELD_NUMBER: builtins.int
     DECLINED_SEQUENCE_FIELD_NUMBER: builtins.int
+    DECLINED_CAUSE_FIELD_NUMBER: builtins.int
     INHERITED_CALLS_FIELD_NUMBER: builtins.int
     RELEASES_QUEUE_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
@@ -259,6 +260,7 @@ class RunRecord(google.protobuf.message.Message):
     disconnect_grace: builtins.float
     declined_sequence: builtins.int
     """The sequence of the InterruptsDeclined that closed its interrupts."""
+    declined_cause: runcontrol.v1.ledger_pb2.StopCause.ValueType
     releases_queue: builtins.bool
     """It began while the queue was held, so its completion lets the queue go on."""
     streaming: runcontrol.v1.run_control_pb2.Streaming.ValueType
@@ -344,6 +346,7 @@ class RunRecord(google.protobuf.message.Message):
         contexts: collections.abc.Iterable[builtins.bytes] | None = ...,
         waiting_calls: collections.abc.Iterable[global___WaitingCall] | None = ...,
         declined_sequence: builtins.int = ...,
+        declined_cause: runcontrol.v1.ledger_pb2.StopCause.ValueType = ...,
         inherited_calls: collections.abc.Iterable[global___WaitingCall] | None = ...,
         releases_queue: builtins.bool = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -369,7 +372,7 @@ class RunRecord(google.protobuf.message.Message):
         untrusted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["files", b"files", "limits", b"limits", "run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "native_json", b"native_json", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "untrusted", b"untrusted", "waiting_calls", b"waiting_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["barred_call_ids", b"barred_call_ids", "bound_to_worker", b"bound_to_worker", "contexts", b"contexts", "crashes", b"crashes", "declined_cause", b"declined_cause", "declined_sequence", b"declined_sequence", "depth", b"depth", "disconnect_grace", b"disconnect_grace", "files", b"files", "fingerprint", b"fingerprint", "first_sequence", b"first_sequence", "given", b"given", "handed_over", b"handed_over", "inherited_calls", b"inherited_calls", "keep_effects", b"keep_effects", "keeps_waiting", b"keeps_waiting", "last_sequence", b"last_sequence", "left_call_ids", b"left_call_ids", "limits", b"limits", "native_json", b"native_json", "number", b"number", "on_crash", b"on_crash", "on_disconnect", b"on_disconnect", "opening_count", b"opening_count", "origin", b"origin", "output_size", b"output_size", "previous", b"previous", "releases_queue", b"releases_queue", "run", b"run", "sealed", b"sealed", "secret_interrupt_ids", b"secret_interrupt_ids", "streaming", b"streaming", "trace", b"trace", "undo_actions", b"undo_actions", "unpriced", b"unpriced", "untrusted", b"untrusted", "waiting_calls", b"waiting_calls"]) -> None: ...
 
 global___RunRecord = RunRecord
 
