@@ -85,6 +85,17 @@ def test_a_newer_message_follows_a_dropped_stream_whose_text_is_kept(shop, stand
     assert texts(shop.get()["events"])[1:] == [("clerk", "Half "), ("user", "Again"), ("clerk", "Whole")]
 
 
+def test_a_dropped_stream_stops_its_run_although_a_newer_message_came_first(shop, api, stand_in):
+    hold = Hold()
+    with stand_in.script([["Half ", hold], ["Whole"]], when=shop.user), ThreadPoolExecutor() as pool:
+        with shop.stream(shop.user) as response:
+            run_id = next(events := events_of(response))["invocationId"]
+            newer = pool.submit(shop.run, "Again")
+            api.watch(shop.name, run_id).until("run_stopping")
+        assert hold.left.wait(60)
+        assert parts(newer.result(), "text") == ["Whole"]
+
+
 def test_a_stopped_invocation_goes_on_by_its_id(shop, api, stand_in):
     hold, noting = Hold(), Call("note", {"key": "k", "value": "v"})
     with stand_in.script([[noting], [hold], ["Done"]], when=shop.user):

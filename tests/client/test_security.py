@@ -87,7 +87,7 @@ def test_the_command_takes_tls_and_its_token_from_the_environment(cli, mutual):
         RUNCONTROL_CLIENT_KEY=str(settings["key"]),
         RUNCONTROL_SERVER_NAME="server.test",
     )
-    assert done.stdout.splitlines()[1].split() == ["caller.test", "no", "Bearer", "secret"]
+    assert done.stdout.splitlines()[1].split() == ["caller.test", "no", "no", "Bearer", "secret"]
 
 
 def test_a_stream_carries_the_token_and_both_kinds_of_metadata(connect):

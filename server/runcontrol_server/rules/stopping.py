@@ -194,8 +194,9 @@ def abandon(session: Session, request: stored.Abandon) -> None:
             record.run.stop.cause = request.cause
             session.touch(record)
             return
-        # A step that was told to finish still may, as when a caller closes its stream in order to steer.
-        after_step = record.run.stop.after_step and not undo
+        # A step that was told to finish still may, as when a caller closes its stream in order to steer. To a
+        # caller of a framework's own API that is the stop button, even if its next message is heard of first.
+        after_step = record.run.stop.after_step and not (undo or record.native_json)
         lifecycle.stop(session, record, pb.Stop(cause=request.cause, rewind=undo, after_step=after_step))
         if undo:
             _defer(
