@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
 EXTRAS := adk,agent-framework,langgraph,pydantic-ai,openai-agents,postgres,http
-SYSTEM_TESTS := tests/replicas tests/robustness tests/deploy tests/polyglot tests/console tests/docs
+SYSTEM_TESTS := tests/replicas tests/robustness tests/deploy tests/polyglot tests/console tests/docs \
+	tests/adk_rest tests/importing tests/live tests/endings tests/finding tests/developing
 STUBS_OUT ?= .
 OUT = gen
 OPTIONS =
@@ -17,7 +18,7 @@ setup: .venv/ready
 test: setup
 	$(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS:%=--ignore %)
 
-test-systems: setup  ## The tests of replicas, faults, proxies, other languages, the console and the manual
+test-systems: setup  ## The tests of replicas, faults, proxies, other languages, ADK's own API, live calls and operators' tools
 	$(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS)
 
 soak: setup  ## The long robustness trials: [SOAK="mixed --seed 7 --scale 0.1"]

@@ -108,6 +108,7 @@ async def _streaming(count, isolation):
 
 
 async def streaming():
+    cases = (100, "process"), (250, "process"), (500, "process"), (500, "shared"), (1000, "shared")
     header = [
         "Isolation",
         "Runs",
@@ -120,7 +121,7 @@ async def streaming():
     print_table(
         "Runs that each stream 30 tokens a second, ms",
         header,
-        [await _streaming(*case) for case in ((100, "process"), (500, "shared"), (1000, "shared"))],
+        [await _streaming(*case) for case in cases],
     )
 
 

@@ -89,7 +89,8 @@ def test_a_dropped_stream_stops_its_run_although_a_newer_message_came_first(shop
     hold = Hold()
     with stand_in.script([["Half ", hold], ["Whole"]], when=shop.user), ThreadPoolExecutor() as pool:
         with shop.stream(shop.user) as response:
-            run_id = next(events := events_of(response))["invocationId"]
+            events = events_of(response)
+            run_id = next(events)["invocationId"]
             newer = pool.submit(shop.run, "Again")
             api.watch(shop.name, run_id).until("run_stopping")
         assert hold.left.wait(60)
