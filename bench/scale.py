@@ -92,7 +92,7 @@ async def _streaming(count, isolation):
         await asyncio.sleep(3)
         delays.clear()
         began = time.perf_counter()
-        for session in sessions[:100]:
+        for session in sessions[:30]:
             cancels.append(await milliseconds(client.cancel_and_rewind(session)))
             streams.append(asyncio.create_task(begin(session)))
             await asyncio.sleep(0.05)

@@ -27,6 +27,8 @@ log = logging.getLogger("runcontrol.worker")
 
 # How long a report may wait to share a commit with later ones. A screen shows nothing sooner.
 _LINGER_SECONDS = 0.016
+# The many runs of a shared worker fill a frame sooner.
+_SHARED_LINGER_SECONDS = 0.005
 # Roughly what an event costs beyond its content.
 _OVERHEAD = 48
 _BACKLOG = 128 * limits.KIB
@@ -36,8 +38,9 @@ Entry = tuple[int, Any, str]
 
 
 class Link:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, isolated: bool) -> None:
         self._socket = connection
+        self._linger = _LINGER_SECONDS if isolated else _SHARED_LINGER_SECONDS
         self._queue: deque[Entry] = deque()
         self._backlog = 0
         self._awake = False
@@ -107,7 +110,7 @@ class Link:
         while True:
             if not self._wake.get():
                 with suppress(Empty):
-                    self._wake.get(timeout=_LINGER_SECONDS)
+                    self._wake.get(timeout=self._linger)
             self._awake = False
             self._flush()
 
@@ -117,7 +120,7 @@ class Link:
             reports: wire.Reports = {}
             texts: dict[int, tuple[OpenMessage, list[str]]] = {}
             if entries := len(self._queue):
-                self._sparse_from = time.monotonic() + _LINGER_SECONDS if entries == 1 else inf
+                self._sparse_from = time.monotonic() + self._linger if entries == 1 else inf
             for _ in range(entries):
                 ticket, item, text = self._queue.popleft()
                 if not text:

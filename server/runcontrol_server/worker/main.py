@@ -40,7 +40,7 @@ class WorkerProcess:
         self._config = config
         self._loader = loader
         self._loop = loop
-        self._link = link = Link(connection)
+        self._link = link = Link(connection, config.isolated)
         worker, keeper = processes.current(), Process.find(os.getppid())
         assert keeper
         link.report(wire.Forked(worker, keeper))
