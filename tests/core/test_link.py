@@ -19,7 +19,7 @@ def test_a_report_is_not_stranded_when_the_sender_overtakes_the_agent(monkeypatc
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.settimeout(10)
-        worker = link.Link(theirs)
+        worker = link.Link(theirs, isolated=True)
         for data in b"first", b"second":
             worker.put(1, Record(data), "", 0, False)
             assert wire.reports_decoder.decode(ours.recv(100)[wire.LENGTH.size :]) == {1: [Record(data)]}
