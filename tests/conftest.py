@@ -1,7 +1,16 @@
 import pytest
 
+from runcontrol_server.system import garbage
 from runcontrol_server.testing import serve_agents  # noqa: F401
 from tests.harness import Postgres, new_id
+
+
+def pytest_configure():
+    garbage.expect_imports()
+
+
+def pytest_collection_finish():
+    garbage.settle()
 
 
 @pytest.fixture(scope="session")

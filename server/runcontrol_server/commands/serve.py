@@ -11,6 +11,7 @@ from runcontrol.cli.parameters import FILE, Decorator, Number, from_env
 from runcontrol_server.contract import limits
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.contract.settings import Listen, Settings, claim_rule, host_name, http_url, origin
+from runcontrol_server.system import garbage
 
 
 def option(name: str, help: str, **details: Any) -> Decorator:
@@ -239,6 +240,7 @@ def serve(**options: Any) -> None:
     """
     # gRPC reads this when it is imported. It would log its own version of a start-up error.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    garbage.expect_imports()
     import uvloop
 
     from runcontrol_server import server

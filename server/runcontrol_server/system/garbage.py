@@ -3,6 +3,11 @@
 import gc
 
 
+def expect_imports() -> None:
+    """Call it as start-up begins. Imports make many objects and little garbage."""
+    gc.set_threshold(50_000)
+
+
 def settle() -> None:
     """Call it when start-up is over.
 

@@ -5,10 +5,11 @@ import signal
 import socket
 import sys
 
-from runcontrol_server.system import processes
+from runcontrol_server.system import garbage, processes
 
 
 def main() -> None:
+    garbage.expect_imports()
     to_watchdog, to_template, for_recipe = (socket.socket(fileno=int(number)) for number in sys.argv[1:4])
     for connection in to_watchdog, to_template, for_recipe:
         connection.set_inheritable(False)
