@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := .venv-uv/bin/uv
 EXTRAS := adk,agent-framework,langgraph,pydantic-ai,openai-agents,postgres,http
 SYSTEM_TESTS := tests/replicas tests/robustness tests/deploy tests/polyglot tests/console tests/docs \
-	tests/adk_rest tests/importing tests/live tests/endings tests/finding tests/developing
+	tests/adk_rest tests/importing tests/live tests/endings tests/finding tests/developing tests/differential
 STUBS_OUT ?= .
 OUT = gen
 OPTIONS =
