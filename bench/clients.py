@@ -127,7 +127,7 @@ class Aegra(Http):
         input = {"messages": [{"role": "user", "content": text}]}
         body = {"assistant_id": "graph", "input": input, "stream_mode": ["messages-tuple"]}
         async for event in self.events(f"/threads/{session['thread_id']}/runs/stream", body):
-            if isinstance(event, list) and event[0]["type"] != "tool" and event[0]["content"]:
+            if isinstance(event, list) and not event[0].get("tool_call_id") and event[0]["content"]:
                 yield event[0]["content"]
 
 
