@@ -66,6 +66,11 @@ def test_input_that_does_not_fit_a_workflow_is_explained(talk_to):
     assert "Order" in failure.message and "data.price" in failure.message
 
 
+def test_a_workflow_that_starts_from_json_refuses_text_beside_it(talk_to):
+    run = talk_to("shop").run("and hurry", pb.RUN_STATUS_FAILED, data_json='{"item": "tea", "price": 1}').run
+    assert "text beside data" in run.failure.message
+
+
 @pytest.mark.parametrize(("text", "cause"), [("unstorable", "checkpoint"), ("foreign", "argparse:Namespace")])
 def test_state_that_cannot_be_checkpointed_fails_the_run_and_spares_the_session(talk_to, text, cause):
     talk = talk_to("pipeline")

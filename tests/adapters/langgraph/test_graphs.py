@@ -167,6 +167,14 @@ def test_a_graph_without_messages_takes_and_gives_json(talk_to):
     assert "large, number, seen" in talk.run("words", pb.RUN_STATUS_FAILED).run.failure.message
 
 
+@pytest.mark.parametrize("graph", ["tally", "functional"])
+def test_a_graph_without_messages_refuses_what_it_would_not_see(talk_to, graph):
+    talk, file = talk_to(graph), pb.File(name="a.txt", media_type="text/plain", data=b"a")
+    for text, files in ("and hurry", []), ("", [file]):
+        failure = talk.run(text, pb.RUN_STATUS_FAILED, data_json='{"number": 1}', files=files).run.failure
+        assert "takes no files, nor text beside data" in failure.message
+
+
 def test_the_caller_overwrites_a_reducers_channel_and_a_large_one_leaves_the_state(talk_to):
     talk = talk_to("tally")
     talk.run(data_json='{"number": 1}')

@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from runcontrol_server.adapters.agent_framework.history import user_message
 from runcontrol_server.adapters.common.steering import burst, joined
+from runcontrol_server.adapters.common.text import is_one_value
 from runcontrol_server.agent import AgentError, Input, Run
 
 _FROM_TEXT: dict[Any, Any] = {
@@ -95,14 +96,16 @@ def _is_taken_as_json(kinds: list[Any], input: Input) -> bool:
 
 def _converted(kinds: list[Any], input: Input) -> Any:
     problem = ""
-    if input.data is not None:
+    if not is_one_value(input):
+        problem = ". Only a Message can hold files, or text beside data"
+    elif input.data is not None:
         for adapter in filter(None, map(_adapter, (kind for kind in kinds if kind not in _FROM_TEXT))):
             try:
                 return adapter.validate_python(input.data)
             except ValidationError as error:
                 first = error.errors()[0]
                 problem = f" ({'.'.join(map(str, ('data', *first['loc'])))}: {first['msg']})"
-    elif not input.files and any(kind in (str, object, Any) for kind in kinds):
+    elif any(kind in (str, object, Any) for kind in kinds):
         return input.text
     if Message in kinds:
         return user_message(input)

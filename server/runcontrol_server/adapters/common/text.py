@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable
 
-from runcontrol_server.agent import encodable
+from runcontrol_server.agent import Input, encodable
 
 
 def is_blank(text: str | None) -> bool:
     """Anthropic refuses a text of only white space, though its own models' replies can begin with one."""
     return not text or text.isspace()
+
+
+def is_one_value(input: Input) -> bool:
+    """Whether it is only a text or only data, which is all that an agent without messages can take."""
+    return not input.files and (input.data is None or is_blank(input.text))
 
 
 def prompt_texts(texts: Iterable[str | None]) -> list[str]:

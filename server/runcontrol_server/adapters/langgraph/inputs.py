@@ -10,6 +10,7 @@ from langgraph.types import Command
 
 from runcontrol_server.adapters.common.given import given_history
 from runcontrol_server.adapters.common.history import Repair
+from runcontrol_server.adapters.common.text import is_one_value
 from runcontrol_server.adapters.langgraph import data_messages, interrupts, messages, state
 from runcontrol_server.adapters.langgraph.calls import Calls
 from runcontrol_server.adapters.langgraph.history import History
@@ -99,9 +100,11 @@ class Inputs:
 
     def _json_input(self, input: Input) -> Any:
         shape = self._shape
+        if not is_one_value(input):
+            raise AgentError("This graph has no messages channel, so it takes no files, nor text beside data")
         if not shape.inputs:
             return input.text if input.data is None else input.data
-        fields = {} if input.data is None and not input.text and not input.files else input.data
+        fields = {} if input.data is None and not input.text else input.data
         if not self._is_fields(fields):
             keys = ", ".join(sorted(shape.inputs))
             raise AgentError(
