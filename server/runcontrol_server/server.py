@@ -133,7 +133,7 @@ def _observe(settings: Settings, replica: Replica, stack: AsyncExitStack) -> Non
         observer.metrics = Metrics(
             active=lambda: len(replica.running),
             queued=lambda: sum(len(driver.session.queue) for driver in list(replica.running)),
-            waiting=lambda: len(replica.pool.queued),
+            waiting=lambda: replica.pool.claims.without_worker,
             workers=replica.pool.census,
         )
         address = stack.enter_context(observer.metrics.served(settings.metrics))

@@ -1,12 +1,14 @@
 """A run that takes too much memory fails alone, and the kernel never has to choose."""
 
+from urllib.request import urlopen
+
 import pytest
 
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.system.memory import Allowance
 from runcontrol_server.testing import Server
 from tests.cgroup import memory_limit
-from tests.harness import AGENTS, Api, eventually, new_id
+from tests.harness import AGENTS, Api, eventually, free_port, new_id
 
 HUNGRY = f"{AGENTS}/hungry.py:agent"
 
@@ -55,6 +57,24 @@ def test_a_burst_that_does_not_fit_queues_and_completes(container, tmp_path):
     (tmp_path / "go").touch()
     assert {stream.finish().status for stream in streams} == {pb.RUN_STATUS_COMPLETED}
     assert container.log.count("Runs are queued") == 1
+
+
+def test_runs_that_wait_because_workers_prove_larger_than_expected_are_reported(tmp_path):
+    """By the first guess at a worker's size, all of these runs fit."""
+    port = free_port()
+    with memory_limit(2048) as cgroup:
+        with cgroup.entered():
+            server = Server(HUNGRY, "--metrics", str(port))
+        with server:
+            api = Api(server.address)
+            streams = [api.start(new_id(), f"itself 120 {tmp_path}/go") for _ in range(14)]
+            eventually(lambda: "Runs are queued" in server.log)
+            assert (
+                "runcontrol_runs_without_worker 0.0"
+                not in urlopen(f"http://127.0.0.1:{port}").read().decode()
+            )
+            (tmp_path / "go").touch()
+            assert {stream.finish().status for stream in streams} == {pb.RUN_STATUS_COMPLETED}
 
 
 def test_the_tightest_limit_above_a_version_2_cgroup_counts(tmp_path):

@@ -65,6 +65,10 @@ class Claims:
         """What the tenant that is next holds, if any waits for a worker rather than for its own cap."""
         return min(self._waiting, default=None)
 
+    @property
+    def without_worker(self) -> int:
+        return len(self.queued) + len(self.begun) + len(self.ready)
+
     def active_runs(self, tenant: str) -> int:
         return self._shares.runs[tenant] + self.queued.length_of(tenant) + self.begun.length_of(tenant)
 

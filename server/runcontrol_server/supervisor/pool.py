@@ -181,6 +181,7 @@ class Pool:
             self._grant_queued_claims()
             self._place_ready_claims()
             self._start_missing_workers()
+            self._report_shortage()
         finally:
             self._dispatching = False
         if self.capacity.warming and not self._recheck:
@@ -208,8 +209,11 @@ class Pool:
         free = self._grantable()
         while self.claims.grant_next(free):
             free -= 1
-        is_settled = not (self.capacity.warming or self.claims.granted or self.claims.ready)
-        if is_settled and self.claims.least_held is not None:
+
+    def _report_shortage(self) -> None:
+        """Claims that were granted wait too, if the workers have proved larger than expected."""
+        is_settled = not (self.capacity.warming or self.claims.granted)
+        if self.isolated and is_settled and self.is_short_of_workers:
             self.capacity.log_shortage(self.count(*LIVE))
 
     def _free_workers(self) -> float:

@@ -74,7 +74,7 @@ class Metrics:
         Gauge("runcontrol_active_runs", "Runs under way here.", registry=registry).set_function(active)
         Gauge("runcontrol_queue_depth", "Runs queued behind those.", registry=registry).set_function(queued)
         Gauge(
-            "runcontrol_runs_without_worker", "Runs queued for want of a worker.", registry=registry
+            "runcontrol_runs_without_worker", "Runs that wait for a worker.", registry=registry
         ).set_function(waiting)
         registry.register(_Workers(workers))
         ProcessCollector(registry=registry)
