@@ -88,7 +88,9 @@ async def _streaming(count, isolation):
             await anext(tokens)
             streams.append(asyncio.create_task(read_on(tokens)))
 
-        await asyncio.gather(*map(begin, sessions))
+        # Once the CPUs are full, the last runs may never get a worker.
+        beginnings = [asyncio.create_task(begin(session)) for session in sessions]
+        begun, _ = await asyncio.wait(beginnings, timeout=60)
         await asyncio.sleep(3)
         delays.clear()
         began = time.perf_counter()
@@ -98,10 +100,10 @@ async def _streaming(count, isolation):
             await asyncio.sleep(0.05)
         rate = len(delays) / (time.perf_counter() - began)
         await client.close()
-        await asyncio.gather(*streams, return_exceptions=True)
+        await asyncio.gather(*beginnings, *streams, return_exceptions=True)
     return [
         isolation,
-        count,
+        count if len(begun) == count else f"{len(begun)} of {count}",
         rate,
         *(percentile(values, share) for values in (delays, cancels) for share in (0.5, 0.99)),
     ]
