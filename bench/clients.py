@@ -88,7 +88,10 @@ class Adk(Http):
     def __init__(self, address):
         address, _, self.app = address.partition("/")
         super().__init__(address)
-        self.sessions = f"/apps/{self.app}/users/user/sessions"
+
+    @property
+    def sessions(self):
+        return f"/apps/{self.app}/users/user/sessions"
 
     async def session(self):
         return json.loads(await self.post(self.sessions, {}))

@@ -1,4 +1,4 @@
-"""The time from a server's command to its first answer."""
+"""The time from a server's command to the first answer of each agent."""
 
 import statistics
 import sys
@@ -20,14 +20,17 @@ root_agent = LlmAgent(name="weather", model="gemini-2.5-flash", tools=[look_up])
 """
 
 
-async def _first_answer(server):
-    began = time.perf_counter()
+async def _answers(server, count):
+    """Seconds until the first agent has answered, and until each has. The peer loads one when it is asked."""
+    began, seconds = time.perf_counter(), []
     with server() as running:
         client = getattr(clients, running.client)(running.address)
-        await whole_turn(client, {**await client.session(), "agent": "app0"}, 12)
-        seconds = time.perf_counter() - began
+        for index in range(count):
+            client.app = f"app{index}"
+            await whole_turn(client, {**await client.session(), "agent": client.app}, 12)
+            seconds.append(time.perf_counter() - began)
         await client.close()
-    return seconds
+    return seconds[0], seconds[-1]
 
 
 async def startup():
@@ -43,6 +46,7 @@ async def startup():
                     partial(servers.runcontrol, folder, url, "process"),
                     partial(servers.adk, "app0", url, folder),
                 )
-                times = [[await _first_answer(side) for side in sides] for _ in range(3)]
-            rows.append([count, *map(statistics.median, zip(*times, strict=True))])
-    print_table("Seconds to the first answer", ["ADK agents", "RunControl", "adk api_server"], rows)
+                times = [[await _answers(side, count) for side in sides] for _ in range(3)]
+            sides = [map(statistics.median, zip(*side, strict=True)) for side in zip(*times, strict=True)]
+            rows += [[count, *row] for row in zip(("First", "Last"), *sides, strict=True)][:count]
+    print_table("Seconds to an answer", ["ADK agents", "Agent", "RunControl", "adk api_server"], rows)
