@@ -63,6 +63,42 @@ def test_a_file_finds_modules_in_the_current_folder(tmp_path, monkeypatch, sessi
         assert Api(server.address).run(session, "hi").text == "found"
 
 
+def write_projects(folder, bot):
+    """Two folders whose modules have the same names. Gives their targets."""
+    for name in "first", "second":
+        (folder / name / "parts").mkdir(parents=True)
+        for module in "words.py", "parts/__init__.py", "parts/words.py":
+            (folder / name / module).write_text(f"WORD = {name!r}\n")
+        (folder / name / "bot.py").write_text(bot)
+    return [f"{name}={folder / name}/bot.py:agent" for name in ("first", "second")]
+
+
+@pytest.mark.parametrize(
+    ("bot", "module"),
+    [
+        ("import words\ndef agent(run): return words.WORD\n", "words.py"),
+        ("from parts.words import WORD\ndef agent(run): return WORD\n", "parts/__init__.py"),
+        ("def agent(run):\n    from words import WORD\n    return WORD\n", "words.py"),
+    ],
+    ids=["module", "package", "inside a run"],
+)
+def test_an_agent_that_would_import_another_targets_module_for_its_own_is_refused(tmp_path, bot, module):
+    output = refusal(tmp_path, *write_projects(tmp_path, bot))
+    assert "second/bot.py imports" in output and f"another target's {tmp_path}/first/{module}" in output
+
+
+def test_targets_may_have_files_of_one_name_that_they_share_or_do_not_import(tmp_path, session):
+    targets = write_projects(tmp_path, "import words\ndef agent(run): return f'{words.WORD} {__file__}'\n")
+    (tmp_path / "second/words.py").unlink()
+    (tmp_path / "second/words.py").symlink_to(tmp_path / "first/words.py")
+    (tmp_path / "third").mkdir()
+    (tmp_path / "third/parts.py").write_text("import parts\ndef third(run): return parts.WORD\n")
+    with Server(*targets, f"{tmp_path}/third/parts.py:third") as server:
+        api = Api(server.address)
+        assert api.run(session, "hi", agent="second").text == f"first {tmp_path}/second/bot.py"
+        assert api.run(f"{session}-third", "hi", agent="third").text == "first"
+
+
 def test_a_taken_port_or_an_open_address_is_refused(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "the port is taken" in refusal(tmp_path, SCRIPTED, "--listen", taken.getsockname()[1])

@@ -13,7 +13,7 @@ from runcontrol_server.adapters import plain
 from runcontrol_server.agent import Agent, AgentError, import_source
 from runcontrol_server.contract.errors import StartupError
 from runcontrol_server.telemetry.libraries import is_library
-from runcontrol_server.worker import targets
+from runcontrol_server.worker import lessons, namesakes, targets
 
 
 class Loader:
@@ -27,6 +27,8 @@ class Loader:
         self._adapters = entry_points(group="runcontrol.adapters")
         # What an async factory opens belongs to its loop.
         self._loop = loop
+        # What the targets so far have put on `sys.path`.
+        self._folders: set[Path] = set()
 
     def load(self, target: targets.Target) -> list[str]:
         """Gives a line for each of its agents that is broken."""
@@ -34,11 +36,16 @@ class Loader:
             return [target.found.problem]
         # An earlier module may have run and closed a loop of its own.
         asyncio.set_event_loop(self._loop)
+        earlier_modules, earlier_path = set(sys.modules), set(sys.path)
+        problems = []
         try:
             self._add(self._load(target.found))
         except (Exception, SystemExit) as error:
-            return [f"{target.label}: {problem}" for problem in self._explain(error)]
-        return []
+            problems = self._explain(error)
+        if self._folders:
+            problems += namesakes.find(lessons.files_of_modules(earlier_modules), self._folders)
+        self._folders |= {Path(folder).resolve() for folder in set(sys.path) - earlier_path}
+        return [f"{target.label}: {problem}" for problem in problems]
 
     def _add(self, agents: dict[str, Agent]) -> None:
         for name, agent in agents.items():
