@@ -134,6 +134,26 @@ async def trims_history(run, folder):
     await run.call(lambda: ["found"])
 
 
+async def keep_the_gil_after(report):
+    def work():
+        report()
+        sum(range(10**15))
+
+    await asyncio.to_thread(work)
+
+
+async def speaks_then_keeps_the_gil(run, folder):
+    await keep_the_gil_after(partial(run.say, "Working"))
+
+
+async def calls_then_keeps_the_gil(run, folder):
+    def call():
+        with run.tool("look", {}) as use:
+            use.result = "found"
+
+    await keep_the_gil_after(call)
+
+
 async def agent(run):
     if run.input.text:
         name, folder = run.input.text.split()

@@ -34,6 +34,19 @@ def test_a_value_of_the_wrong_type_fails_the_run_and_not_its_worker(start, name)
     assert start(name).finish().failure.message == "The agent raised TypeError"
 
 
+@pytest.mark.parametrize(
+    ("name", "event"),
+    [("speaks_then_keeps_the_gil", "text_delta"), ("calls_then_keeps_the_gil", "tool_result")],
+)
+def test_a_threads_first_token_or_result_does_not_wait_for_a_call_that_keeps_the_gil(
+    api, session, start, name, event
+):
+    stream = start(name)
+    stream.until(event)
+    assert api.Cancel(session_id=session).run.stop.cause == pb.STOP_CAUSE_REQUESTED
+    assert all(result.outcome == pb.TOOL_OUTCOME_SUCCEEDED for result in stream.of("tool_result"))
+
+
 def test_a_multiprocessing_pool_can_be_closed(start):
     assert start("process_pool").finish().output_json == "[1,2]"
 

@@ -29,6 +29,8 @@ log = logging.getLogger("runcontrol.worker")
 _LINGER_SECONDS = 0.016
 # The many runs of a shared worker fill a frame sooner.
 _SHARED_LINGER_SECONDS = 0.005
+# Seconds that a thread waits for the sender to write an urgent report.
+_SENDER_PATIENCE = 0.1
 # Roughly what an event costs beyond its content.
 _OVERHEAD = 48
 _BACKLOG = 128 * limits.KIB
@@ -47,6 +49,8 @@ class Link:
         # From this time on, text is taken to come too slowly to gain by waiting for more.
         self._sparse_from = inf
         self._wake: SimpleQueue[bool] = SimpleQueue()
+        # One for each thread that waits for the sender's next write.
+        self._waiting: deque[SimpleQueue[None]] = deque()
         self._lock = threading.Lock()
         self._main = threading.get_ident()
         self.main_is_writing = False
@@ -93,7 +97,7 @@ class Link:
             log.error("A forked process cannot use its run. Return the result to the agent instead")
             os._exit(1)
         if threading.get_ident() != self._main:
-            self._wake.put(True)
+            self._hand_to_sender()
             while self._backlog > _BACKLOG:
                 time.sleep(0.001)
         elif self.main_is_writing:
@@ -106,13 +110,25 @@ class Link:
             finally:
                 self.main_is_writing = False
 
+    def _hand_to_sender(self) -> None:
+        """Waits for the write, since the caller's next step may be a long call that keeps the GIL."""
+        written: SimpleQueue[None] = SimpleQueue()
+        self._waiting.append(written)
+        self._wake.put(True)
+        # The caller may be a finaliser that has run in the sender, or hold a lock that one there needs.
+        with suppress(Empty):
+            written.get(timeout=_SENDER_PATIENCE)
+
     def _send_forever(self) -> None:
         while True:
             if not self._wake.get():
                 with suppress(Empty):
                     self._wake.get(timeout=self._linger)
             self._awake = False
+            waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
             self._flush()
+            for written in waiting:
+                written.put(None)
 
     def _flush(self) -> None:
         with self._lock:
