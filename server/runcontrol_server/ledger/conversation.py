@@ -8,7 +8,7 @@ from runcontrol.v1 import run_control_pb2 as api
 from runcontrol_server.contract.errors import invalid, no_run
 from runcontrol_server.ledger import tables
 from runcontrol_server.ledger.database import Damaged
-from runcontrol_server.ledger.ledger import RUNS_AT_ONCE, Ledger, StoredSession
+from runcontrol_server.ledger.ledger import RUNS_AT_ONCE, Ancestor, Ledger, StoredSession
 from runcontrol_server.ledger.lists import LARGEST_PAGE, LAST, fitting, page_token, read_token
 from runcontrol_server.rules import fields
 from runcontrol_server.rules.transcript import Transcript, declined_messages
@@ -95,17 +95,36 @@ class _Listing:
         return items
 
     async def _stored(self, low: int, high: int, wanted: int) -> list[_Item]:
-        cursor, items = self._cursor, []
+        items: list[_Item] = []
         lineage = await self._ledger.lineage(self._key, self._head.number, low, high)
-        numbers = [ancestor.columns.number for ancestor in lineage]
-        for size, *columns in await self._ledger.read_listed(
-            "message_index", numbers, self._key, cursor.depth, cursor.position, wanted, **self._sql_words
-        ):
-            if not tables.has_sound_columns(columns):
-                raise Damaged(tables.MESSAGES.noun)
-            _, run, position, depth, _ = columns
-            items.append(_Item(depth, run, position, size))
+        for after, numbers in self._stretches(lineage[::-1] if self._backwards else lineage):
+            if len(items) == wanted:
+                break
+            for size, *columns in await self._ledger.read_listed(
+                "message_index", numbers, self._key, after, wanted - len(items), **self._sql_words
+            ):
+                if not tables.has_sound_columns(columns):
+                    raise Damaged(tables.MESSAGES.noun)
+                _, run, position, depth, _ = columns
+                items.append(_Item(depth, run, position, size))
         return items
+
+    def _stretches(self, runs: list[Ancestor]) -> list[tuple[int, list[int]]]:
+        """Groups the numbers of runs that one query can read in the order of the table's key, with no sort.
+
+        Each group comes after the position that its messages must be past. Numbers follow the conversation's
+        order, except where a run started ahead of one that was queued.
+        """
+        cursor, stretches = self._cursor, list[tuple[int, list[int]]]()
+        start, previous = LAST if self._backwards else -1, 0
+        for run in (ancestor.columns for ancestor in runs):
+            after = cursor.position if run.depth == cursor.depth else start
+            is_in_order = run.number < previous if self._backwards else run.number > previous
+            if not (stretches and stretches[-1][0] == after and is_in_order):
+                stretches.append((after, []))
+            stretches[-1][1].append(run.number)
+            previous = run.number
+        return stretches
 
     async def _unstored(self, stored_head: bool, wanted: int) -> list[_Item]:
         """The head's messages that its events give: all while it is active, or those that a decline adds."""
@@ -137,7 +156,10 @@ class _Listing:
         if not places:
             return unstored
         numbers = {item.run for item in items if not item.message}
-        rows = await self._ledger.read_listed("message_range", numbers, self._key, *places[0], *places[-1])
+        positions = [position for _, position in places]
+        rows = await self._ledger.read_listed(
+            "message_range", numbers, self._key, *places[0], *places[-1], min(positions), max(positions)
+        )
         if len(rows) != len(places):
             raise await self._ledger.absence(self._key, tables.MESSAGES.noun)
         ordered = sorted(

@@ -18,6 +18,8 @@ from runcontrol_server.rules import status
 
 # Of a long text, so many characters are taken apart before other work gets its turn.
 _TEXT_AT_ONCE = 16 * limits.KIB
+# And of a run's short messages, so many.
+_MESSAGES_AT_ONCE = 32
 
 
 class Revision(NamedTuple):
@@ -92,6 +94,7 @@ class Document:
     def __init__(self, address: Address, row: Row | None = None) -> None:
         """`row` is the stored one. If that is damaged, the document is made anew."""
         self.address = address
+        self._messages_added = 0
         self._replaces = row[-2] if row else 0
         # `run` is the last ended run that it covers.
         self.run, self.depth, self._stored = 0, 0, ""
@@ -107,6 +110,9 @@ class Document:
         self._fresh: list[str] = []
 
     async def add(self, message: Row) -> None:
+        self._messages_added += 1
+        if self._messages_added % _MESSAGES_AT_ONCE == 0:
+            await asyncio.sleep(0)
         text, start = said_in(message), 0
         while start < len(text) and self._size < limits.SEARCH_WORDS:
             if start:

@@ -154,14 +154,16 @@ ORDER BY position LIMIT 1024;
 SELECT coalesce(max(position) + 1, 0) FROM records WHERE session = $1 AND run = $2;
 
 -- name: message_index
--- The first messages in the page's direction, past position $3 at depth $2.
+-- The first messages in the page's direction, past position $2 in each of the runs.
 SELECT length(data), session, run, position, depth, checksum FROM messages
-WHERE session = $1 AND run IN ({numbers}) AND (depth <> $2 OR position {beyond} $3)
-ORDER BY depth {direction}, position {direction} LIMIT $4;
+WHERE session = $1 AND run IN ({numbers}) AND position {beyond} $2
+ORDER BY run {direction}, position {direction} LIMIT $3;
 
 -- name: message_range
+-- The lowest and highest positions, $6 and $7, keep it from reading all of a long run for a page in its middle.
 SELECT * FROM messages
-WHERE session = $1 AND run IN ({numbers}) AND (depth, position) >= ($2, $3) AND (depth, position) <= ($4, $5);
+WHERE session = $1 AND run IN ({numbers}) AND position BETWEEN $6 AND $7
+    AND (depth, position) >= ($2, $3) AND (depth, position) <= ($4, $5);
 
 -- name: has_callers
 SELECT 1 FROM callers JOIN replicas ON id = replica WHERE session = $1 AND run = $2 LIMIT 1;
