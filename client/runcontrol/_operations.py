@@ -14,6 +14,9 @@ from runcontrol.signals import AbortSignal
 from runcontrol.v1 import ledger_pb2 as ledger
 from runcontrol.v1 import run_control_pb2 as api
 
+# For a call that reads every page. The server folds an active run's events again for each one.
+LARGEST_PAGE = 1000
+
 
 class Transcript(NamedTuple):
     messages: list[ledger.Message]
@@ -228,7 +231,7 @@ async def list_messages(
 
 async def transcript(connection: Connection, session_id: str) -> Transcript:
     """The whole conversation, and the sequence to watch after so as to miss and repeat nothing."""
-    request = api.ListMessagesRequest(session_id=session_id)
+    request = api.ListMessagesRequest(session_id=session_id, page_size=LARGEST_PAGE)
     pages = [page async for page in pages_of(connection, "ListMessages", request)]
     return Transcript([message for page in pages for message in page.messages], pages[0].last_sequence)
 

@@ -301,7 +301,10 @@ async def _gather(connection: Connection, response: api.ExecuteRunResponse) -> R
     result.add_messages(response.messages)
     if response.next_page_token:
         rest = api.ListMessagesRequest(
-            session_id=result.session_id, run_id=result.run_id, page_token=response.next_page_token
+            session_id=result.session_id,
+            run_id=result.run_id,
+            page_size=operations.LARGEST_PAGE,
+            page_token=response.next_page_token,
         )
         async for page in operations.pages_of(connection, "ListMessages", rest):
             result.add_messages(page.messages)

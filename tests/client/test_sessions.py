@@ -9,6 +9,7 @@ import pytest
 
 import runcontrol
 from runcontrol import AbortController, AsyncClient, Client, errors
+from runcontrol._connection import Connection
 from runcontrol.v1 import ledger_pb2 as pb
 from runcontrol_server.contract.errors import CODES
 from runcontrol_server.testing import Server
@@ -42,6 +43,18 @@ def test_lists_go_through_every_page(client, session):
     assert "".join(message.text for message in newest) == "221100"
     messages, last_sequence = client.transcript(session)
     assert (len(messages), last_sequence) == (6, client.get_session(session).last_sequence)
+
+
+def test_a_long_transcript_takes_few_calls(client, session, monkeypatch):
+    client.create_session(
+        session,
+        agent="echo",
+        messages=[runcontrol.user_message("Hello")] + [{"role": "assistant", "content": "Hi"}] * 1500,
+    )
+    calls, call = [], Connection.call
+    monkeypatch.setattr(Connection, "call", lambda *arguments: calls.append(arguments[1]) or call(*arguments))
+    assert len(client.transcript(session).messages) == 1501
+    assert calls == ["ListMessages"] * 2
 
 
 def test_a_fork_outlives_its_source(client, session):
