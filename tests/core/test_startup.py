@@ -87,6 +87,15 @@ def test_an_agent_that_would_import_another_targets_module_for_its_own_is_refuse
     assert "second/bot.py imports" in output and f"another target's {tmp_path}/first/{module}" in output
 
 
+def test_a_file_whose_package_has_a_taken_name_is_refused(tmp_path):
+    for name in "first", "second":
+        (tmp_path / name / "shop").mkdir(parents=True)
+        (tmp_path / name / "shop/__init__.py").touch()
+        (tmp_path / name / "shop/bot.py").write_text("def agent(run): pass\n")
+    output = refusal(tmp_path, "first=first/shop/bot.py:agent", "second=second/shop/bot.py:agent")
+    assert f"'shop' already means {tmp_path}/first/shop/__init__.py" in output
+
+
 def test_targets_may_have_files_of_one_name_that_they_share_or_do_not_import(tmp_path, session):
     targets = write_projects(tmp_path, "import words\ndef agent(run): return f'{words.WORD} {__file__}'\n")
     (tmp_path / "second/words.py").unlink()

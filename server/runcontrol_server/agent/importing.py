@@ -8,6 +8,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from runcontrol_server.agent.values import AgentError
+
 
 def import_source(source: str) -> ModuleType:
     """`source` is a module's name, or the path of a .py file."""
@@ -24,6 +26,8 @@ def import_source(source: str) -> ModuleType:
     if sys.path[-1] == here:
         sys.path.pop()
     sys.path += [str(root), here]
+    if root != path.parent:
+        _check_package(root / name.partition(".")[0])
     # So is a file whose name is free, since a spawned process or a file beside it imports it by that name.
     if root != path.parent or _imports_as(name, path):
         return importlib.import_module(name.removesuffix(".__init__"))
@@ -35,6 +39,16 @@ def import_source(source: str) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
+
+
+def _check_package(folder: Path) -> None:
+    """If its name means another package, the file of the same path in that one would be served."""
+    spec = importlib.util.find_spec(folder.name)
+    if spec and spec.origin and Path(spec.origin).resolve().parent != folder:
+        raise AgentError(
+            f"the package {folder} cannot be imported, since {folder.name!r} already means {spec.origin}. "
+            "Rename it, give it a server of its own, or name it as module:attribute from a folder above it"
+        )
 
 
 def _imports_as(name: str, path: Path) -> bool:
