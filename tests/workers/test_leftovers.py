@@ -3,6 +3,9 @@
 import json
 import os
 import signal
+import sqlite3
+import time
+from contextlib import closing
 
 import pytest
 
@@ -159,6 +162,18 @@ def test_it_ends_when_its_session_idles_out_or_the_server_ends(session, tmp_path
         processes = descendants(server)
         assert server.stop() == 0
         assert all(gone(process.pid) for process in processes)
+
+
+def test_a_session_whose_first_commit_is_slow_is_not_taken_for_deleted(session, tmp_path):
+    """Each second, the server looks in the ledger for the sessions that have run on it."""
+    with Server(MIXED) as server, closing(sqlite3.connect(server.db)) as other_program:
+        other_program.execute("BEGIN IMMEDIATE")
+        stream = Api(server.address).start(session, f"leave daemon {tmp_path}")
+        time.sleep(1.5)
+        other_program.rollback()
+        stream.finish()
+        time.sleep(1.5)
+        assert not gone(first_act(tmp_path))
 
 
 def test_a_reserved_worker_gives_way_to_a_queued_run_and_its_process_stays(session, tmp_path):

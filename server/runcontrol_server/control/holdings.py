@@ -1,7 +1,9 @@
 """What this server holds of sessions outside the ledger, kept in step with their rewinds and deletions."""
 
 import time
+from functools import partial
 
+from runcontrol_server.control.journal import Journal
 from runcontrol_server.control.secrets import SecretStore
 from runcontrol_server.ledger.database import Damaged
 from runcontrol_server.ledger.ledger import Ledger
@@ -27,8 +29,12 @@ class Holdings:
         # On SQLite, nothing else tells of a session that was pruned.
         ledger.eraser.on_found = self._let_go
 
-    def note_run(self, address: Address, record: stored.RunRecord) -> None:
-        self.secrets.inherit(address, record)
+    def note_run(self, journal: Journal, record: stored.RunRecord) -> None:
+        self.secrets.inherit(journal.address, record)
+        # Until a new session is stored, `check` would take it for a deleted one.
+        journal.after_commit(partial(self._note_session, journal.address))
+
+    def _note_session(self, address: Address) -> None:
         self._sessions.pop(address.key, None)
         self._sessions[address.key] = address
         if len(self._sessions) > _MOST_SESSIONS:

@@ -148,7 +148,7 @@ class Owner:
 
     def start(self, record: stored.RunRecord, accepted: pb.RunAccepted) -> ActiveRun:
         active = lifecycle.start(self.session, record, accepted)
-        self.replica.holdings.note_run(self.address, record)
+        self.replica.holdings.note_run(self.journal, record)
         return active
 
     def _launch(self, briefing: Briefing) -> None:
@@ -210,7 +210,7 @@ class Owner:
         elif briefing:
             cause = continuing.go_on(self.session, active)
             self.journal.after_commit(partial(self._report_continuation, record, cause))
-            replica.holdings.note_run(self.address, record)
+            replica.holdings.note_run(self.journal, record)
             self._launch(briefing)
 
     def _report_continuation(self, record: stored.RunRecord, cause: "pb.ContinueCause.ValueType") -> None:

@@ -40,5 +40,5 @@ async def append(owner: Owner, command: stored.Command) -> stored.Reply:
     if owner.line:
         await owner.line.disconnect("The session's state or artifacts were changed")
     record = finished.add(session, given)
-    owner.replica.holdings.note_run(owner.address, record)
+    owner.replica.holdings.note_run(owner.journal, record)
     return stored.Reply(run=record)
