@@ -148,7 +148,7 @@ class Activity:
         surroundings.work_of_helpers &= now
         surroundings.started_in_calls &= now
         if new := now.difference(earlier):
-            inputs = {helper.descriptor(0) for helper in surroundings.helpers() - new}
+            inputs = {helper.descriptor(0) for helper in surroundings.helpers().intersection(earlier)}
             pipes = {input for input in inputs if input.startswith("pipe:")}
             surroundings.work_of_helpers.update(process for process in new if process.descriptor(0) in pipes)
             surroundings.started_in_calls |= new
