@@ -28,8 +28,10 @@ def manual(language):
 
 
 @contextmanager
-def haproxy(folder, port, replicas):
-    config = manual("haproxy").replace(":50050", f":{port}").replace(" 60s", f" {IDLE_SECONDS}s")
+def haproxy(folder, replicas, idle_seconds=60):
+    """Gives its address."""
+    port = free_port()
+    config = manual("haproxy").replace(":50050", f":{port}").replace(" 60s", f" {idle_seconds}s")
     for number, replica in enumerate(replicas, 1):
         config = config.replace(
             f"replica-{number}:50051 port 8080", f"{replica.address} port {replica.http.rpartition(':')[2]}"
@@ -37,7 +39,9 @@ def haproxy(folder, port, replicas):
     (folder / "haproxy.cfg").write_text(config)
     with subprocess.Popen([require("haproxy", "/usr/sbin"), "-db", "-f", folder / "haproxy.cfg"]) as process:
         try:
-            yield
+            with Client(f"127.0.0.1:{port}", reconnect=60) as client:
+                client.list_agents()
+            yield f"127.0.0.1:{port}"
         finally:
             process.kill()
 
@@ -53,13 +57,8 @@ def replicas(serve_agents, postgres):
 
 @pytest.fixture(scope="module")
 def proxy(replicas, tmp_path_factory):
-    port = free_port()
-    with (
-        haproxy(tmp_path_factory.mktemp("proxy"), port, replicas),
-        Client(f"127.0.0.1:{port}", reconnect=60) as client,
-    ):
-        client.list_agents()
-        yield f"127.0.0.1:{port}"
+    with haproxy(tmp_path_factory.mktemp("proxy"), replicas) as address:
+        yield address
 
 
 def ended_on(replica):
@@ -78,9 +77,9 @@ def test_a_clients_cancel_passes_through(proxy, replicas):
     assert all(len(ended_on(replica) & {dropped.run_id, named.run_id}) == 1 for replica in replicas)
 
 
-def test_a_quiet_run_outlives_the_idle_timeout(proxy):
+def test_a_quiet_run_outlives_the_idle_timeout(replicas, tmp_path):
     quiet = script(["sleep", IDLE_SECONDS + 1], ["say", "done"])
-    with ThreadPoolExecutor() as threads:
+    with haproxy(tmp_path, replicas, IDLE_SECONDS) as proxy, ThreadPoolExecutor() as threads:
         whole = threads.submit(Api(proxy).ExecuteRun, start={"input": {"text": quiet}})
         streamed = threads.submit(Api(proxy).run, new_id(), quiet)
         # A stream with no heartbeats shows that the timeout is in force.
