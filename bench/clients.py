@@ -66,7 +66,11 @@ class Http:
     def __init__(self, address):
         import aiohttp
 
-        self.http = aiohttp.ClientSession(f"http://{address}", raise_for_status=True, read_bufsize=1 << 22)
+        # uvicorn closes a connection that is idle for 5 s, which fails a request sent at that moment.
+        connector = aiohttp.TCPConnector(keepalive_timeout=2)
+        self.http = aiohttp.ClientSession(
+            f"http://{address}", connector=connector, raise_for_status=True, read_bufsize=1 << 22
+        )
 
     async def post(self, path, body):
         async with self.http.post(path, json=body) as response:
