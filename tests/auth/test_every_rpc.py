@@ -48,15 +48,21 @@ METHODS = [method for method in SERVICE.methods if method.name != "LiveRun"]
 every_rpc = pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 
 
+@pytest.fixture(scope="module", params=[OverGrpc, OverConnect])
+def edge_type(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(serve_agents, tmp_path_factory):
-    callers = write_callers(tmp_path_factory.mktemp("auth") / "callers.toml", **CALLERS)
+def server(serve_agents, tmp_path_factory, edge_type):
+    """Each edge has its own, since the bad tokens of both would pass the limit on failed sign-ins."""
+    callers = write_callers(tmp_path_factory.mktemp(edge_type.__name__) / "callers.toml", **CALLERS)
     return serve_agents(SCRIPTED, "--auth-file", callers, "--http", "0")
 
 
-@pytest.fixture(scope="module", params=[OverGrpc, OverConnect])
-def edge(request, server):
-    with closing(request.param(server)) as edge:
+@pytest.fixture(scope="module")
+def edge(edge_type, server):
+    with closing(edge_type(server)) as edge:
         yield edge
 
 
