@@ -164,24 +164,34 @@ def die_with_parent() -> None:
 
 async def end(find: Callable[[], list[Process]], patience: float) -> None:
     """Sends SIGTERM to what `find` gives, and after `patience` seconds SIGKILL. Waits for their end."""
+    began, first_tick = time.monotonic(), _current_tick()
+    warned: set[Process] = set()
     with ExitStack() as outputs:
-        for process in find():
-            # Its reader may be dead already, and a shell's trap often prints before it cleans up.
-            for descriptor in filter(None, map(process.open_output, (1, 2))):
-                outputs.callback(os.close, descriptor)
-            process.terminate()
-        await _wait_or_kill(find, patience)
+        # A process that changes its parent during a walk of the tree can be missed by that walk.
+        while left := find() or find():
+            # One that has started since the first SIGTERM may be part of a clean-up.
+            older = [process for process in left if not warned or process.start_time < first_tick]
+            for process in older:
+                if process not in warned:
+                    _warn(process, outputs)
+            warned.update(older)
+            waited = time.monotonic() - began
+            if waited >= patience:
+                for process in left:
+                    process.send(signal.SIGKILL)
+            if waited > patience + _LONGEST_EXIT_SECONDS:
+                log.warning("Process %d has not exited after SIGKILL", left[0].pid)
+                return
+            await asyncio.sleep(0.001 if waited < 0.02 else 0.01)
 
 
-async def _wait_or_kill(find: Callable[[], list[Process]], patience: float) -> None:
-    began = time.monotonic()
-    # A process that changes its parent during one walk of the tree can be missed by it, but not by the next.
-    while left := find() or find():
-        waited = time.monotonic() - began
-        if waited >= patience:
-            for process in left:
-                process.send(signal.SIGKILL)
-        if waited > patience + _LONGEST_EXIT_SECONDS:
-            log.warning("Process %d has not exited after SIGKILL", left[0].pid)
-            return
-        await asyncio.sleep(0.001 if waited < 0.02 else 0.01)
+def _current_tick() -> int:
+    """The start time of a process that would start now."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def _warn(process: Process, outputs: ExitStack) -> None:
+    # Its reader may be dead already, and a shell's trap often prints before it cleans up.
+    for descriptor in filter(None, map(process.open_output, (1, 2))):
+        outputs.callback(os.close, descriptor)
+    process.terminate()
