@@ -144,6 +144,8 @@ def spoken_conversation(url, stand_in):
         socket.send(typed("Count."))
         assert model.next() == Turns([User("Count.")])
         model.speak("One", AUDIO)
+        # A barge-in drops the audio that has not been sent yet.
+        events += read_until(socket, "inlineData")
         model.interrupt()
         events += read_until(socket, "turnComplete")
     assert model.closed.wait(30)
